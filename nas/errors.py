@@ -1,0 +1,36 @@
+"""The errors that callers are meant to catch, each with the exit status that the command gives it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NasError(Exception):
+    """Something went wrong, and the message says what."""
+
+    exit_status = 1
+
+
+class BadInput(NasError, ValueError):
+    """A spec, flag or file cannot be used."""
+
+    exit_status = 2
+
+
+class NoMatch(NasError, LookupError):
+    """No trial meets the query."""
+
+    exit_status = 3
+
+
+class Infeasible(Exception):
+    """Raised by an objective for a shape that cannot work: it diverges, say, or does not fit in memory."""
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> BadInput:
+    """The error for a name that is not among `known`, with the nearest one or else all of them."""
+    names = sorted(known)
+    if nearest := get_close_matches(str(name), names, n=1):
+        hint = f"did you mean {nearest[0]!r}?"
+    else:
+        hint = f"choose from {', '.join(names[:30])}" if names else "there are none"
+    return BadInput(f"unknown {what} {name!r}; {hint}")

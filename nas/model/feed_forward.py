@@ -1,0 +1,78 @@
+"""Feed-forward networks, dense and routed."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nas.shape import Layer
+
+
+class FeedForward(nn.Module):
+    """SwiGLU, with the gate in the first half of `up`; or GELU with biases."""
+
+    def __init__(self, layer: Layer, writes: int, gated: bool) -> None:
+        super().__init__()
+        self.gated = gated
+        self.up = nn.Linear(layer.width, (2 if gated else 1) * layer.d_ff, bias=not gated)
+        self.down = nn.Linear(layer.d_ff, writes, bias=not gated)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.up(x)
+        out: Tensor = self.down(_swiglu(hidden) if self.gated else F.gelu(hidden, approximate="tanh"))
+        return out
+
+
+def _swiglu(hidden: Tensor) -> Tensor:
+    gate, value = hidden.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+class Experts(nn.Module):
+    """Top-k routing among SwiGLU experts, with no token dropped.
+
+    The chosen experts' weights are renormalised to sum to one, as in Mixtral. In training, each call
+    leaves its load-balancing loss in `imbalance`: 1 for an even load, up to `experts / active`.
+    """
+
+    def __init__(self, layer: Layer, writes: int) -> None:
+        super().__init__()
+        self.active = layer.active_experts
+        self.router = nn.Linear(layer.width, layer.experts, bias=False)
+        self.up = nn.Parameter(torch.empty(layer.experts, 2 * layer.d_ff, layer.width))
+        self.down = nn.Parameter(torch.empty(layer.experts, writes, layer.d_ff))
+        for weight in (self.up, self.down):
+            bound = weight.size(-1) ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
+        self.imbalance: Tensor | None = None
+
+    def forward(self, x_BTW: Tensor) -> Tensor:
+        x_NW = x_BTW.flatten(0, -2)
+        odds_NE = self.router(x_NW).float().softmax(-1)
+        weights_NK, chosen_NK = odds_NE.topk(self.active, -1)
+        weights_NK = weights_NK / weights_NK.sum(-1, keepdim=True)
+        if self.training:
+            load_E = torch.zeros_like(odds_NE).scatter_(1, chosen_NK, 1.0).mean(0) / self.active
+            self.imbalance = len(load_E) * (load_E * odds_NE.mean(0)).sum()
+        static = torch.compiler.is_compiling() or (x_NW.is_cuda and torch.cuda.is_current_stream_capturing())
+        out_NKW = self._gathered(x_NW, chosen_NK) if static else self._dispatched(x_NW, chosen_NK)
+        return (out_NKW * weights_NK[..., None]).sum(1).to(x_BTW.dtype).unflatten(0, x_BTW.shape[:-1])
+
+    def _dispatched(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
+        """Sort the tokens by expert and run each expert once. The group sizes are read on the host."""
+        order = chosen_NK.flatten().argsort(stable=True)
+        sizes = chosen_NK.flatten().bincount(minlength=len(self.up)).tolist()
+        groups = x_NW[order // self.active].split(sizes)
+        outputs = [
+            F.linear(_swiglu(F.linear(group, up)), down)
+            for group, up, down in zip(groups, self.up.unbind(), self.down.unbind(), strict=True)
+            if len(group)
+        ]
+        return torch.cat(outputs)[order.argsort()].unflatten(0, chosen_NK.shape)
+
+    def _gathered(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
+        """The same result with sizes that do not depend on the data, which a captured graph needs."""
+        if chosen_NK.numel() <= len(self.up):
+            hidden_NKF = _swiglu((self.up[chosen_NK] * x_NW[:, None, None]).sum(-1))
+            return (self.down[chosen_NK] * hidden_NKF[:, :, None]).sum(-1)
+        out_NEW = (_swiglu(x_NW @ self.up.mT) @ self.down.mT).transpose(0, 1)
+        return out_NEW.take_along_dim(chosen_NK[..., None], 1)

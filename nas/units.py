@@ -1,0 +1,116 @@
+"""Counts and quantities as people write them: `125M`, `20ms`, `2MiB`, `3%`."""
+
+import hashlib
+import json
+import re
+from decimal import Decimal
+
+from nas.errors import BadInput
+
+_NUMBER = re.compile(
+    r"""\s*(?P<number>[+-]?
+        (?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?|\.\d+)
+        (?:[eE][+-]?\d{1,2})?)
+        \s*(?P<suffix>[^\s\d.,_+-]\S*)?\s*""",
+    re.VERBOSE | re.ASCII,
+)
+_MAX_LENGTH = 64
+
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SECONDS = {
+    "ns": "1e-9",
+    "us": "1e-6",
+    "µs": "1e-6",
+    "μs": "1e-6",
+    "ms": "1e-3",
+    "s": 1,
+    "min": 60,
+    "h": 3600,
+}
+_BYTES = {"b": 1, "bytes": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for ending, base in (("b", 1000), ("ib", 1024))
+}
+_DURATIONS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
+
+
+def _split(value: object, example: str) -> tuple[Decimal, str]:
+    text = str(value)
+    match = _NUMBER.fullmatch(text) if len(text) <= _MAX_LENGTH else None
+    if match is None:
+        raise BadInput(f"cannot read {text[:_MAX_LENGTH]!r} as a number; write it like {example}")
+    return Decimal(match["number"].replace(",", "")), (match["suffix"] or "").lower()
+
+
+def parse_count(value: object) -> int:
+    """A whole number, from `125M`, `125m`, `1.25e8`, `125_000_000` or `125,000,000`."""
+    number, suffix = _split(value, "125M, 1.25e8 or 125,000,000")
+    if suffix not in _COUNTS:
+        raise BadInput(f"cannot read {value!r} as a count; the suffixes are k, M, B and T")
+    number *= _COUNTS[suffix]
+    if number != number.to_integral_value():
+        raise BadInput(f"{value!r} is not a whole number")
+    return int(number)
+
+
+def parse_fraction(value: object) -> float:
+    """A share between 0 and 1, from `3%` or `0.03`."""
+    number, suffix = _split(value, '"3%" or 0.03')
+    share = number / 100 if suffix == "%" else number
+    if suffix not in ("", "%") or not 0 <= share <= 1:
+        raise BadInput(f'{value!r} is not between 0 and 100%; write it like "3%" or 0.03')
+    return float(share)
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from `90`, `90s`, `30m`, `8h` or `2d`."""
+    number, suffix = _split(value, "90s, 30m or 8h")
+    if suffix not in _DURATIONS or number <= 0:
+        raise BadInput(f"{value!r} is not a length of time; write it like 90s, 30m or 8h")
+    return float(number * _DURATIONS[suffix])
+
+
+def parse_quantity(value: object, unit: str) -> float:
+    """A value in `unit`. A bare number is already in it; `2MiB` or `5us` is converted."""
+    number, suffix = _split(value, "5ms, 2MiB or 1.5")
+    if suffix in ("", unit.lower()):
+        return float(number)
+    for scales in (_SECONDS, _BYTES):
+        if unit.lower() in scales:
+            if suffix in scales:
+                return float(number * Decimal(str(scales[suffix])) / Decimal(str(scales[unit.lower()])))
+            break
+    else:
+        if suffix in _COUNTS:
+            return float(number * _COUNTS[suffix])
+        if suffix == "%":
+            return float(number / 100)
+    raise BadInput(f"{value!r} cannot be converted to {unit or 'a plain number'}")
+
+
+def format_count(count: float) -> str:
+    """Three significant digits and a suffix: `99.8k`, `8.03B`."""
+    rounded = float(f"{count:.3g}")
+    for suffix, scale in (("P", 1e15), ("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(rounded) >= scale:
+            return f"{rounded / scale:.3g}{suffix}"
+    return f"{rounded:g}"
+
+
+def format_quantity(value: float, unit: str) -> str:
+    """A value with its unit, in binary multiples for bytes."""
+    if unit == "bytes":
+        for suffix, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+            if abs(value) >= scale:
+                return f"{value / scale:.4g} {suffix}"
+        return f"{value:.4g} B"
+    return f"{format_count(value) if abs(value) >= 1e4 else format(value, '.4g')} {unit}".rstrip()
+
+
+def digest(data: object) -> str:
+    """A short, stable hash of JSON data. Stored ids and keys are made with it, so it must never change."""
+    text = json.dumps(data, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

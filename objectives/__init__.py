@@ -1,0 +1,1 @@
+"""The built-in objectives: plug-ins like any other, one file each."""

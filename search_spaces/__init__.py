@@ -1,0 +1,1 @@
+"""The built-in search spaces: plug-ins like any other, one file each."""
