@@ -1,0 +1,7 @@
+"""Corpora: text or token ids, split and tokenised once into a memory-mapped cache."""
+
+from nas.data.build import prepare
+from nas.data.cache import cache_dir
+from nas.data.corpus import Corpus
+
+__all__ = ["Corpus", "cache_dir", "prepare"]
