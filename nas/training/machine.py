@@ -1,0 +1,48 @@
+"""What training needs of the machine: threads, precision and memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nas.errors import Infeasible
+from nas.shape import Shape
+
+
+def precision(device: torch.device) -> str:
+    """The type of matrix products. Weights and optimiser state are always float32."""
+    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if fast else "float32"
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision(device) == "bfloat16")
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """The order of a sum depends on the thread count, so a loss is only repeatable at a fixed one."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+@contextmanager
+def fitting_in_memory(shape: Shape) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Infeasible(
+            f"out of memory training {shape.params.total:,} parameters, even one sequence at a time; "
+            "try a smaller proxy.params or proxy.context"
+        ) from None
