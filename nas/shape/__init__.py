@@ -1,6 +1,10 @@
 """Architectures as plain data with exact counts. Nothing here loads PyTorch."""
 
 from nas.shape.counts import Params
+from nas.shape.hf_export import hf_config
+from nas.shape.hf_import import from_hf_config
+from nas.shape.loading import load_shape
+from nas.shape.presets import PRESETS
 from nas.shape.shape import MAX_LAYERS, Layer, Shape
 
-__all__ = ["MAX_LAYERS", "Layer", "Params", "Shape"]
+__all__ = ["MAX_LAYERS", "PRESETS", "Layer", "Params", "Shape", "from_hf_config", "hf_config", "load_shape"]

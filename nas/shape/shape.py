@@ -18,7 +18,7 @@ MAX_SIZE = 2**24
 GPT2_POSITIONS = 1024
 
 
-def _check_size(name: str, value: object, least: int = 1) -> None:
+def check_size(name: str, value: object, least: int = 1) -> None:
     if type(value) is not int or not least <= value <= MAX_SIZE:
         raise BadInput(f"{name} must be a whole number from {least} to {MAX_SIZE:,}, not {value!r}")
 
@@ -65,8 +65,8 @@ class Layer:
         active_experts: int = 1,
         window: int | None = None,
     ) -> None:
-        _check_size("width", width)
-        _check_size("heads", heads)
+        check_size("width", width)
+        check_size("heads", heads)
         if head_dim is None and width % heads:
             raise BadInput(f"{heads} heads do not divide width {width}; change one, or give head_dim")
         vars(self).update(
@@ -80,9 +80,9 @@ class Layer:
             window=window,
         )
         for name in ("d_ff", "kv_heads", "head_dim", "experts", "active_experts"):
-            _check_size(name, getattr(self, name))
+            check_size(name, getattr(self, name))
         if window is not None:
-            _check_size("window", window)
+            check_size("window", window)
         if heads % self.kv_heads:
             raise BadInput(f"{self.kv_heads} KV heads do not divide {heads} heads")
         if self.head_dim % 2:
@@ -141,9 +141,9 @@ class Shape:
         for name, choices in (("family", get_args(Family)), ("resize", get_args(Resize))):
             if getattr(self, name) not in choices:
                 raise unknown(name, getattr(self, name), choices)
-        _check_size("vocab", self.vocab)
-        _check_size("d_model", self.d_model)
-        _check_size("positions", self.positions, least=0)
+        check_size("vocab", self.vocab)
+        check_size("d_model", self.d_model)
+        check_size("positions", self.positions, least=0)
         for name in ("tied", "qkv_bias", "qk_norm"):
             if not isinstance(getattr(self, name), bool):
                 raise BadInput(f"{name} must be true or false, not {getattr(self, name)!r}")
