@@ -1,1 +1,58 @@
-"""Search for transformer shapes."""
+"""Search for the transformer shapes that are not beaten on loss, latency and KV-cache size.
+
+Names are imported on first use, so that queries never load PyTorch or Ray.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nas.errors import BadInput as BadInput
+    from nas.errors import Infeasible as Infeasible
+    from nas.errors import NasError as NasError
+    from nas.errors import NoMatch as NoMatch
+    from nas.plugins import Budget as Budget
+    from nas.plugins import Candidate as Candidate
+    from nas.plugins import Choice as Choice
+    from nas.plugins import Knob as Knob
+    from nas.plugins import Measurement as Measurement
+    from nas.plugins import Objective as Objective
+    from nas.plugins import Range as Range
+    from nas.plugins import Space as Space
+    from nas.plugins import objective as objective
+    from nas.plugins import space as space
+    from nas.settings import Proxy as Proxy
+    from nas.settings import Serving as Serving
+    from nas.shape import Layer as Layer
+    from nas.shape import Shape as Shape
+
+_EXPORTS = {
+    "nas.errors": ["BadInput", "Infeasible", "NasError", "NoMatch"],
+    "nas.plugins": [
+        "Budget",
+        "Candidate",
+        "Choice",
+        "Knob",
+        "Measurement",
+        "Objective",
+        "Range",
+        "Space",
+        "objective",
+        "space",
+    ],
+    "nas.settings": ["Proxy", "Serving"],
+    "nas.shape": ["Layer", "Shape"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nas' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

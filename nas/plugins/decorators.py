@@ -1,0 +1,70 @@
+"""`@nas.objective` and `@nas.space`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+from nas.plugins.objectives import Function, Goal, Needs, Objective, Source
+from nas.plugins.registry import define, space_name
+
+S = TypeVar("S", bound=type)
+
+
+@overload
+def objective(function: Function, /) -> Objective: ...
+@overload
+def objective(
+    *,
+    name: str | None = ...,
+    unit: str = ...,
+    goal: Goal = ...,
+    needs: Needs = ...,
+    expensive: bool = ...,
+    fidelity: bool = ...,
+    noisy: bool = ...,
+    exclusive: bool = ...,
+    serving: bool = ...,
+    source: Source = ...,
+    version: str | int = ...,
+    timeout: float = ...,
+    resources: Mapping[str, float] = ...,
+    options: Mapping[str, Any] = ...,
+    inputs: Sequence[str] = ...,
+    metrics: Mapping[str, str] = ...,
+    check: Callable[[Mapping[str, Any]], Sequence[str] | None] = ...,
+) -> Callable[[Function], Objective]: ...
+def objective(function: Function | None = None, /, *, name: str | None = None, **fields: Any) -> Any:
+    """Turn a function of a Candidate into an objective that specs can name.
+
+    Args:
+        name: What specs call it; by default, the function's name.
+        unit: Its unit. Limits on times (`ms`) and sizes (`bytes`, `MB`) may be given in other units.
+        goal: `min` or `max`.
+        needs: `shape`, `model`, `export` or `trained`: what the Candidate must provide.
+        expensive: The sampler models it, and cheaper limits come first. Implied by `needs="trained"`.
+        fidelity: It is run at each rung's `tokens`, not only the last.
+        noisy: It is repeated with fresh seeds on the final front.
+        exclusive: Nothing else runs on its device meanwhile.
+        serving: False if the serving settings cannot change it, so that it is reused when they change.
+        source: `exact`, `measured`, `proxy` or `predicted`; by default, what `needs` suggests.
+        version: Change it when results change for a reason that the source code does not show.
+        timeout: Seconds for one measurement.
+        resources: What it asks of the pool, such as `{"cpu": 4, "gpu": 1}`.
+        options: Its options and their defaults. If given, a spec may set no others.
+        inputs: Files or folders that it reads, each as a path or as the name of an option that holds one.
+        metrics: The unit of each further metric that it returns.
+        check: Given the options before the search starts. It raises `nas.BadInput` to refuse them, and
+            may return more input files.
+    """
+
+    def decorate(function: Function) -> Objective:
+        made = Objective(function, name or function.__name__, **fields)
+        define("objective", made.name, made)
+        return made
+
+    return decorate if function is None else decorate(function)
+
+
+def space(cls: S) -> S:
+    """Let specs name a Space class: by its `name` attribute, or else `MySpace` as `my_space`."""
+    define("space", space_name(cls), cls)
+    return cls

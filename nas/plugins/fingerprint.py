@@ -1,0 +1,145 @@
+"""Hashes of what a plug-in's results depend on: its code and its input files."""
+
+import ast
+import hashlib
+import inspect
+import re
+import sysconfig
+import textwrap
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from nas.errors import BadInput
+from nas.plugins.objectives import Objective
+from nas.units import digest
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_OURS = ("nas", "nas_objectives", "nas_search_spaces")
+
+
+def code_fingerprint(plugin: FunctionType | type | Any) -> str:
+    """A hash of a function or class, and of the user's own code and constants that it refers to.
+
+    Comments, layout and other definitions in the same file make no difference.
+    """
+    return digest(_Walk(getattr(plugin, "__module__", "")).describe(plugin))
+
+
+class _Walk:
+    def __init__(self, module: str) -> None:
+        self.package = module.partition(".")[0]
+        self.seen: set[int] = set()
+
+    def describe(self, value: Any) -> Any:
+        if value is None or isinstance(value, bool | int | float | str | bytes):
+            return repr(value)
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, value))
+        if id(value) in self.seen:
+            return None
+        if isinstance(value, list | tuple):
+            if isinstance(value, list):
+                self.seen.add(id(value))
+            return [self.describe(item) for item in value]
+        self.seen.add(id(value))
+        if isinstance(value, dict):
+            return [[self.describe(key), self.describe(item)] for key, item in value.items()]
+        if isinstance(value, Objective):
+            return self.describe(value.function)
+        if isinstance(value, partial):
+            return self.describe((value.func, value.args, value.keywords))
+        if isinstance(value, ModuleType):
+            file = getattr(value, "__file__", None)
+            return (
+                file_fingerprint(Path(file))
+                if file and self._is_users(value.__name__, value)
+                else value.__name__
+            )
+        if callable(value):
+            value = inspect.unwrap(value)
+        if isinstance(value, FunctionType | type):
+            return self._definition(value) if self._is_users(value.__module__, value) else value.__qualname__
+        if hasattr(value, "tobytes"):
+            return hashlib.sha256(value.tobytes()).hexdigest()
+        if self._is_users(type(value).__module__, type(value)):
+            return self.describe((type(value), getattr(value, "__dict__", None)))
+        return re.sub(r" at 0x\w+|_nas_plugin_\w+", "", repr(value))
+
+    def _is_users(self, module: str, value: Any) -> bool:
+        package = module.partition(".")[0]
+        if package == self.package:
+            return True
+        try:
+            return package not in _OURS and not inspect.getfile(value).startswith((*_LIBRARIES, "<frozen"))
+        except (TypeError, OSError):
+            return False
+
+    def _definition(self, value: FunctionType | type) -> Any:
+        if isinstance(value, type):
+            members = {name: item for name, item in vars(value).items() if name[0] != "_" or _code_of(item)}
+            return self.describe(
+                (value.__bases__, [(name, _code_of(item) or item) for name, item in members.items()])
+            )
+        names = sorted(set(_names(value.__code__)) & value.__globals__.keys() - {"__file__", "__name__"})
+        enclosed = tuple(inspect.getclosurevars(value).nonlocals.values())
+        used = (
+            value.__defaults__,
+            value.__kwdefaults__,
+            enclosed,
+            *(value.__globals__[name] for name in names),
+        )
+        return [_body(value), self.describe(used)]
+
+
+def _code_of(member: Any) -> Any:
+    """The function behind a method or a property."""
+    inner = getattr(member, "__func__", None) or getattr(member, "fget", None) or member
+    return inner if isinstance(inner, FunctionType) else None
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _body(function: FunctionType) -> Any:
+    try:
+        node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError, IndexError):
+        return _bytecode(function.__code__)  # typed at a prompt, so there is no source
+    if not isinstance(node, ast.FunctionDef):
+        return _bytecode(function.__code__)
+    return [ast.unparse(statement) for statement in node.body[ast.get_docstring(node) is not None :]]
+
+
+def _bytecode(code: CodeType) -> Any:
+    constants = [
+        _bytecode(each)
+        if isinstance(each, CodeType)
+        else sorted(map(repr, each))
+        if isinstance(each, frozenset)
+        else repr(each)
+        for each in code.co_consts
+    ]
+    return [code.co_code.hex(), code.co_names, constants]
+
+
+def file_fingerprint(path: Path) -> str:
+    """A hash of a file's content, or of every file in a folder."""
+    try:
+        if path.is_dir():
+            files = sorted(
+                each for each in path.rglob("*") if each.is_file() and "__pycache__" not in each.parts
+            )
+            return digest([[each.relative_to(path).as_posix(), file_fingerprint(each)] for each in files])
+        if path.exists() and not path.is_file():
+            raise BadInput(f"the input {path} is not a regular file")
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise BadInput(f"cannot read the input file {path}: {error.strerror}") from error

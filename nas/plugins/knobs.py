@@ -1,0 +1,118 @@
+"""Knobs: the values that a space lets the sampler choose."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nas.errors import BadInput, unknown
+
+Value = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Range:
+    """Any number from `low` to `high`; whole numbers if both are. An `optional` knob is used only if set."""
+
+    low: float
+    high: float
+    log: bool = False
+    optional: bool = False
+
+    def __post_init__(self) -> None:
+        if not (_is_number(self.low) and _is_number(self.high) and self.low <= self.high):
+            raise BadInput(f"a range is two numbers, the lower first, not [{self.low!r}, {self.high!r}]")
+
+    @property
+    def whole(self) -> bool:
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
+    @property
+    def options(self) -> Sequence[Value] | None:
+        """Every value, if they can be listed."""
+        return range(int(self.low), int(self.high) + 1) if self.whole else None
+
+    def at(self, share: float) -> float:
+        """The value that lies `share` of the way through the range."""
+        low, high = (self.low - 0.5, self.high + 0.5) if self.whole else (self.low, self.high)
+        value = low * (high / low) ** share if self.log else low + (high - low) * share
+        return min(max(round(value) if self.whole else value, self.low), self.high)
+
+    def draw(self, rng: random.Random) -> Value:
+        return self.at(rng.random())
+
+    def __str__(self) -> str:
+        return f"{self.low:g} to {self.high:g}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of `options`; a single one is a fixed value. A spec may choose only from `allowed`, if given."""
+
+    options: Sequence[Value]
+    allowed: Sequence[Value] = field(default=(), kw_only=True)
+    optional: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        options = self.options
+        if not isinstance(options, list | tuple | range) or not options:
+            raise BadInput(f"choices must be a list of at least one value, not {options!r}")
+        if not all(isinstance(option, str | bool) or _is_number(option) for option in options):
+            raise BadInput(f"choices must be numbers, words, true or false, not {options!r}")
+        vars(self)["options"] = tuple(dict.fromkeys(options))
+
+    def draw(self, rng: random.Random) -> Value:
+        return rng.choice(self.options)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{each:g}" if isinstance(each, float) else str(each) for each in self.options)
+
+
+Knob = Range | Choice
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def as_knob(written: object) -> Knob:
+    """A knob from the way a spec writes it: one value, a pair, or `{choices = [...]}`."""
+    if isinstance(written, Range | Choice):
+        return written
+    if isinstance(written, Mapping) and set(written) == {"choices"}:
+        return Choice(written["choices"])
+    if isinstance(written, list | tuple) and len(written) == 2 and all(map(_is_number, written)):
+        return Range(*written)
+    if isinstance(written, Value):
+        return Choice([written])
+    raise BadInput(f"write one value, a range like [2, 8], or {{choices = [...]}}, not {written!r}")
+
+
+def conform(given: Knob, default: Knob) -> Knob:
+    """The spec's knob, checked against the kind of values that the space's own has, and cast to it."""
+    ends = (given.low, given.high) if isinstance(given, Range) else given.options
+    values = [_cast(value, default) for value in ends]
+    if isinstance(given, Choice) or values[0] == values[1]:
+        return Choice(values)
+    low, high = values
+    assert not isinstance(low, str) and not isinstance(high, str)
+    return Range(low, high, log=isinstance(default, Range) and default.log)
+
+
+def _cast(value: Value, default: Knob) -> Value:
+    examples = (default.low, default.high) if isinstance(default, Range) else default.options
+    if isinstance(default, Choice) and default.allowed and value not in default.allowed:
+        raise unknown("value", value, map(str, default.allowed))
+    if not all(map(_is_number, examples)):
+        if type(value) not in {type(example) for example in examples}:
+            raise BadInput(f"{value!r} is not a value like {examples[0]!r}")
+        return value
+    if isinstance(value, str | bool):
+        raise BadInput(f"{value!r} is not a number")
+    if isinstance(default, Range) and default.log and value <= 0:
+        raise BadInput(f"must be above zero, not {value}")
+    if not all(isinstance(example, int) for example in examples):
+        return float(value)
+    if value != int(value):
+        raise BadInput(f"{value} is not a whole number")
+    return int(value)

@@ -1,0 +1,127 @@
+"""Finding plug-ins by name: in the spec's files, then in the running script, then in installed packages."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from nas.errors import BadInput, unknown
+from nas.plugins.objectives import Objective
+from nas.plugins.parcel import Address, SourceFile
+
+Kind = Literal["objective", "space"]
+Table = dict[tuple[Kind, str], Any]
+
+_in_script: Table = {}
+_collecting: ContextVar[Table] = ContextVar("collecting")
+
+
+def define(kind: Kind, name: str, plugin: object) -> None:
+    _collecting.get(_in_script)[kind, name] = plugin
+
+
+@contextmanager
+def collecting() -> Iterator[Table]:
+    """Keep what is defined meanwhile apart, so that one spec's plug-ins do not turn up in the next."""
+    table: Table = {}
+    token = _collecting.set(table)
+    try:
+        yield table
+    finally:
+        _collecting.reset(token)
+
+
+def space_name(cls: type) -> str:
+    return str(vars(cls).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower())
+
+
+class Found(NamedTuple):
+    """A plug-in, where it is from, and its address if another process can import it from one."""
+
+    plugin: Any
+    origin: str
+    address: Address | None = None
+
+    @property
+    def built_in(self) -> bool:
+        return self.origin == "aspect-nas"
+
+
+@cache
+def _installed(kind: Kind) -> dict[str, EntryPoint]:
+    points = entry_points(group=f"nas.{kind}s")
+    # Ours go last and so win: installing a package must not change what `loss` means.
+    return {point.name: point for point in sorted(points, key=lambda point: point.module.startswith("nas_"))}
+
+
+class Registry:
+    """The plug-ins that one spec can see."""
+
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        self.files = tuple(SourceFile.read(path) for path in dict.fromkeys(paths))
+        self._in_files: dict[tuple[Kind, str], Found] = {}
+        for file in self.files:
+            for key, found in self._load(file).items():
+                if key in self._in_files and self._in_files[key].plugin is not found.plugin:
+                    raise BadInput(
+                        f"{self._in_files[key].origin} and {file.path} both define the {key[0]} {key[1]!r}"
+                    )
+                self._in_files[key] = found
+
+    @staticmethod
+    def _load(file: SourceFile) -> dict[tuple[Kind, str], Found]:
+        with collecting() as table:
+            module = file.run()
+        found = {key: Found(plugin, file.path) for key, plugin in table.items()}
+        for attribute, value in vars(module).items():
+            address = Address(module.__name__, attribute)
+            if isinstance(value, Objective):
+                found["objective", value.name] = Found(value, file.path, address)
+            elif _is_space(value) and value.__module__ == module.__name__:
+                found["space", space_name(value)] = Found(value, file.path, address)
+        if not found:
+            raise BadInput(f"{file.path} defines no plug-in; mark one with @nas.objective or @nas.space")
+        return found
+
+    def names(self, kind: Kind) -> list[str]:
+        return sorted(
+            {name for each, name in [*self._in_files, *_in_script] if each == kind} | set(_installed(kind))
+        )
+
+    def in_files(self, kind: Kind) -> list[str]:
+        return [name for each, name in self._in_files if each == kind]
+
+    def find(self, kind: Kind, name: str) -> Found:
+        if (kind, name) in self._in_files:
+            return self._in_files[kind, name]
+        installed = _load_installed(kind, name) if name in _installed(kind) else None
+        scripted = _in_script.get((kind, name))
+        if scripted is not None and (installed is None or scripted is not installed.plugin):
+            return Found(scripted, "the running script")
+        if installed is None:
+            raise unknown(kind, name, self.names(kind))
+        return installed
+
+
+def _is_space(value: object) -> bool:
+    return isinstance(value, type) and hasattr(value, "knobs") and hasattr(value, "build")
+
+
+def _load_installed(kind: Kind, name: str) -> Found:
+    point = _installed(kind)[name]
+    origin = point.dist.name if point.dist is not None else point.module
+    try:
+        with collecting():
+            plugin = point.load()
+    except Exception as error:
+        raise BadInput(f"the {kind} {name!r} of {origin} cannot be loaded: {error!r}") from error
+    if not (isinstance(plugin, Objective) if kind == "objective" else _is_space(plugin)):
+        wanted = (
+            "a function marked with @nas.objective" if kind == "objective" else "a class with knobs and build"
+        )
+        raise BadInput(f"the entry point {point.value} of {origin} must be {wanted}")
+    return Found(plugin, origin, Address(point.module, point.attr))

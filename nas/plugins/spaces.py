@@ -1,0 +1,91 @@
+"""The Space protocol, and drawing distinct valid shapes from any space."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from nas.errors import BadInput, unknown
+from nas.plugins.budget import Budget
+from nas.plugins.knobs import Knob, Value, as_knob, conform
+from nas.shape import Shape
+
+# A space with at most this many combinations of knobs is listed in full.
+LISTABLE = 20_000
+# Any other has run out when this many draws in a row bring nothing new.
+PATIENCE = 1_500
+
+
+@runtime_checkable
+class Space(Protocol):
+    """Turns a few knobs and a budget into shapes.
+
+    Keys of the spec's `[space]` table that name arguments of the class are passed to it; the rest are
+    knobs. A space may also have `baseline(budget)`, giving the shape to compare with, or None.
+    """
+
+    def knobs(self, budget: Budget) -> Mapping[str, Any]:
+        """The default knobs: each a Range, a Choice, or a value written as in a spec."""
+
+    def build(self, values: Mapping[str, Any], budget: Budget) -> Shape | None:
+        """The shape for one value of each knob, or None if they make none."""
+
+
+class Draw(NamedTuple):
+    values: dict[str, Value]
+    shape: Shape
+
+
+def resolve_knobs(space: Space, budget: Budget) -> dict[str, Knob]:
+    """The knobs to search: the space's defaults, with those of the spec in their place."""
+    defaults = {name: as_knob(knob) for name, knob in space.knobs(budget).items()}
+    for name in budget.knobs:
+        if name not in defaults:
+            raise unknown("key", f"space.{name}", (f"space.{known}" for known in defaults))
+    knobs = {}
+    for name, default in defaults.items():
+        if name in budget.knobs:
+            try:
+                knobs[name] = conform(budget.knobs[name], default)
+            except BadInput as error:
+                raise BadInput(f"space.{name}: {error}") from None
+        elif not default.optional:
+            knobs[name] = default
+    return knobs
+
+
+def build_valid(space: Space, values: Mapping[str, Value], budget: Budget) -> Shape | None:
+    """The space's shape for these values, if it has one that meets the budget."""
+    shape = space.build(dict(values), budget)
+    if shape is not None and not isinstance(shape, Shape):
+        raise BadInput(f"a space's build must return a Shape or None, not {type(shape).__name__}")
+    return shape if shape is not None and budget.objection(shape) is None else None
+
+
+def draws(space: Space, budget: Budget, seed: int, patience: int = PATIENCE) -> Iterator[Draw]:
+    """Distinct shapes that meet the budget, in a seeded random order, until the space runs out."""
+    knobs, rng = resolve_knobs(space, budget), random.Random(seed)
+    options = [knob.options for knob in knobs.values() if knob.options is not None]
+    listed = len(options) == len(knobs) and math.prod(map(len, options)) <= LISTABLE
+    rows: Iterator[Any]
+    if listed:
+        grid = list(itertools.product(*options))
+        rows = iter(rng.sample(grid, len(grid)))
+    else:
+        rows = ([knob.draw(rng) for knob in knobs.values()] for _ in itertools.count())
+    seen, misses = set(), 0
+    for row in rows:
+        values = dict(zip(knobs, row, strict=True))
+        shape = build_valid(space, values, budget)
+        if shape is not None and shape.id not in seen:
+            seen.add(shape.id)
+            misses = 0
+            yield Draw(values, shape)
+        elif not listed and (misses := misses + 1) >= patience:
+            return
+
+
+def draw_shapes(space: Space, budget: Budget, count: int, seed: int = 0) -> list[Draw]:
+    """The first `count` draws, or all there are. A larger count begins with the same ones."""
+    return list(itertools.islice(draws(space, budget, seed), count))

@@ -1,0 +1,258 @@
+"""What the built-in spaces share: their common knobs, and solving width and d_ff for the budget."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from nas import BadInput, Budget, Choice, Knob, Layer, Range, Shape
+from nas.shape import MAX_LAYERS
+from nas.shape.schedules import MIN_DEPTH, scheduled_widths
+
+MAX_WIDTH = 2**18
+# Below each budget: the head size, and the multiple that widths and d_ff round to.
+_GRAIN = [
+    (1e5, 8, 2),
+    (1e6, 16, 4),
+    (5e6, 32, 8),
+    (3e7, 32, 16),
+    (2e8, 64, 32),
+    (2e9, 64, 64),
+    (math.inf, 128, 128),
+]
+# How far d_ff over width may move when the spec sets the width and says nothing of d_ff.
+_ANY_RATIO = (0.5, 16.0)
+
+_layer = lru_cache(maxsize=4096)(Layer)
+
+
+def common_knobs(budget: Budget) -> dict[str, Knob]:
+    """The knobs of every built-in space but depth and the sizes, fixed at the baseline's or usual values."""
+    _, head_dim, multiple = next(row for row in _GRAIN if budget.params < row[0])
+    kv_ratio, tied = 1, False
+    if budget.baseline is not None:
+        layer = budget.baseline.layers[0]
+        head_dim, kv_ratio, tied = layer.head_dim, layer.heads // layer.kv_heads, budget.baseline.tied
+    if {"heads", "head_dim"} <= budget.knobs.keys():
+        raise BadInput(
+            "space.heads and space.head_dim are both set; keep one, and the other follows the width"
+        )
+    knobs: dict[str, Knob] = {
+        "head_dim": Choice([head_dim], optional="heads" in budget.knobs),
+        "heads": Range(1, 128, log=True, optional=True),
+        "kv_ratio": Choice([kv_ratio]),
+        "ff_taper": Choice([1.0]),
+        "tied": Choice([tied]),
+        "multiple": Choice([multiple]),
+    }
+    if budget.tolerance > 0.1:
+        knobs["size"] = Range(max(1 - budget.tolerance, 0.1), 1.0, log=True)
+    return knobs
+
+
+def size_knobs(budget: Budget, ff_ratio: Range) -> dict[str, Knob]:
+    """Depth, and width and d_ff, of which the budget leaves only one free."""
+    depth = usual_depth(budget)
+    return {
+        "depth": Range(max(1, round(depth / 3)), min(MAX_LAYERS, math.ceil(depth * 3)), log=True),
+        "width": Range(1, MAX_WIDTH, log=True, optional=True),
+        "d_ff": Range(1, MAX_WIDTH, log=True, optional=True),
+        "ff_ratio": replace(ff_ratio, optional=bool({"width", "d_ff"} & budget.knobs.keys())),
+    }
+
+
+def usual_depth(budget: Budget) -> float:
+    """The depth that is conventional for the budget.
+
+    Width over depth goes from 16 at 200k parameters through about 60 at GPT-2's size to 128 from 7B on.
+    """
+    aspect = min(128.0, 16 * (budget.params / 2e5) ** 0.2)
+    width = (budget.params * aspect / 12) ** (1 / 3)
+    embedding = 0 if budget.count == "non_embedding" else budget.model["vocab"] * width
+    blocks = max(budget.params - embedding, budget.params / 4)
+    return float(max(1.0, (blocks / 12 / aspect**2) ** (1 / 3)))
+
+
+def conventional(budget: Budget) -> Shape | None:
+    """The uniform, dense shape that a team would pick for the budget without a search."""
+    defaults = common_knobs(replace(budget, knobs={}, tolerance=0))
+    usual = {name: knob.options[0] for name, knob in defaults.items() if isinstance(knob, Choice)}
+    fixed = {
+        name: knob.options[0]
+        for name, knob in budget.knobs.items()
+        if name in ("head_dim", "kv_ratio", "tied", "multiple")
+        and isinstance(knob, Choice)
+        and len(knob.options) == 1
+    }
+    ratio, depth = 4.0 if budget.model["family"] == "gpt2" else 8 / 3, usual_depth(budget)
+    free = replace(budget, knobs={}, tolerance=min(budget.tolerance, 0.03))
+    for near in sorted(range(1, math.ceil(depth * 3) + 1), key=lambda each: abs(math.log(each / depth))):
+        shape = solve(usual | fixed | {"depth": near, "ff_ratio": ratio}, free, Range(1.5, 6.0))
+        if shape is not None and free.objection(shape) is None:
+            return shape
+    return None
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """One value of each knob, but for the two that the budget decides: d_model and d_ff over width."""
+
+    budget: Budget
+    depth: int
+    kv_ratio: int
+    ff_taper: float
+    tied: bool
+    multiple: int
+    head_dim: int | None = None
+    heads: int | None = None
+    experts: int = 1
+    active_experts: int = 1
+    schedule: str = "uniform"
+    turn: float = 0.75
+    ratio: float = 0.3
+    resize: str = "carry"
+
+    def __post_init__(self) -> None:
+        for name in ("kv_ratio", "ff_taper", "multiple", "head_dim", "experts", "active_experts"):
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise BadInput(f"space.{name}: must be above zero, not {value}")
+        if self.depth > MAX_LAYERS:
+            raise BadInput(f"space.depth: a shape has at most {MAX_LAYERS:,} layers, not {self.depth:,}")
+
+    @property
+    def possible(self) -> bool:
+        divides = self.heads is None or self.heads % (self.kv_ratio * self.budget.tensor_parallel) == 0
+        return divides and self.active_experts <= self.experts and self.depth >= MIN_DEPTH[self.schedule]
+
+    @property
+    def width_step(self) -> int:
+        if self.head_dim is None:
+            return math.lcm(self.multiple, 2 * (self.heads or 1))
+        return math.lcm(self.multiple, self.head_dim * self.kv_ratio * self.budget.tensor_parallel)
+
+    @property
+    def ff_step(self) -> int:
+        return math.lcm(self.multiple, self.budget.tensor_parallel)
+
+    def widths(self, d_model: int, ff_ratio: float) -> list[int]:
+        counted = self.active_experts if self.budget.count == "active" else self.experts
+        return scheduled_widths(
+            self.schedule,
+            self.depth,
+            d_model,
+            turn=self.turn,
+            ratio=self.ratio,
+            ff_ratio=ff_ratio * counted,
+            kv_ratio=self.kv_ratio,
+            gated=self.budget.model["family"] == "llama",
+            multiple=self.width_step,
+        )
+
+    def shape(self, d_model: int, widths: Sequence[int], ff_ratio: float) -> Shape:
+        layers, last = [], max(len(widths) - 1, 1)
+        for index, width in enumerate(widths):
+            taper = self.ff_taper ** (index / last - 0.5) if len(widths) > 1 else 1
+            d_ff = max(1, round(ff_ratio * taper * width / self.ff_step)) * self.ff_step
+            heads = self.heads or width // (self.head_dim or 1)
+            layers.append(
+                _layer(width, d_ff, heads, heads // self.kv_ratio, None, self.experts, self.active_experts)
+            )
+        resize = "carry" if self.schedule == "uniform" else self.resize
+        return self.budget.shape(d_model, layers, tied=self.tied, resize=resize)
+
+    def uniform_size(self, d_model: int, ff_ratio: float) -> int:
+        """The size with all layers alike, from that of one and of two."""
+        flat = replace(self, ff_taper=1.0)
+        one, two = (self.budget.size(flat.shape(d_model, [d_model] * n, ff_ratio)) for n in (1, 2))
+        return one + (self.depth - 1) * (two - one)
+
+
+def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = None) -> Shape | None:
+    """The shape for these knobs that comes closest to the budget from below.
+
+    Unless it is a knob, the width is the one that best fits the drawn d_ff. Then d_ff takes up what
+    rounding left, as far as the spec allows: a fixed or listed value stays, a ranged one stays in range.
+    """
+    solved = {"width", "d_ff", "ff_ratio", "size"}
+    plan = _Plan(budget, **{name: value for name, value in values.items() if name not in solved})
+    if not plan.possible:
+        return None
+    cap = budget.params * min(values.get("size", 1.0), 1.0)
+    for d_model in _d_models(plan, values, cap):
+        low, high = _allowed_ratios(values, budget, d_model, ff_ratios)
+        if low > high:
+            continue
+        widths = plan.widths(d_model, min(max(_drawn_ratio(values, d_model), low), high))
+        if plan.schedule != "uniform" and len(set(widths)) == 1:
+            continue  # rounding flattened the schedule
+        if plan.resize == "pad" and min(widths[0], widths[-1]) < d_model:
+            continue
+        shape = _fill(plan, d_model, widths, low, high, cap)
+        if budget.least <= budget.size(shape) <= budget.params and _keeps_d_ff(shape, plan, values):
+            return shape
+    return None
+
+
+def _drawn_ratio(values: Mapping[str, Any], d_model: int) -> float:
+    return float(values["d_ff"] / d_model if "d_ff" in values else values.get("ff_ratio", 3.0))
+
+
+def _d_models(plan: _Plan, values: Mapping[str, Any], cap: float) -> list[int]:
+    """The widths to try, the better first."""
+    step = plan.width_step
+    if "width" in values:
+        width, knob = values["width"], plan.budget.knobs.get("width")
+        if not isinstance(knob, Range):
+            return [] if width % step else [width]
+        near = sorted({width // step * step, -(-width // step) * step}, key=lambda each: abs(each - width))
+        return [each for each in near if each and knob.low <= each <= knob.high][:1]
+
+    def size(d_model: int) -> int:
+        return plan.uniform_size(d_model, _drawn_ratio(values, d_model))
+
+    steps = range(step, min(MAX_WIDTH, math.isqrt(int(cap / plan.depth))) + step + 1, step)
+    fitting = bisect_right(steps, cap, key=size)
+    return sorted(steps[max(fitting - 1, 0) : fitting + 1], key=lambda each: abs(math.log(size(each) / cap)))
+
+
+def _allowed_ratios(
+    values: Mapping[str, Any], budget: Budget, d_model: int, default: Range | None
+) -> tuple[float, float]:
+    bounds = []
+    for name, scale in (("ff_ratio", 1), ("d_ff", d_model)):
+        if (knob := budget.knobs.get(name)) is not None:
+            low, high = (knob.low, knob.high) if isinstance(knob, Range) else (values[name],) * 2
+            bounds.append((low / scale, high / scale))
+    if not bounds:
+        return (default.low, default.high) if default is not None else _ANY_RATIO
+    return max(low for low, _ in bounds), min(high for _, high in bounds)
+
+
+def _keeps_d_ff(shape: Shape, plan: _Plan, values: Mapping[str, Any]) -> bool:
+    """Whether rounding left a d_ff that the spec states for every layer as it was stated."""
+    knob = plan.budget.knobs.get("d_ff")
+    if knob is None or plan.schedule != "uniform" or plan.ff_taper != 1:
+        return True
+    d_ff = shape.layers[0].d_ff
+    return bool(knob.low <= d_ff <= knob.high if isinstance(knob, Range) else d_ff == values["d_ff"])
+
+
+def _fill(plan: _Plan, d_model: int, widths: list[int], low: float, high: float, cap: float) -> Shape:
+    """The largest shape under the cap with d_ff over width from `low` to `high`, or else the smallest."""
+    size = plan.budget.size
+    best, largest = plan.shape(d_model, widths, low), plan.shape(d_model, widths, high)
+    if size(largest) <= cap:
+        return largest
+    if size(best) >= cap:
+        return best
+    # Size is linear in the ratio but for rounding, so only a step or so around the line's answer is left.
+    guess = low + (high - low) * (cap - size(best)) / (size(largest) - size(best))
+    slack = 1.5 * plan.ff_step / min(widths)
+    low, high = max(low, guess - slack), min(high, guess + slack)
+    for _ in range(7):
+        middle = (low + high) / 2
+        shape = plan.shape(d_model, widths, middle)
+        low, high, best = (middle, high, shape) if size(shape) <= cap else (low, middle, best)
+    return best

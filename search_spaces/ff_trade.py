@@ -1,0 +1,28 @@
+from collections.abc import Mapping
+from typing import Any
+
+from nas import Budget, Choice, Knob, Range, Shape
+from nas.shape import MAX_LAYERS
+
+from ._sizing import common_knobs, conventional, solve
+
+
+class FFTrade:
+    """Width and attention stay fixed, and d_ff pays for depth (Petty et al., arXiv 2310.19956)."""
+
+    def knobs(self, budget: Budget) -> dict[str, Knob]:
+        usual = budget.baseline or conventional(budget)
+        width = usual.d_model if usual is not None else 16
+        stated = budget.knobs.get("width", Choice([width]))
+        narrowest = stated.low if isinstance(stated, Range) else stated.options[0]
+        # Attention alone takes over 2 w^2 weights a layer; depths that leave no d_ff build nothing.
+        deepest = budget.params // (2 * max(narrowest, 1) ** 2) if not isinstance(narrowest, str) else 1
+        depth = Range(1, int(min(max(deepest, 1), MAX_LAYERS)), log=True)
+        return {"depth": depth, "width": Choice([width])} | common_knobs(budget)
+
+    def build(self, values: Mapping[str, Any], budget: Budget) -> Shape | None:
+        width = max(values["width"], 1)
+        return solve(values, budget, Range(0.0, min(budget.params / width**2, 2**22 / width)))
+
+    def baseline(self, budget: Budget) -> Shape | None:
+        return conventional(budget)
