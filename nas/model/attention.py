@@ -11,17 +11,21 @@ from nas.shape import Layer, Shape
 Rotation = tuple[Tensor, Tensor]
 
 
-def rotation(positions_T: Tensor, head_dim: int, base: float, dtype: torch.dtype) -> Rotation:
-    """The cosines and signed sines of half-split RoPE."""
+def rotation(positions_T: Tensor, heads: int, head_dim: int, base: float, dtype: torch.dtype) -> Rotation:
+    """The cosines and signed sines of half-split RoPE, repeated for up to `heads` heads.
+
+    Broadcasting over heads would leave the CPU with inner loops only one head long.
+    """
     rates = base ** (-torch.arange(0, head_dim, 2, device=positions_T.device) / head_dim)
     angles = positions_T[:, None, None] * rates
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    return torch.cat([cos, cos], -1).repeat(1, heads, 1), torch.cat([-sin, sin], -1).repeat(1, heads, 1)
 
 
 def _rotate(x_BTHD: Tensor, by: Rotation) -> Tensor:
-    cos, sin = by
-    return torch.addcmul(x_BTHD * cos, x_BTHD.roll(x_BTHD.size(-1) // 2, -1), sin).to(x_BTHD.dtype)
+    heads, head_dim = x_BTHD.shape[2:]
+    cos, sin = by[0][:, :heads], by[1][:, :heads]
+    return (x_BTHD * cos).addcmul_(x_BTHD.roll(head_dim // 2, -1), sin).to(x_BTHD.dtype)
 
 
 class Attention(nn.Module):
@@ -38,11 +42,13 @@ class Attention(nn.Module):
     def forward(self, x_BTW: Tensor, by: Rotation | None, cache: LayerCache | None, start: int) -> Tensor:
         layer = self.layer
         qkv_BTHD = self.qkv(x_BTW).unflatten(-1, (-1, layer.head_dim))
-        q, k, v = qkv_BTHD.split([layer.heads, layer.kv_heads, layer.kv_heads], 2)
+        qk, v = qkv_BTHD.split([layer.heads + layer.kv_heads, layer.kv_heads], 2)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
+            q, k = qk.split([layer.heads, layer.kv_heads], 2)
+            qk = torch.cat([self.q_norm(q), self.k_norm(k)], 2).to(v.dtype)
         if by is not None:
-            q, k = _rotate(q, by), _rotate(k, by)
+            qk = _rotate(qk, by)
+        q, k = qk.split([layer.heads, layer.kv_heads], 2)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v, start)

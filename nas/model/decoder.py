@@ -1,4 +1,4 @@
-"""The decoder. Tensor names end in their dimensions: Batch, Time, Width, Heads, head Dimension, Vocabulary."""
+"""The decoder. Tensor names end in their dimensions: Batch, Time, Width, Heads, head Dimension."""
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +56,7 @@ class Decoder(nn.Module):
         )
         self.norm = Norm(shape.d_model, shape.d_model, centred=shape.family == "gpt2")
         self.head = None if shape.tied else nn.Linear(shape.d_model, shape.vocab, bias=False)
+        self._rotated_heads = max(layer.heads + layer.kv_heads for layer in shape.layers)
         self._rotated_sizes = () if shape.positions else sorted({layer.head_dim for layer in shape.layers})
 
     @property
@@ -77,7 +78,7 @@ class Decoder(nn.Module):
                 raise BadInput(f"the model has {self.shape.positions} positions, not {start + count}")
             stream_BTW = stream_BTW + self.positions(positions_T)
         rotations = {
-            size: rotation(positions_T, size, self.shape.rope_base, stream_BTW.dtype)
+            size: rotation(positions_T, self._rotated_heads, size, self.shape.rope_base, stream_BTW.dtype)
             for size in self._rotated_sizes
         }
         for index, (block, layer) in enumerate(zip(self.blocks, self.shape.layers, strict=True)):

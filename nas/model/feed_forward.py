@@ -61,7 +61,8 @@ class Experts(nn.Module):
         """Sort the tokens by expert and run each expert once. The group sizes are read on the host."""
         order = chosen_NK.flatten().argsort(stable=True)
         sizes = chosen_NK.flatten().bincount(minlength=len(self.up)).tolist()
-        groups = x_NW[order // self.active].split(sizes)
+        # Unlike that of indexing, this gradient is summed in a fixed order on any number of threads.
+        groups = x_NW.index_select(0, order // self.active).split(sizes)
         outputs = [
             F.linear(_swiglu(F.linear(group, up)), down)
             for group, up, down in zip(groups, self.up.unbind(), self.down.unbind(), strict=True)

@@ -1,5 +1,7 @@
 """Normalisation over a layer's width."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,8 +24,35 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
             if self.kept == self.width:
-                return F.rms_norm(x, (self.width,), self.weight, EPSILON)
-            return F.rms_norm(x, (self.width,), None, EPSILON)[..., : self.kept] * self.weight
+                return _rms_norm(x, self.weight)
+            return _rms_norm(x, F.pad(self.weight, (0, self.width - self.kept)))[..., : self.kept]
         if self.kept == self.width:
             return F.layer_norm(x, (self.width,), self.weight, self.bias, EPSILON)
         return F.layer_norm(x, (self.width,), eps=EPSILON)[..., : self.kept] * self.weight + self.bias
+
+
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    if x.requires_grad and x.is_cpu and x.dtype in (torch.float32, torch.float64):
+        normed: Tensor = _CpuRmsNorm.apply(x, weight)  # type: ignore[no-untyped-call]
+        return normed
+    return F.rms_norm(x, weight.shape, weight, EPSILON)
+
+
+class _CpuRmsNorm(torch.autograd.Function):
+    """On the CPU, PyTorch fuses LayerNorm's gradient but not RMSNorm's, so this borrows LayerNorm's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale: Tensor = length.square_().div_(x.size(-1)).add_(EPSILON).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight, scale = ctx.saved_tensors
+        x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+        )
+        # Told that the mean was zero, LayerNorm differs only in centring the gradient. Undo that.
+        return x_grad.addcmul_(grad @ weight[:, None], scale, value=1 / x.size(-1)), weight_grad
