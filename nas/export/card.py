@@ -1,0 +1,102 @@
+"""The model card: what the folder holds, how to load it, and what was measured."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from nas.shape import Shape
+from nas.units import format_quantity
+
+# An underscore inside a word is no markup, and names such as kv_cache read better without a backslash.
+_MARKUP = re.compile(r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])")
+_LIST_MARK = re.compile(r"^(\d+(?=[.)] )|(?=[-+](?!\d)))")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One measurement. `low` and `high` bound its 90% interval, if it has noise."""
+
+    name: str
+    value: float
+    unit: str = ""
+    source: str = "measured"
+    low: float | None = None
+    high: float | None = None
+    conditions: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the caller has to say about a model. All of it is shown as plain text, never as markup."""
+
+    title: str
+    measurements: Sequence[Row] = ()
+    notes: Sequence[str] = ()
+
+
+def render(card: Card, shape: Shape, facts: Sequence[str], has_weights: bool) -> str:
+    """README.md, with `facts` about the folder's own files ahead of the card's notes."""
+    params = shape.params
+    sections = [
+        "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [aspect-nas]\n---",
+        f"# {_text(card.title)}",
+        f"A {shape.depth}-layer language model of the {shape.family} family, with {params.total:,} "
+        f"parameters ({params.non_embedding:,} non-embedding, {params.active:,} active), an embedding width "
+        f"of {shape.d_model} and a vocabulary of {shape.vocab:,}. Its shape id is `{shape.id}`.",
+        "\n".join(f"- {_text(note)}" for note in (*facts, *card.notes)),
+        "## Loading",
+        _loading(shape, has_weights),
+        "## Layers",
+        _layers(shape),
+    ]
+    if card.measurements:
+        header = ("Metric", "Value", "90% interval", "Source", "Conditions")
+        sections += ["## Measurements", _table(header, [_cells(row) for row in card.measurements])]
+    return "\n\n".join(sections) + "\n"
+
+
+def _loading(shape: Shape, has_weights: bool) -> str:
+    trust = "" if shape.stock else ", trust_remote_code=True"
+    if has_weights:
+        names, load = "AutoModelForCausalLM", f"model = AutoModelForCausalLM.from_pretrained(folder{trust})"
+    else:
+        names = "AutoConfig, AutoModelForCausalLM"
+        load = (
+            f"config = AutoConfig.from_pretrained(folder{trust})\n"
+            f"model = AutoModelForCausalLM.from_config(config{trust})"
+        )
+    return f'```python\nfrom transformers import {names}\n\nfolder = "."\n{load}\n```'
+
+
+def _layers(shape: Shape) -> str:
+    rows, first = [], 1
+    for layer, run in groupby(shape.layers):
+        last = first + len(list(run)) - 1
+        span = first if first == last else f"{first} to {last}"
+        experts = f"{layer.active_experts} of {layer.experts}" if layer.experts > 1 else ""
+        sizes = (layer.width, layer.d_ff, layer.heads, layer.kv_heads, layer.head_dim)
+        rows.append((span, *sizes, experts, layer.window or ""))
+        first = last + 1
+    return _table(("Layer", "Width", "d_ff", "Heads", "KV heads", "Head size", "Experts", "Window"), rows)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    bounds = () if row.low is None or row.high is None else (row.low, row.high)
+    return (
+        row.name,
+        format_quantity(row.value, row.unit),
+        " to ".join(format_quantity(bound, row.unit) for bound in bounds),
+        row.source,
+        ", ".join(f"{key} = {value}" for key, value in row.conditions.items()),
+    )
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(_text, cells))} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _text(value: object) -> str:
+    line = _MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
+    return _LIST_MARK.sub(r"\1\\", line)
