@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from nas.errors import BadInput
 
@@ -25,6 +25,7 @@ _MARKS = (
 )
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4,}")
+_JSON_TOKEN = re.compile(r"""[][{}]|"(?:[^"\\]++|\\.)*+(?:"(?P<colon>\s*+:)?)?""")
 _ASCII = bytes(range(128))
 
 
@@ -46,15 +47,33 @@ def read_text(path: Path, limit: int = 16 * 2**20) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """A small JSON file's value."""
+    """A small JSON file's value. A repeated key is refused: the parser would silently keep the last."""
     text = read_text(path)
+    if not text.strip():
+        raise BadInput(f"{path} is empty; it should hold JSON")
     try:
-        value = json.loads(text)
+        _check_structure(text, path)
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        raise BadInput(
-            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
-        ) from None
-    return value
+        raise BadInput(f"{path}, line {error.lineno}: {json_problem(error)}") from None
+    except BadInput:
+        raise
+    except ValueError:
+        raise BadInput(f"{path} holds a number with thousands of digits; shorten it") from None
+
+
+def json_problem(error: json.JSONDecodeError) -> str:
+    """Why text is not JSON, with the cure for the usual slips of those who write it by hand."""
+    before, after = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos :]
+    if after.startswith(("//", "/*", "#")):
+        cause = "JSON has no comments; remove it"
+    elif re.match(r",\s*[]}]", before + after) or re.match(r",\s*[]}]", after):
+        cause = "remove the comma after the last item"
+    elif after.startswith(tuple("'\u2018\u2019\u201c\u201d")):
+        cause = 'use plain double quotes (")'
+    else:
+        cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
+    return f"not valid JSON at column {error.colno}: {cause}"
 
 
 def unreadable(path: Path, error: OSError) -> BadInput:
@@ -66,18 +85,19 @@ def unreadable(path: Path, error: OSError) -> BadInput:
     return BadInput(f"cannot read {path}: {error.strerror or error}")
 
 
-def detect(file: IO[bytes], path: Path) -> str:
+def detect(file: io.BufferedIOBase, path: Path) -> str:
     """The encoding of a seekable file, which is read to its end if need be, and then rewound."""
     head = file.read(_SAMPLE)
     file.seek(0)
     declared = next((name for mark, name in _MARKS if head.startswith(mark)), None) or _unmarked_utf16(head)
     sample = head.decode(declared or "latin-1", errors="replace")
-    if "\x00" in sample or len(_CONTROL.findall(sample)) > len(sample) / 50:
+    # A PDF can start with pages of ASCII.
+    if "\x00" in sample or len(_CONTROL.findall(sample)) > len(sample) / 50 or sample.startswith("%PDF-"):
         raise NotText(f"{path} holds binary data, not text; save it as plain text in UTF-8")
     return declared or ("UTF-8" if _is_utf8(file, path) else FALLBACK)
 
 
-def decode(file: IO[bytes], encoding: str, path: Path) -> Iterator[str]:
+def decode(file: io.BufferedIOBase, encoding: str, path: Path) -> Iterator[str]:
     """A file's text in blocks of bounded size, with `\\n` for every line ending and no byte-order marks."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line, more = 1, True
@@ -96,6 +116,26 @@ def decode(file: IO[bytes], encoding: str, path: Path) -> Iterator[str]:
         yield text.replace("\ufeff", "")
 
 
+def _check_structure(text: str, path: Path) -> None:
+    open_keys: list[set[str]] = []
+    for token in _JSON_TOKEN.finditer(text):
+        problem = None
+        if token[0] in "[{":
+            open_keys.append(set())
+            if len(open_keys) > _MAX_DEPTH:
+                problem = f"nested more than {_MAX_DEPTH} levels deep; flatten it"
+        elif token[0] in "]}":
+            del open_keys[-1:]
+        elif token["colon"] and open_keys:
+            key = json.JSONDecoder().raw_decode(text, token.start())[0]
+            if key in open_keys[-1]:
+                problem = f"the key {key[:80]!r} appears twice; keep one"
+            open_keys[-1].add(key)
+        if problem:
+            line = text.count("\n", 0, token.start()) + 1
+            raise BadInput(f"{path}, line {line}: {problem}")
+
+
 def _unmarked_utf16(head: bytes) -> str | None:
     """Spaces and line breaks put zeros in UTF-16's high bytes, and text has hardly any in its low bytes."""
     even, odd = head[::2].count(0), head[1::2].count(0)
@@ -105,7 +145,7 @@ def _unmarked_utf16(head: bytes) -> str | None:
     return name if len(head) < 200 or re.search("[ \r\n]", head.decode(name, errors="replace")) else None
 
 
-def _is_utf8(file: IO[bytes], path: Path) -> bool:
+def _is_utf8(file: io.BufferedIOBase, path: Path) -> bool:
     """Whether most bytes beyond ASCII form UTF-8. A damaged file counts, so that `decode` names the line."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
     high = valid = in_words = 0

@@ -12,8 +12,6 @@ from typing import BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from nas.errors import BadInput
-
 MIN_LENGTH = 10_000
 _SHARE = 0.05
 _MAX_HELD_OUT = 4 * 2**20
@@ -32,7 +30,7 @@ _ATTEMPTS = ((1, 80), (4, 80), (16, 80), (64, 80), (1, 320))
 
 @dataclass(frozen=True)
 class Split:
-    """How a corpus was divided, in bytes: the two sides share no `run`, for which training lost `removed`."""
+    """How a corpus was divided: the sides share no `run` of bytes or ids, which cost `removed` bytes."""
 
     run: int
     removed: int
@@ -40,8 +38,8 @@ class Split:
 
 def split(
     whole: Path, train: Path, validation: Path, width: int | None, progress: Callable[[float], None]
-) -> Split:
-    """Divide a file of UTF-8 text, or of token ids that are `width` bytes each."""
+) -> Split | None:
+    """Divide a file of UTF-8 text, or of token ids that are `width` bytes each; None if it is all copies."""
     size = whole.stat().st_size
     with whole.open("rb") as file:
         source = _Source(file, size, width)
@@ -58,11 +56,8 @@ def split(
                 kept = out.tell()
             if kept >= size / 2:
                 validation.write_bytes(held_out)
-                return Split(index.run, size - kept - len(held_out))
-    raise BadInput(
-        "the corpus repeats itself so much that any validation text would also be training text; "
-        "remove the copies, or add other text"
-    )
+                return Split(run, size - kept - len(held_out))
+    return None
 
 
 class _Index:

@@ -1,0 +1,167 @@
+"""Naming, loading, training and applying tokenizers."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from nas.data.corpus import token_dtype
+from nas.errors import BadInput
+from nas.text import read_text
+from nas.units import parse_count
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_CHOICES = "bytes, bpe:SIZE, ids:SIZE, a tokenizer.json or a Hugging Face name"
+_SIZES = {"bpe": (257, 2**18), "ids": (2, 2**24)}
+_MAX_FILE = 128 * 2**20
+
+# The library needs over a hundred bytes for each that it is given, so it gets little at a time.
+_PIECE = 2**14
+_PIECES_A_BATCH = 16
+_BPE_SAMPLE = 8 * 2**20
+
+# Tokenizers end a word before a lone space or line break, so a cut there changes no token.
+_LAST_GAP = re.compile(r".*\w(?= \w)|.*\S(?=\s)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a tokenizer's name asks for. `size` is the vocabulary's, where the name tells it."""
+
+    kind: Literal["bytes", "bpe", "ids", "file", "hub"]
+    name: str
+    size: int = 0
+
+    @classmethod
+    def parse(cls, name: str) -> "Choice":
+        if name == "bytes":
+            return cls("bytes", name, 256)
+        kind, colon, size = name.partition(":")
+        if colon and kind in _SIZES:
+            low, high = _SIZES[kind]
+            try:
+                count = parse_count(size)
+            except BadInput as error:
+                raise BadInput(f"tokenizer {name!r}: {error}") from None
+            if not low <= count <= high:
+                raise BadInput(f"tokenizer {name!r}: the size must be from {low} to {high:,}")
+            return cls("bpe" if kind == "bpe" else "ids", f"{kind}:{count}", count)
+        if (path := Path(name)).is_absolute() or path.suffix == ".json":
+            return cls("file", str(path / "tokenizer.json" if path.is_dir() else path))
+        if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) or re.fullmatch(
+            r"(?i)(bytes?|bpe|ids)[-_]?\d*k?", name
+        ):
+            raise BadInput(f"unknown tokenizer {name!r}; use {_CHOICES}")
+        return cls("hub", name)
+
+
+def byte_tokenizer_json() -> str:
+    """A byte-level BPE without merges, whose ids are the bytes themselves."""
+    # The library spells each byte as a visible character: itself if it is one, else the next from U+0100 on.
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = sorted(set(range(256)) - set(visible))
+    vocab = {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    model = {"type": "BPE", "vocab": vocab, "merges": []}
+    return json.dumps(
+        {"version": "1.0", "added_tokens": [], "pre_tokenizer": level, "decoder": level, "model": model}
+    )
+
+
+def load(choice: Choice) -> "Tokenizer":
+    """A tokenizer from a file or the hub, set to keep all of a text and to split it without chance."""
+    from tokenizers import Tokenizer
+
+    path = _download(choice.name) if choice.kind == "hub" else Path(choice.name)
+    text = read_text(path, _MAX_FILE)
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise BadInput(f"{path} is not a tokenizer.json of the tokenizers library: {error}") from None
+    if not 2 <= vocab_size(tokenizer) <= _SIZES["ids"][1]:
+        raise BadInput(f"{path} has a vocabulary of {vocab_size(tokenizer):,}; use a trained tokenizer")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
+    return tokenizer
+
+
+def train_bpe(text: Path, size: int) -> "Tokenizer":
+    """A byte-level BPE, learned from pieces spread evenly over a file."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, min_frequency=2, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(_sample(text), trainer)
+    return tokenizer
+
+
+def vocab_size(tokenizer: "Tokenizer") -> int:
+    """One more than the largest id, which is more than the count where ids have gaps."""
+    return int(max(tokenizer.get_vocab().values(), default=-1)) + 1
+
+
+def encode(tokenizer: "Tokenizer", text: Path) -> Iterator[tuple[bytes, int]]:
+    """A file's ids in the cache's own type, in pieces. With each comes how far the file is read."""
+    dtype, pieces, done = token_dtype(vocab_size(tokenizer)), _pieces(text), 0
+    while batch := list(islice(pieces, _PIECES_A_BATCH)):
+        try:
+            encodings = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+        except Exception as error:  # the library raises nothing narrower
+            raise BadInput(f"the tokenizer cannot encode this corpus ({error}); choose another") from None
+        done += sum(len(piece.encode()) for piece in batch)
+        yield b"".join(np.array(encoding.ids, dtype).tobytes() for encoding in encodings), done
+
+
+def loses_text(tokenizer: "Tokenizer", text: Path) -> bool:
+    """Whether the start of a file comes back changed, as it does without capitals or line breaks."""
+    piece = next(_pieces(text)).strip()
+    ids = tokenizer.encode(piece, add_special_tokens=False).ids
+    return bool(tokenizer.decode(ids, skip_special_tokens=False).strip() != piece)
+
+
+def _pieces(text: Path) -> Iterator[str]:
+    with text.open(encoding="utf-8", newline="") as file:
+        rest = ""
+        while block := file.read(_PIECE):
+            piece = rest + block
+            gap = _LAST_GAP.match(piece, len(piece) // 2)
+            cut = gap.end() if gap else len(piece)
+            yield piece[:cut]
+            rest = piece[cut:]
+        if rest:
+            yield rest
+
+
+def _sample(text: Path) -> Iterator[str]:
+    size = text.stat().st_size
+    with text.open("rb") as file:
+        for start in range(0, size, max(_PIECE, size * _PIECE // _BPE_SAMPLE)):
+            file.seek(start)
+            yield file.read(_PIECE).decode(errors="ignore")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "tokenizer.json"))
+    except Exception as error:  # its HTTP library's errors come through too, and that library has changed
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise BadInput(
+            f"cannot fetch tokenizer.json for {name!r} from Hugging Face ({cause}); check the name, "
+            f"the network and HF_TOKEN. A tokenizer is {_CHOICES}"
+        ) from None
