@@ -56,7 +56,8 @@ def write_model(
     if config_only and weights is not None:
         raise BadInput("a config-only export cannot hold trained weights; ask for one or the other")
     tokenizer = plan_tokenizer(tokenizer_json, shape, context)
-    config = hf_config(shape, context) | {"eos_token_id": tokenizer.eos_id}
+    config = hf_config(shape, context)
+    config["eos_token_id"] = tokenizer.eos_id
     kind, values, origin = _weights(shape, weights, config_only)
     notes = (origin, *_model_notes(shape), *tokenizer.notes)
 

@@ -5,6 +5,8 @@ are carried past it (`resize = "carry"`) or dropped and later padded with zeros 
 only read zeros, or write what nothing reads, do not exist.
 """
 
+# mypy: allow-untyped-calls, allow-untyped-decorators
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -266,7 +268,7 @@ class AspectModel(AspectPreTrainedModel):
     def _mask(self, window: int | None, *inputs: Any) -> Any:
         if window is None:
             return create_causal_mask(self.config, *inputs)
-        narrower = sliding_window_overlay(window) if window < self.config.sliding_window else None
+        narrower = None if window == self.config.sliding_window else sliding_window_overlay(window)
         return create_sliding_window_causal_mask(self.config, *inputs, and_mask_function=narrower)
 
 

@@ -1,10 +1,24 @@
 """Architectures as plain data with exact counts. Nothing here loads PyTorch."""
 
 from nas.shape.counts import Params
+from nas.shape.explanation import Explanation, explain
 from nas.shape.hf_export import hf_config
 from nas.shape.hf_import import from_hf_config
 from nas.shape.loading import load_shape
 from nas.shape.presets import PRESETS
 from nas.shape.shape import MAX_LAYERS, Layer, Shape
+from nas.shape.sizing import Sizing
 
-__all__ = ["MAX_LAYERS", "PRESETS", "Layer", "Params", "Shape", "from_hf_config", "hf_config", "load_shape"]
+__all__ = [
+    "MAX_LAYERS",
+    "PRESETS",
+    "Explanation",
+    "Layer",
+    "Params",
+    "Shape",
+    "Sizing",
+    "explain",
+    "from_hf_config",
+    "hf_config",
+    "load_shape",
+]

@@ -39,7 +39,8 @@ class Params:
 
 def live_spans(d_model: Width, widths: Sequence[Width], carry: bool) -> tuple[tuple[Width, Width], ...]:
     """How many of each layer's coordinates were written before it, and how many are read after it."""
-    before, after = [d_model, *widths[:-1]], [*widths[1:], d_model]
+    before: list[Width] = [d_model, *widths[:-1]]
+    after: list[Width] = [*widths[1:], d_model]
     if carry:
         before, after = list(accumulate(before, max)), list(accumulate(reversed(after), max))[::-1]
     return tuple(

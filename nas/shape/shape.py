@@ -164,7 +164,8 @@ class Shape:
                 layers.append(Layer(**_arguments(Layer, layer, "layer")))
             except BadInput as error:
                 raise BadInput(f"layer {number}: {error}") from None
-        return cls(**arguments | {"layers": tuple(layers)})
+        arguments["layers"] = tuple(layers)
+        return cls(**arguments)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form. Optional fields at their defaults are left out, so new ones change no id."""
