@@ -1,0 +1,1 @@
+"""The arithmetic of results: intervals, dominance, scores and conditions."""

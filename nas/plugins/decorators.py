@@ -52,8 +52,8 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
         options: Its options and their defaults. If given, a spec may set no others.
         inputs: Files or folders that it reads, each as a path or as the name of an option that holds one.
         metrics: The unit of each further metric that it returns.
-        check: Given the options before the search starts, in the spec's folder. It raises `nas.BadInput` to refuse them, and
-            may return more input files.
+        check: Given the options before the search starts. It raises `nas.BadInput` to refuse them, and
+            may return more input files. Like the objective, it runs in the spec's folder.
     """
 
     def decorate(function: Function) -> Objective:

@@ -21,6 +21,7 @@ class Measurement:
     values, addressed as `objective.name`. `details` is any JSON to keep, such as a learning curve.
     `reference` is the same reading taken on `Candidate.reference` at the same time: the search then
     reports the ratio of the two times one common reference reading, which cancels a machine's drift.
+    `warnings` are shown with the search's results.
     """
 
     value: float
@@ -29,6 +30,7 @@ class Measurement:
     details: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
     reference: float | None = None
+    warnings: Sequence[str] = ()
 
 
 Function = Callable[[Candidate], float | Measurement]

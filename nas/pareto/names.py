@@ -1,0 +1,34 @@
+"""Metric names: `objective`, then `.field` for a further value, then `@profile` for other serving settings."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from nas.errors import BadInput
+
+_NAME = re.compile(r"([A-Za-z_]\w*)(?:\.(\w+))?(?:@([\w-]+))?", re.ASCII)
+
+
+class MetricName(NamedTuple):
+    objective: str
+    field: str | None = None
+    profile: str | None = None
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def parse(text: str) -> "MetricName":
+        if (match := _NAME.fullmatch(text.strip())) is None:
+            raise BadInput(f"{text!r} is not a metric; write it like loss, loss.perplexity or latency@laptop")
+        return MetricName(match[1], match[2], match[3])
+
+    @property
+    def base(self) -> str:
+        """The name of what is measured to get this value."""
+        return str(self._replace(field=None))
+
+    def __str__(self) -> str:
+        return (
+            self.objective
+            + (f".{self.field}" if self.field else "")
+            + (f"@{self.profile}" if self.profile else "")
+        )

@@ -1,0 +1,97 @@
+"""Reading a spec from TOML, YAML or JSON."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nas.errors import BadInput
+from nas.spec.schema import Spec, validate
+from nas.text import read_json, read_text
+
+MAX_BYTES = 2**20
+MAX_VALUES = 200_000
+
+
+def load_spec(path: Path) -> Spec:
+    """The spec in a file. Its paths stay as written, relative to the file's folder."""
+    readers = {".toml": _read_toml, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": read_json}
+    if path.suffix.lower() not in readers:
+        read_text(path, MAX_BYTES)  # that it is missing, or a folder, is the more useful thing to hear
+        raise BadInput(f"{path}: a spec's name must end in .toml, .yaml or .json")
+    try:
+        data = readers[path.suffix.lower()](path)
+    except RecursionError:
+        raise BadInput(f"{path} is nested too deeply to be a spec") from None
+    try:
+        _check_size(data)
+        return validate(Spec, {} if data is None else data)
+    except BadInput as error:
+        raise BadInput("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
+
+
+def _read_toml(path: Path) -> Any:
+    text = read_text(path, MAX_BYTES)
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        found = re.search(r" \(at line (\d+), column \d+\)", str(error))
+        if found is None:
+            raise BadInput(f"{path}: not valid TOML: {error}") from None
+        line = text.split("\n")[int(found[1]) - 1].strip()
+        cause = str(error).replace(found[0], "")
+        if re.search("[\u2018\u2019\u201c\u201d]", line):
+            cause = 'use plain double quotes (")'
+        elif re.search(r'"[^"]*\\[^"]*"', line):
+            cause = "write a path with forward slashes, or in single quotes"
+        elif (
+            bare := re.fullmatch(r"([\w.]+)\s*=\s*(\w[^\"'#]*?)\s*(#.*)?", line)
+        ) and "overwrite" not in cause:
+            meant = bare[2].lower() if bare[2].lower() in ("true", "false") else f'"{bare[2]}"'
+            cause = f"write {bare[1]} = {meant}"
+        raise BadInput(f"{path}, line {found[1]}: not valid TOML: {cause}") from None
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:  # PyYAML would silently keep the last
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"the key {key.value!r} appears twice", key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# A name such as 2026-01-31 is text, and so is a time such as 1:30, which YAML would read as 90.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: node.value if re.search(r":|^0\d", node.value) else loader.construct_yaml_int(node),
+)
+
+
+def _read_yaml(path: Path) -> Any:
+    text = read_text(path, MAX_BYTES)
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadInput(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _check_size(data: object) -> None:
+    """A few lines of YAML aliases can stand for billions of values."""
+    waiting, count = [data], 0
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict | list):
+            waiting.extend(value.values() if isinstance(value, dict) else value)
+            if (count := count + len(value)) > MAX_VALUES:
+                raise BadInput(f"a spec holds at most {MAX_VALUES:,} values")
