@@ -22,6 +22,13 @@ SMALL = {
 GROUPED = SMALL | {"num_key_value_heads": 4}
 SLIDING = GROUPED | {"use_sliding_window": True, "sliding_window": 16}
 ALTERNATING = ["sliding_attention", "full_attention"] * 2
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 1024,
+}
 QUIRKS = [
     *((kind, SMALL) for kind in KINDS),
     *((kind, GROUPED | {"head_dim": 6, "tie_word_embeddings": True}) for kind in KINDS[1:]),
@@ -31,6 +38,8 @@ QUIRKS = [
     ("llama", SMALL | {"num_key_value_heads": None, "head_dim": None, "rope_scaling": None}),
     ("llama", GROUPED | {"rope_theta": 500000, "rope_scaling": {"type": "linear", "factor": 2.0}}),
     ("llama", GROUPED | {"rope_parameters": {"rope_type": "default", "rope_theta": 2e5}}),
+    ("llama", GROUPED | {"rope_theta": 5e5, "rope_scaling": LLAMA3_ROPE, "torch_dtype": "bfloat16"}),
+    ("qwen3", GROUPED | {"sliding_window": None, "rope_scaling": None, "attention_bias": False}),
     ("mistral", GROUPED | {"sliding_window": None, "attention_bias": True, "mlp_bias": True}),
     ("mistral", GROUPED | {"sliding_window": 16, "head_dim": 4, "layer_types": ALTERNATING}),
     ("mixtral", GROUPED | {"head_dim": None, "num_local_experts": 3, "num_experts_per_tok": 1}),

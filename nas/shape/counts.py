@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 if TYPE_CHECKING:
     from nas.shape.shape import Layer, Shape
 
-Width = TypeVar("Width", int, float)
+Width = TypeVar("Width", bound=float)
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ class Params:
 
 def live_spans(d_model: Width, widths: Sequence[Width], carry: bool) -> tuple[tuple[Width, Width], ...]:
     """How many of each layer's coordinates were written before it, and how many are read after it."""
-    before: list[Width] = [d_model, *widths[:-1]]
-    after: list[Width] = [*widths[1:], d_model]
+    before, after = [d_model, *widths[:-1]], [*widths[1:], d_model]
     if carry:
         before, after = list(accumulate(before, max)), list(accumulate(reversed(after), max))[::-1]
     return tuple(
