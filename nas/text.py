@@ -69,6 +69,8 @@ def json_problem(error: json.JSONDecodeError) -> str:
         cause = "JSON has no comments; remove it"
     elif re.match(r",\s*[]}]", before + after) or re.match(r",\s*[]}]", after):
         cause = "remove the comma after the last item"
+    elif after.startswith("```"):
+        cause = "remove the Markdown fence"
     elif after.startswith(tuple("'\u2018\u2019\u201c\u201d")):
         cause = 'use plain double quotes (")'
     else:
@@ -92,8 +94,11 @@ def detect(file: io.BufferedIOBase, path: Path) -> str:
     declared = next((name for mark, name in _MARKS if head.startswith(mark)), None) or _unmarked_utf16(head)
     sample = head.decode(declared or "latin-1", errors="replace")
     # A PDF can start with pages of ASCII.
-    if "\x00" in sample or len(_CONTROL.findall(sample)) > len(sample) / 50 or sample.startswith("%PDF-"):
+    if len(_CONTROL.findall(sample)) > len(sample) / 50 or sample.startswith("%PDF-"):
         raise NotText(f"{path} holds binary data, not text; save it as plain text in UTF-8")
+    if "\x00" in sample:
+        line = sample.count("\n", 0, sample.index("\x00")) + 1
+        raise NotText(f"{path}, line {line}: a NUL byte, as in binary data; if this is text, remove it")
     return declared or ("UTF-8" if _is_utf8(file, path) else FALLBACK)
 
 

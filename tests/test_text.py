@@ -67,6 +67,7 @@ def test_any_bytes_are_read_or_refused_by_name(save, start, data):
     ("data", "message"),
     [
         (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR", "binary data"),
+        (b"plain text\n" * 9 + b"\x00", "line 10: a NUL byte"),
         (b"%PDF-1.4\n1 0 obj\n", "binary data"),
         ("é\né\né".encode() + b"\xff\n", "line 3: byte 0xFF is not valid UTF-8"),
         (b"caf\xe9\n\x81\n", "line 2: byte 0x81 is not valid Windows-1252"),
@@ -106,6 +107,7 @@ def test_json_comes_back_whatever_its_strings_hold(save, value):
         ('{"a": {"b": 1},\n"b": 2,\n"\\u0061" : 3}', "line 3: the key 'a' appears twice"),
         ('{"a": 1,\n}', "line [12]: .*remove the comma"),
         ('{\n// why\n"a": 1}', "line 2: .*no comments"),
+        ("```json\n{}\n```", "line 1: .*Markdown fence"),
         ("{'a': 1}", "line 1: .*double quotes"),
         ('{"a": 1\n"b": 2}', "line 2: .*expecting ','"),
         ("[" * 100_000, "nested more than 100 levels"),

@@ -31,11 +31,10 @@ def read_documents(path: Path, field: str, notes: Notes, *, alone: bool) -> Iter
         with opened(path) as (file, position):
             for piece in _read(file, path, field, notes, alone):
                 yield piece, position()
-    except NotText:
+    except NotText as error:
         if alone:
             raise NotText(
-                f"{path} holds binary data; a corpus is text, .jsonl, .parquet, or token ids in .bin or "
-                ".npy, plain or gzipped"
+                f"{error}. A corpus can also be .jsonl, .parquet, .bin or .npy, and gzipped"
             ) from None
         notes.add("Skipped, as not text", path)
 
@@ -115,6 +114,8 @@ def _json_lines(blocks: Iterable[str], path: Path, field: str) -> Iterator[tuple
     # Not strict, so that a tab typed inside a string is a tab.
     parse = json.JSONDecoder(strict=False).decode
     for number, line in _lines(blocks, path):
+        if line.startswith("["):
+            raise BadInput(f"{path}, line {number}: a JSON array, not JSON Lines; {_ONE_A_LINE}")
         try:
             record = parse(line)
         except json.JSONDecodeError as error:

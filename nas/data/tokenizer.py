@@ -25,9 +25,12 @@ _MAX_FILE = 128 * 2**20
 # The library needs over a hundred bytes for each that it is given, so it gets little at a time.
 _PIECE = 2**14
 _PIECES_A_BATCH = 16
-_BPE_SAMPLE = 8 * 2**20
 
-# Tokenizers end a word before a lone space or line break, so a cut there changes no token.
+_SAMPLE = 8 * 2**20
+_SAMPLE_PIECE = 2**10
+_SAMPLE_DISTINCT = 3 * 2**20
+
+# Tokenizers end a word before a lone space, so a cut there changes no token. Any space is second best.
 _LAST_GAP = re.compile(r".*\w(?= \w)|.*\S(?=\s)", re.DOTALL)
 
 
@@ -146,12 +149,15 @@ def _pieces(text: Path) -> Iterator[str]:
             yield rest
 
 
-def _sample(text: Path) -> Iterator[str]:
-    size = text.stat().st_size
+def _sample(text: Path) -> list[str]:
+    size, pieces = text.stat().st_size, []
     with text.open("rb") as file:
-        for start in range(0, size, max(_PIECE, size * _PIECE // _BPE_SAMPLE)):
+        for start in range(0, size, max(_SAMPLE_PIECE, size * _SAMPLE_PIECE // _SAMPLE)):
             file.seek(start)
-            yield file.read(_PIECE).decode(errors="ignore")
+            pieces.append(file.read(_SAMPLE_PIECE).decode(errors="ignore"))
+    # Training's memory follows the distinct words, and in text without spaces every piece is one.
+    distinct = sum(len(word.encode()) for word in {word for piece in pieces for word in piece.split()})
+    return pieces[:: 1 + distinct // _SAMPLE_DISTINCT]
 
 
 def _download(name: str) -> Path:
