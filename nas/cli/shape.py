@@ -1,0 +1,236 @@
+"""`nas shape`: explain shapes, side by side."""
+
+import os
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+import nas
+from nas.cli.options import Db, Format, FormatOption
+from nas.cli.output import console, print_csv, print_json, print_table
+from nas.errors import BadInput
+from nas.shape import PRESETS, Explanation, Shape, Sizing, explain, load_shape
+from nas.shape.schedules import SCHEDULES
+from nas.units import DTYPE_BYTES, format_count, format_quantity
+
+_PICTURE_LENGTH = 24
+_Named = Sequence[tuple[str, Explanation]]
+
+
+def _size(text: str, default: object = False, *names: str) -> Any:
+    """A flag that builds a shape. Each defaults to None, so that one with no effect can be refused."""
+    return typer.Option(*names, help=text, show_default=default and str(default))
+
+
+def shape(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help=f"Hugging Face configs, shape files, trials as SEARCH:ID, or presets: {', '.join(PRESETS)}.",
+            show_default=False,
+        ),
+    ] = None,
+    depth: Annotated[int | None, _size("Layers.")] = None,
+    width: Annotated[int | None, _size("d_model, which a schedule's widths vary around.")] = None,
+    ff_ratio: Annotated[str | None, _size("d_ff over width, such as 3.5 or 8/3.", 4)] = None,
+    d_ff: Annotated[int | None, _size("Feed-forward size, in place of --ff-ratio.")] = None,
+    heads: Annotated[int | None, _size("Attention heads in every layer.")] = None,
+    head_dim: Annotated[int | None, _size("Head size in every layer.", "up to 64")] = None,
+    kv_heads: Annotated[int | None, _size("KV heads at --width.", "the heads")] = None,
+    experts: Annotated[int | None, _size("Routed experts in every layer.")] = None,
+    active_experts: Annotated[int | None, _size("Experts that a token goes through.", 2)] = None,
+    family: Annotated[str | None, _size("llama or gpt2.", Sizing.family)] = None,
+    vocab: Annotated[int | None, _size("Tokens in the vocabulary.", Sizing.vocab)] = None,
+    tied: Annotated[bool | None, _size("Share the embedding with the unembedding.", False, "--tied")] = None,
+    multiple: Annotated[int | None, _size("Round scheduled widths, and d_ff from a ratio, to this.")] = None,
+    schedule: Annotated[str | None, _size(f"{', '.join(SCHEDULES)}.", Sizing.schedule)] = None,
+    turn: Annotated[float | None, _size("The share of the depth where widths turn.", Sizing.turn)] = None,
+    ratio: Annotated[float | None, _size("The narrowest width over --width.", Sizing.ratio)] = None,
+    resize: Annotated[
+        str | None, _size("carry coordinates past narrow layers, or pad.", Sizing.resize)
+    ] = None,
+    context: Annotated[int, typer.Option(help="Tokens attended to and cached.")] = 1024,
+    batch: Annotated[int, typer.Option(help="Sequences in the KV cache.")] = 1,
+    dtype: Annotated[str, typer.Option(help=f"Of the weights: {', '.join(DTYPE_BYTES)}.")] = "bfloat16",
+    kv_dtype: Annotated[str | None, typer.Option(help="Of the KV cache.", show_default="--dtype")] = None,
+    db: Db = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Explain shapes side by side: parameters, FLOPs, memory, and what published work says of them."""
+    flags: dict[str, Any] = {
+        "depth": depth,
+        "width": width,
+        "ff_ratio": None if ff_ratio is None else _parse_ratio(ff_ratio),
+        "d_ff": d_ff,
+        "heads": heads,
+        "head_dim": head_dim,
+        "kv_heads": kv_heads,
+        "experts": experts,
+        "active_experts": active_experts,
+        "family": family,
+        "vocab": vocab,
+        "tied": tied,
+        "multiple": multiple,
+        "schedule": schedule,
+        "turn": turn,
+        "ratio": ratio,
+        "resize": resize,
+    }
+    sizing = _sizing({name: value for name, value in flags.items() if value is not None}, context)
+    if not sources and sizing is None:
+        raise BadInput("name a shape, as in `nas shape gpt2`, or give --depth and --width")
+
+    def told(each: Shape, uniform: Shape | None = None) -> Explanation:
+        return explain(each, context=context, batch=batch, dtype=dtype, kv_dtype=kv_dtype, uniform=uniform)
+
+    named = [(source, told(_load(source, db))) for source in sources or ()]
+    if sizing is not None:
+        name = f"{sizing.depth} x {sizing.width} {sizing.schedule}"
+        named.append((name, told(sizing.shape(), sizing.uniform())))
+
+    if format is Format.json:
+        objects = [{"name": name, **each.to_dict()} for name, each in named]
+        print_json(objects if len(objects) > 1 else objects[0])
+    elif format is Format.csv:
+        print_csv([_record(name, each) for name, each in named])
+    else:
+        _print_tables(named)
+        _print_notes(named)
+
+
+def _parse_ratio(text: str) -> float:
+    above, slash, below = text.partition("/")
+    try:
+        return float(above) / float(below if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise BadInput(f"cannot read --ff-ratio {text!r}; write it like 3.5 or 8/3") from None
+
+
+def _sizing(flags: dict[str, Any], context: int) -> Sizing | None:
+    if not flags:
+        return None
+    if missing := [f"--{name}" for name in ("depth", "width") if name not in flags]:
+        given = next(iter(flags)).replace("_", "-")
+        raise BadInput(f"--{given} describes a new shape, which needs {' and '.join(missing)} too")
+    sizing = Sizing(**flags, positions=context)
+    idle = {"uniform": ("turn", "ratio", "resize"), "growing": ("turn",), "narrowing": ("turn",)}
+    for name in idle.get(sizing.schedule, ()):
+        if name in flags:
+            raise BadInput(f"--{name} does nothing on a {sizing.schedule} shape; try --schedule hourglass")
+    return sizing
+
+
+def _load(source: str, db: str | None) -> Shape:
+    trial = re.fullmatch(r"(.+):([0-9]{1,18})", source)
+    if trial is None or os.path.lexists(source):
+        return load_shape(source)
+    return nas.load(trial[1], db=db).trial(int(trial[2])).shape
+
+
+def _record(name: str, told: Explanation) -> dict[str, Any]:
+    data, change = told.to_dict(), told.against_uniform
+    scalars = ("flops_per_token", "kv_values_per_token", "kv_bytes", "weight_bytes", "aspect_ratio", "stock")
+    return {
+        "name": name,
+        "id": told.shape.id,
+        "depth": told.shape.depth,
+        "d_model": told.shape.d_model,
+        "widths": " ".join(map(str, told.shape.widths)),
+        **{f"params_{part}": count for part, count in (data["params"] | data["params_by_part"]).items()},
+        **{key: data[key] for key in scalars},
+        **told.conditions,
+        **{
+            f"{key}_against_uniform": change and getattr(change, key)
+            for key in ("params", "flops", "kv_cache")
+        },
+    }
+
+
+def _column(told: Explanation) -> dict[str, str]:
+    """A shape's cells by row. Rows that are empty for every shape are not printed."""
+    each, params, change = told.shape, told.shape.params, told.against_uniform
+
+    def span(key: str) -> str:
+        return _span(getattr(layer, key) for layer in each.layers)
+
+    return {
+        "Family": each.family,
+        "Layers": str(each.depth),
+        "d_model": str(each.d_model),
+        "Widths": _picture(each.widths),
+        "d_ff": span("d_ff"),
+        "Heads / KV heads": f"{span('heads')} / {span('kv_heads')}",
+        "Head size": span("head_dim"),
+        "Experts": "" if span("experts") == "1" else f"{span('active_experts')} of {span('experts')}",
+        "Window": span("window"),
+        "Vocabulary": f"{each.vocab:,}" + ", tied" * each.tied,
+        "Aspect ratio": f"{each.aspect_ratio:,.1f}",
+        "Model class": each.stock_type or "custom code",
+        "Parameters": f"{params.total:,}",
+        "  embedding": f"{params.embedding:,}",
+        "  attention": f"{params.attention:,}",
+        "  feed-forward": f"{params.feed_forward:,}",
+        "  norms": f"{params.norms:,}",
+        "Non-embedding": f"{params.non_embedding:,}",
+        "Active": f"{params.active:,}",
+        "FLOPs a token": format_count(told.flops_per_token),
+        "KV values a token": f"{each.kv_values_per_token:,}",
+        "KV cache": format_quantity(told.kv_bytes, "bytes"),
+        "Weights": format_quantity(told.weight_bytes, "bytes"),
+        "Parameters vs uniform": f"{change.params:+.1%}" if change else "",
+        "FLOPs vs uniform": f"{change.flops:+.1%}" if change else "",
+        "KV cache vs uniform": f"{change.kv_cache:+.1%}" if change else "",
+    }
+
+
+def _span(values: Iterable[int | None]) -> str:
+    sizes = sorted(set(filter(None, values)))
+    return "..".join(map(str, sizes[:1] + sizes[1:][-1:]))
+
+
+def _picture(widths: Sequence[int]) -> str:
+    """A bar a layer, from first to last; of a deep model, a bar for evenly spaced ones."""
+    bars = "▁▂▃▄▅▆▇█" if console().encoding.startswith("utf") else "_.-=+*%#"
+    count = min(len(widths), _PICTURE_LENGTH if len(set(widths)) > 1 else 12)
+    shown = (widths[round(index * (len(widths) - 1) / max(count - 1, 1))] for index in range(count))
+    return "".join(bars[(len(bars) * width - 1) // max(widths)] for width in shown)
+
+
+def _print_tables(named: _Named) -> None:
+    columns = [{"": name} | _column(told) for name, told in named]
+    rows = [row for row in columns[0] if row and any(column[row] for column in columns)]
+    for group in _fitting(columns, console().width - max(map(len, rows))):
+        header, *cells = ([row, *(column[row] for column in group)] for row in ("", *rows))
+        print_table(header, cells, right=range(1, len(header)))
+        print()
+    line = "At context {context:,} and batch {batch:,}, with {dtype} weights and a {kv_dtype} cache."
+    print(line.format_map(named[0][1].conditions))
+
+
+def _fitting(columns: Sequence[dict[str, str]], room: int) -> Iterator[list[dict[str, str]]]:
+    """Groups of columns that fit side by side, so that no exact count is cut short."""
+    group: list[dict[str, str]] = []
+    used = 0
+    for column in columns:
+        needed = 3 + max(map(len, column.values()))
+        if group and used + needed > room:
+            yield group
+            group, used = [], 0
+        group.append(column)
+        used += needed
+    yield group
+
+
+def _print_notes(named: _Named) -> None:
+    out = console()
+    for name, told in named:
+        out.print(f"\n{name}", style="bold")
+        if len(set(told.shape.widths)) > 1:
+            print("Widths:", *told.shape.widths)
+        for note in told.notes:
+            print(
+                textwrap.fill(f"- {note.text} ({note.source})", min(out.width, 110), subsequent_indent="  ")
+            )
