@@ -7,6 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nas import testing as testing
+    from nas.client import Search as Search
+    from nas.client import Trial as Trial
+    from nas.client import Trials as Trials
+    from nas.client import delete as delete
+    from nas.client import dry_run as dry_run
+    from nas.client import list_objectives as list_objectives
+    from nas.client import list_spaces as list_spaces
+    from nas.client import load as load
+    from nas.client import resume as resume
+    from nas.client import search as search
+    from nas.client import searches as searches
+    from nas.client import time_shapes as time_shapes
     from nas.errors import BadInput as BadInput
     from nas.errors import Infeasible as Infeasible
     from nas.errors import NasError as NasError
@@ -25,8 +38,25 @@ if TYPE_CHECKING:
     from nas.settings import Serving as Serving
     from nas.shape import Layer as Layer
     from nas.shape import Shape as Shape
+    from nas.shape import explain as explain
+    from nas.shape import load_shape as load_shape
+    from nas.spec import Spec as Spec
 
 _EXPORTS = {
+    "nas.client": [
+        "Search",
+        "Trial",
+        "Trials",
+        "delete",
+        "dry_run",
+        "list_objectives",
+        "list_spaces",
+        "load",
+        "resume",
+        "search",
+        "searches",
+        "time_shapes",
+    ],
     "nas.errors": ["BadInput", "Infeasible", "NasError", "NoMatch"],
     "nas.plugins": [
         "Budget",
@@ -41,7 +71,8 @@ _EXPORTS = {
         "space",
     ],
     "nas.settings": ["Proxy", "Serving"],
-    "nas.shape": ["Layer", "Shape"],
+    "nas.shape": ["Layer", "Shape", "explain", "load_shape"],
+    "nas.spec": ["Spec"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -49,6 +80,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("nas.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'nas' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

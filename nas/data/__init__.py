@@ -3,5 +3,6 @@
 from nas.data.build import prepare
 from nas.data.cache import cache_dir
 from nas.data.corpus import Corpus
+from nas.data.tokenizer import byte_tokenizer_json
 
-__all__ = ["Corpus", "cache_dir", "prepare"]
+__all__ = ["Corpus", "byte_tokenizer_json", "cache_dir", "prepare"]

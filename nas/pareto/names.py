@@ -1,4 +1,4 @@
-"""Metric names: `objective`, then `.field` for a further value, then `@profile` for other serving settings."""
+"""Metric names: `objective`, `.field` for a further value, and `@profile` for other serving settings."""
 
 import re
 from functools import lru_cache

@@ -29,7 +29,7 @@ def objective(
     resources: Mapping[str, float] = ...,
     options: Mapping[str, Any] = ...,
     inputs: Sequence[str] = ...,
-    metrics: Mapping[str, str] = ...,
+    metrics: Mapping[str, str | tuple[str, Goal]] = ...,
     check: Callable[[Mapping[str, Any]], Sequence[str] | None] = ...,
 ) -> Callable[[Function], Objective]: ...
 def objective(function: Function | None = None, /, *, name: str | None = None, **fields: Any) -> Any:
@@ -51,7 +51,7 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
         resources: What it asks of the pool, such as `{"cpu": 4, "gpu": 1}`.
         options: Its options and their defaults. If given, a spec may set no others.
         inputs: Files or folders that it reads, each as a path or as the name of an option that holds one.
-        metrics: The unit of each further metric that it returns.
+        metrics: The unit of each further metric that it returns, or `(unit, goal)` if the goal differs.
         check: Given the options before the search starts. It raises `nas.BadInput` to refuse them, and
             may return more input files. Like the objective, it runs in the spec's folder.
     """

@@ -41,6 +41,9 @@ class Range:
     def draw(self, rng: random.Random) -> Value:
         return self.at(rng.random())
 
+    def __contains__(self, value: Value) -> bool:
+        return not isinstance(value, str) and self.low <= value <= self.high
+
     def __str__(self) -> str:
         return f"{self.low:g} to {self.high:g}"
 
@@ -63,6 +66,9 @@ class Choice:
 
     def draw(self, rng: random.Random) -> Value:
         return rng.choice(self.options)
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self.options
 
     def __str__(self) -> str:
         return ", ".join(f"{each:g}" if isinstance(each, float) else str(each) for each in self.options)

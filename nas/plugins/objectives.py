@@ -56,7 +56,7 @@ class Objective:
     resources: Mapping[str, float] = field(default_factory=dict)
     options: Mapping[str, Any] | None = None
     inputs: Sequence[str] = ()
-    metrics: Mapping[str, str] = field(default_factory=dict)
+    metrics: Mapping[str, str | tuple[str, Goal]] = field(default_factory=dict)
     check: Callable[[Mapping[str, Any]], Sequence[str] | None] | None = None
 
     def __post_init__(self) -> None:
@@ -75,11 +75,6 @@ class Objective:
 
     def __call__(self, candidate: Candidate) -> float | Measurement:
         return self.function(candidate)
-
-    @property
-    def summary(self) -> str:
-        """The first paragraph of the function's docstring."""
-        return " ".join((self.function.__doc__ or "").strip().split("\n\n")[0].split())
 
     @property
     def default_source(self) -> Source:

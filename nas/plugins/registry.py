@@ -1,5 +1,6 @@
 """Finding plug-ins by name: in the spec's files, then in the running script, then in installed packages."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -45,6 +46,7 @@ class Found(NamedTuple):
     plugin: Any
     origin: str
     address: Address | None = None
+    in_file: bool = False
 
     @property
     def built_in(self) -> bool:
@@ -72,34 +74,36 @@ class Registry:
                     )
                 self._in_files[key] = found
 
+    @classmethod
+    def of(cls, paths: Iterable[str | os.PathLike[str]], folder: Path) -> "Registry":
+        return cls((folder / Path(path).expanduser()).resolve() for path in paths)
+
     @staticmethod
     def _load(file: SourceFile) -> dict[tuple[Kind, str], Found]:
         with collecting() as table:
             module = file.run()
-        found = {key: Found(plugin, file.path) for key, plugin in table.items()}
+        found = {key: Found(plugin, file.path, in_file=True) for key, plugin in table.items()}
         for attribute, value in vars(module).items():
             address = Address(module.__name__, attribute)
             if isinstance(value, Objective):
-                found["objective", value.name] = Found(value, file.path, address)
+                found["objective", value.name] = Found(value, file.path, address, in_file=True)
             elif _is_space(value) and value.__module__ == module.__name__:
-                found["space", space_name(value)] = Found(value, file.path, address)
+                found["space", space_name(value)] = Found(value, file.path, address, in_file=True)
         if not found:
             raise BadInput(f"{file.path} defines no plug-in; mark one with @nas.objective or @nas.space")
         return found
 
     def names(self, kind: Kind) -> list[str]:
         return sorted(
-            {name for each, name in [*self._in_files, *_in_script] if each == kind} | set(_installed(kind))
+            {name for each, name in [*self._in_files, *_collecting.get(_in_script)] if each == kind}
+            | set(_installed(kind))
         )
-
-    def in_files(self, kind: Kind) -> list[str]:
-        return [name for each, name in self._in_files if each == kind]
 
     def find(self, kind: Kind, name: str) -> Found:
         if (kind, name) in self._in_files:
             return self._in_files[kind, name]
         installed = _load_installed(kind, name) if name in _installed(kind) else None
-        scripted = _in_script.get((kind, name))
+        scripted = _collecting.get(_in_script).get((kind, name))
         if scripted is not None and (installed is None or scripted is not installed.plugin):
             return Found(scripted, "the running script")
         if installed is None:

@@ -143,6 +143,11 @@ class ServingSpec(Section):
         return Serving(**given)
 
 
+class FieldSpec(Section):
+    unit: str | None = None
+    goal: Literal["min", "max"] | None = None
+
+
 class ObjectiveSpec(OpenSection):
     """Overrides of what an objective declares. The other keys are its options."""
 
@@ -156,6 +161,7 @@ class ObjectiveSpec(OpenSection):
     fidelity: StrictBool | None = None
     noisy: StrictBool | None = None
     exclusive: StrictBool | None = None
+    metrics: dict[str, FieldSpec] | None = None
 
 
 class RunSpec(Section):

@@ -99,7 +99,7 @@ class Journal:
             self._write_front(connection)
 
     def close(self, state: SearchState, reason: str | None) -> None:
-        """Give up the lease. It relies on nothing in memory, which an interruption may have left half done."""
+        """Give up the lease. It trusts nothing in memory, which an interruption may have left half done."""
         self._closed.set()
         with self._writing() as connection:
             self._requeue(connection)

@@ -19,6 +19,7 @@ class Metric:
     `version` holds what identifies the objective (its declared version, and hashes of its code and
     inputs), and `conditions` all else that can change a result but for the tokens, which vary by rung.
     `tokens` are the last rung's, if they matter. A member of the front is confirmed by `repeats` readings.
+    `fields` gives the unit and goal of the further values that it declares.
     """
 
     name: str
@@ -30,12 +31,18 @@ class Metric:
     conditions: dict[str, Any]
     tokens: int | None = None
     repeats: int = 1
-    field_units: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
     def setup(self) -> str:
         """Equal for measurements that may be compared, whichever search took them."""
         return digest([self.objective, self.version, self.conditions])
+
+    def unit_of(self, field: str | None) -> str:
+        return self.unit if field is None else self.fields.get(field, {}).get("unit", "")
+
+    def goal_of(self, field: str | None) -> Literal["min", "max"]:
+        return "max" if self.fields.get(field or "", {}).get("goal", self.goal) == "max" else "min"
 
     def key(self, shape: Shape, tokens: int | None, seed: int) -> str:
         return digest([self.setup, shape.id, tokens, seed])
@@ -112,3 +119,6 @@ class SearchRecord:
     metrics: dict[str, Metric] = field(default_factory=dict)
     trials: list[TrialRecord] = field(default_factory=list)
     front: set[int] = field(default_factory=set)
+
+    def has_values(self, metric: str) -> bool:
+        return any(each.metric == metric and each.ok for trial in self.trials for each in trial.readings)

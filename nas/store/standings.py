@@ -26,7 +26,7 @@ class Standings:
 
     def names(self) -> list[str]:
         """Every metric, each followed by its further values."""
-        fields = {name: dict.fromkeys(metric.field_units) for name, metric in self.search.metrics.items()}
+        fields = {name: dict.fromkeys(metric.fields) for name, metric in self.search.metrics.items()}
         for trial in self.search.trials:
             for reading in trial.readings:
                 fields[reading.metric].update(dict.fromkeys(reading.outcome.metrics))
@@ -52,10 +52,10 @@ class Standings:
         return name in SHAPE_FACTS and name not in self.search.metrics
 
     def unit(self, name: str) -> str:
-        if self.is_fact(name):
-            return ""
-        metric, field = self.metric(name), MetricName.parse(name).field
-        return metric.unit if field is None else metric.field_units.get(field, "")
+        return "" if self.is_fact(name) else self.metric(name).unit_of(MetricName.parse(name).field)
+
+    def goal(self, name: str) -> str:
+        return self.metric(name).goal_of(MetricName.parse(name).field)
 
     def by_rung(self, trial: TrialRecord, name: str) -> dict[int | None, list[Reading]]:
         """The trial's good readings that hold this value, by their tokens."""
@@ -169,7 +169,7 @@ class Standings:
 
     def points(self, trials: Sequence[TrialRecord], names: Sequence[str]) -> list[list[float]]:
         """The trials' means, with those to be maximised negated."""
-        signs = [1 if self.metric(name).goal == "min" else -1 for name in names]
+        signs = [1 if self.goal(name) == "min" else -1 for name in names]
         return [
             [sign * (self.mean(trial, name) or 0) for name, sign in zip(names, signs, strict=True)]
             for trial in trials

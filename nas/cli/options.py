@@ -1,0 +1,52 @@
+"""Arguments and options that several commands share."""
+
+import tomllib
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nas.errors import BadInput
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+Name = Annotated[str, typer.Argument(help="The search's name.", show_default=False)]
+Db = Annotated[
+    str | None,
+    typer.Option("--db", metavar="URL_OR_PATH", help="The database; by default NAS_DB, or ./nas.db."),
+]
+FormatOption = Annotated[
+    Format, typer.Option("--format", case_sensitive=False, help="How to print the result.")
+]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--where", metavar="EXPR", help="A condition such as 'latency<=5ms' or 'depth>=4'. Repeatable."
+    ),
+]
+Plugins = Annotated[
+    list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A plug-in file. Repeatable.")
+]
+
+
+def pairs(flag: str, texts: Iterable[str], example: str) -> dict[str, Any]:
+    """KEY=VALUE arguments. A value is read as in TOML, and is text if that fails."""
+    found = {}
+    for text in texts:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not (key and equals) or key in found:
+            raise BadInput(
+                f"{flag}: {f'{key} is given twice' if key in found else f'cannot read {text!r}'}; write it like {example}"
+            )
+        try:
+            found[key] = tomllib.loads(f"value = {value}")["value"]
+        except ValueError:
+            found[key] = value
+    return found

@@ -1,0 +1,69 @@
+"""Commands that list plug-ins."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+import nas
+from nas.cli.options import Format, FormatOption, Plugins
+from nas.cli.output import print_csv, print_json, print_table
+from nas.units import parse_count
+
+Entry = dict[str, Any]
+
+
+def objectives(plugin: Plugins = None, format: FormatOption = Format.table) -> None:
+    """List the objectives, with their units and options."""
+
+    def row(each: Entry) -> list[str]:
+        options = "\n".join(
+            f"{key} = {json.dumps(value, default=str)}" for key, value in each.get("options", {}).items()
+        )
+        return [
+            each["name"],
+            each.get("unit", ""),
+            each.get("goal", ""),
+            each.get("needs", ""),
+            options,
+            each["summary"],
+        ]
+
+    _print(
+        "objectives",
+        nas.list_objectives(plugin or ()),
+        ["Name", "Unit", "Goal", "Needs", "Options", ""],
+        row,
+        format,
+    )
+
+
+def spaces(
+    budget: Annotated[str, typer.Option(help="The budget to show default knobs for.")] = "100k",
+    plugin: Plugins = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """List the search spaces, with their knobs."""
+
+    def row(each: Entry) -> list[str]:
+        keys = [
+            *(f"{name}: {knob}" for name, knob in each.get("knobs", {}).items()),
+            *each.get("options", ()),
+        ]
+        return [each["name"], "\n".join(keys), each["summary"]]
+
+    if (params := parse_count(budget)) < 1:
+        raise nas.BadInput(f"--budget must be above zero, not {budget}")
+    _print("spaces", nas.list_spaces(params, plugin or ()), ["Name", "Knobs and options", ""], row, format)
+
+
+def _print(
+    kind: str, entries: list[Entry], header: Sequence[str], row: Callable[[Entry], list[str]], format: Format
+) -> None:
+    if format is Format.json:
+        print_json({kind: entries})
+    elif format is Format.csv:
+        print_csv(entries)
+    else:
+        print_table(header, map(row, entries))

@@ -1,0 +1,169 @@
+"""Commands that measure or build something."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import nas
+from nas.cli.options import Db, Format, FormatOption, Name, Plugins, pairs
+from nas.cli.output import print_csv, print_json, print_table
+from nas.cli.tables import print_front
+from nas.shape.summary import summary
+from nas.units import format_count, format_quantity
+
+SpecFile = Annotated[
+    Path | None, typer.Argument(metavar="[SPEC]", help="A TOML, YAML or JSON file. Every key has a default.")
+]
+
+
+def search(
+    spec: SpecFile = None,
+    name: Annotated[str | None, typer.Option(help="Generated if left out.")] = None,
+    budget: Annotated[str | None, typer.Option(metavar="200k", help="The cap on parameters.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A text file or a folder.")] = None,
+    trials: Annotated[int | None, typer.Option(help="How many shapes to try.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the space, memory and time, and stop.")
+    ] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Reuse no stored measurement.")] = False,
+    db: Db = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Run a search, and print its Pareto front."""
+    if dry_run:
+        _print_forecast(nas.dry_run(spec, budget=budget, data=data, trials=trials), format)
+    else:
+        _print_result(
+            nas.search(spec, name=name, budget=budget, data=data, trials=trials, fresh=fresh, db=db), format
+        )
+
+
+def resume(
+    name: Name,
+    trials: Annotated[int | None, typer.Option(help="Extend the search to this many in all.")] = None,
+    db: Db = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Go on with a search that was interrupted, or extend it."""
+    _print_result(nas.resume(name, trials=trials, db=db), format)
+
+
+def evaluate(
+    name: Name,
+    objective: Annotated[
+        list[str], typer.Option(metavar="X", help="Such as flops or latency@laptop. Repeatable.")
+    ],
+    plugin: Plugins = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the objective.")
+    ] = None,
+    serving: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A setting of its profile.")
+    ] = None,
+    all_trials: Annotated[
+        bool, typer.Option("--all", help="Not only the front, even if that means training.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Drop values from another version or device.")
+    ] = False,
+    db: Db = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Add a measurement to a stored search, and print the front with it included."""
+    front = nas.load(name, db=db).evaluate(
+        objective,
+        plugins=plugin or (),
+        options=pairs("--option", option or (), "hops=3"),
+        serving=pairs("--serving", serving or (), "batch=32"),
+        all_trials=all_trials,
+        replace=replace,
+    )
+    print_front(front, format)
+
+
+def time_shapes(
+    to: Annotated[Path, typer.Option(metavar="FILE", help="The JSON file to write.")],
+    spec: SpecFile = None,
+    profile: Annotated[
+        str | None, typer.Option(help="Use this profile's settings, not those of [serving].")
+    ] = None,
+    shapes: Annotated[int, typer.Option(help="How many shapes to draw.")] = 100,
+) -> None:
+    """Time a sample of a space on this device, for a search that runs elsewhere."""
+    count = nas.time_shapes(spec, to, profile=profile, shapes=shapes)
+    table = f"profile.{profile}" if profile else "serving"
+    print(f'Timed {count} shapes. In the spec, set timings = "{to.name}" under [{table}].', file=sys.stderr)
+
+
+def export(
+    name: Name,
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    trial: Annotated[int | None, typer.Option(metavar="ID", help="By default, the recommended one.")] = None,
+    weights: Annotated[bool, typer.Option("--weights", help="The trained proxy's, not fresh ones.")] = False,
+    config_only: Annotated[bool, typer.Option("--config-only", help="Write no weights.")] = False,
+    db: Db = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Write a shape as a Hugging Face model folder."""
+    exported = nas.load(name, db=db).export(to, trial, weights=weights, config_only=config_only)
+    if format is Format.json:
+        print_json(vars(exported))
+    elif format is Format.csv:
+        print_csv([vars(exported) | {"folder": str(exported.folder), "notes": " ".join(exported.notes)}])
+    else:
+        print(f"Wrote {exported.folder} ({exported.model_type}).", *exported.notes, sep="\n")
+
+
+def _print_result(search: "nas.Search", format: Format) -> None:
+    try:
+        print_front(search.front(), format)
+    except nas.NoMatch as error:
+        counts = search.summary()["counts"]
+        if counts["failed"] and not counts["complete"]:
+            raise nas.NasError(str(error)) from None
+        raise
+
+
+def _print_forecast(forecast: dict[str, Any], format: Format) -> None:
+    if format is Format.json:
+        print_json(forecast)
+        return
+    space, memory = forecast["space"], forecast["memory"]
+    rows = [
+        (
+            "Space",
+            f"{space['kind']}: {'' if space['all_counted'] else 'more than '}{space['shapes']:,} shapes",
+        ),
+        *((f"  {name}", knob) for name, knob in space["knobs"].items()),
+        ("Baseline", _shape(forecast["baseline"]) if forecast["baseline"] else "none"),
+        *(("Sample", _shape(each)) for each in forecast["samples"]),
+        ("Trials", f"{forecast['trials']}, up to {forecast['workers']} at a time"),
+        (
+            "Rungs",
+            ", ".join(f"{format_count(each)} tokens" for each in forecast["rungs"]) or "nothing is trained",
+        ),
+        (
+            "Memory",
+            f"about {format_quantity(memory['host'], 'bytes')}; one job's tensors take {format_quantity(memory['job'], 'bytes')}",
+        ),
+    ]
+    total = sum(phase["tokens"] for phase in forecast["phases"].values())
+    for name, phase in forecast["phases"].items() if total else ():
+        time = f", about {phase['seconds'] / 60:.1f} minutes" if phase["seconds"] else ""
+        rows.append(
+            (
+                name.title(),
+                f"{phase['tokens'] / total:.0%}: about {format_count(phase['tokens'])} tokens{time}",
+            )
+        )
+    if format is Format.csv:
+        print_csv([{"item": item.strip(), "value": value} for item, value in rows])
+    else:
+        print_table(["", ""], rows)
+
+
+def _shape(data: dict[str, Any]) -> str:
+    shape = nas.Shape.from_dict(data)
+    return f"{summary(shape)}; {shape.params.total:,} parameters"

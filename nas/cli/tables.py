@@ -1,0 +1,153 @@
+"""Trials and fronts, laid out for a person to read."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nas.cli.options import Format
+from nas.cli.output import print_csv, print_json, print_table
+from nas.errors import NoMatch
+from nas.shape.summary import summary
+from nas.units import format_count, format_quantity
+
+if TYPE_CHECKING:
+    from nas.client import Trial, Trials
+    from nas.pareto.estimate import Estimate
+
+
+def print_front(front: "Trials", format: Format) -> None:
+    """Raises NoMatch, after printing, if the front is empty."""
+    if format is Format.json:
+        print_json(front.to_dict())
+    elif format is Format.csv:
+        print_csv([trial.to_row() for trial in front])
+    elif front.recommended is not None:
+        _print_front(front, front.recommended)
+    if not front:
+        raise NoMatch("\n".join(front.warnings))
+
+
+def print_trials(trials: "Trials") -> None:
+    names = list(dict.fromkeys(name for trial in trials for name in trial.metrics if "." not in name))
+    rows = []
+    for trial in trials:
+        notes = (
+            ["front"] * trial.on_front + ["baseline"] * trial.baseline + [trial.reason] * bool(trial.reason)
+        )
+        figures = (_figure(trial.metrics.get(name)) for name in names)
+        rows.append([trial.id, trial.state, summary(trial.shape), *figures, ", ".join(map(str, notes))])
+    print_table(["Trial", "State", "Shape", *names, "Notes"], rows, right=[0, *range(3, 3 + len(names))])
+    _print_warnings(trials.warnings)
+
+
+def print_trial(trial: "Trial") -> None:
+    print(
+        f"Trial {trial.id}: {summary(trial.shape)}; {trial.params.total:,} parameters; {trial.reason or trial.state}"
+    )
+    if not trial.stock:
+        print(
+            f"Widths {' '.join(map(str, trial.shape.widths))}, embedding {trial.shape.d_model}. It needs custom code."
+        )
+    rows = []
+    for name, each in trial.metrics.items():
+        bounds = (
+            ""
+            if each.low is None or each.high is None
+            else f"{each.low:.4g} to {each.high:.4g} ({each.interval})"
+        )
+        ties = ", ".join(map(str, trial.ties.get(name, ())))
+        rows.append(
+            [
+                name,
+                format_quantity(each.value, each.unit),
+                bounds,
+                each.source,
+                each.n,
+                _change(trial, name),
+                ties,
+            ]
+        )
+    print()
+    print_table(
+        ["Metric", "Value", "90% interval", "Source", "n", "vs baseline", "Ties with"], rows, right=[1, 4]
+    )
+    unsure = ["Not confirmed by repeats."] * (trial.state == "complete" and not trial.confirmed)
+    _print_warnings(unsure + [f"Borderline on {limit}." for limit in trial.borderline])
+    for failure in trial.failures:
+        print(
+            f"\n{failure['metric']}, seed {failure['seed']}: {failure['traceback'] or failure['error']}".rstrip()
+        )
+
+
+def _print_front(front: "Trials", recommended: "Trial") -> None:
+    names = [objective["name"] for objective in front.objectives]
+    others = {each.id: each for each in (front.best_stock, front.baseline) if each and not each.on_front}
+    shown = [*front, *(each for each in others.values() if each.state == "complete")]
+    rows = []
+    for trial in shown:
+        label = f"{'*' * (trial.id == recommended.id)}{trial.id}" if trial.on_front else f"({trial.id})"
+        cells = (
+            "\n".join(filter(None, [_figure(trial.metrics.get(name)), _change(trial, name)]))
+            for name in names
+        )
+        rows.append(
+            [label, summary(trial.shape).replace(", ", "\n", 1), *cells, ", ".join(_notes(trial, front))]
+        )
+    print(f"Pareto front of {front.search!r}: {len(front)} shape{'s' * (len(front) > 1)}\n")
+    header = [f"{name}\n{recommended.metrics[name].source}" for name in names]
+    print_table(["Trial", "Layers x width", *header, "Notes"], rows, right=[0, *range(2, 2 + len(names))])
+
+    print()
+    kinds = {name: kind for name in names if (kind := recommended.metrics[name].interval)}
+    if kinds:
+        print(f"± is a 90% interval ({'; '.join(f'{name}: {kind}' for name, kind in kinds.items())}).")
+    if any(trial.against_baseline for trial in shown):
+        print("Percentages are against the baseline, and ~ marks a tie with it.")
+    if len(shown) > len(front):
+        print("Trials in brackets are not on the front.")
+    if front.reused:
+        print(f"{front.reused} measurements were reused from earlier searches.")
+    _print_warnings(front.warnings)
+    print(
+        f"\nRecommended: trial {recommended.id}, {summary(recommended.shape)}, {format_count(recommended.params.total)} parameters"
+    )
+    if not recommended.stock:
+        stock = front.best_stock
+        print(
+            "It needs custom code. "
+            + (f"The best stock shape is trial {stock.id}." if stock else "No stock shape qualifies.")
+        )
+    print(
+        f"To weigh the objectives your way: nas pick {shlex.quote(front.search)} --weights {','.join(f'{name}=1' for name in names)}"
+    )
+
+
+def _notes(trial: "Trial", front: "Trials") -> list[str]:
+    notes = ["baseline"] * trial.baseline + ["custom code"] * (not trial.stock)
+    notes += ["best stock"] * (front.best_stock is not None and trial.id == front.best_stock.id)
+    notes += ["unconfirmed"] * (not trial.confirmed) + [f"borderline {limit}" for limit in trial.borderline]
+    return notes + [f"{name} ties {' '.join(map(str, ids))}" for name, ids in trial.ties.items()]
+
+
+def _figure(estimate: "Estimate | None") -> str:
+    if estimate is None:
+        return ""
+    if estimate.low is None or estimate.high is None or not (reach := (estimate.high - estimate.low) / 2):
+        return format_quantity(estimate.value, estimate.unit)
+    if estimate.unit == "bytes" or not 1e-4 < abs(estimate.value) < 1e4:
+        return f"{format_quantity(estimate.value, estimate.unit)} ±{reach / (abs(estimate.value) or 1):.0%}"
+    digits = min(max(1 - math.floor(math.log10(reach)), 0), 5)
+    return f"{estimate.value:.{digits}f} ±{reach:.{digits}f} {estimate.unit}".rstrip()
+
+
+def _change(trial: "Trial", name: str) -> str:
+    if (against := trial.against_baseline.get(name)) is None:
+        return ""
+    change = f"{against['change']:+.3g}" if against["share"] is None else f"{against['share']:+.1%}"
+    return f"~{change}" if against["verdict"] == "tie" else change
+
+
+def _print_warnings(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        print(f"Note: {warning}")

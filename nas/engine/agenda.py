@@ -1,0 +1,142 @@
+"""What a search does next: carry on with a trial, start or promote one, or confirm the front."""
+
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from nas.engine.confirmation import Confirmation
+from nas.engine.history import History
+from nas.engine.plan import Plan
+from nas.engine.request import Instrument
+from nas.engine.screen import Screen
+from nas.engine.stages import Stages, Work, one_job
+from nas.engine.stopping import Stopping
+from nas.engine.strategy import Strategy
+from nas.engine.strategy.problem import Promote
+from nas.store import Journal, TrialRecord
+from nas.store.journal import Verdict
+from nas.units import format_count
+
+
+class Agenda(Protocol):
+    """Decides what to measure. `busy` is the work that is under way."""
+
+    phase: str
+
+    def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
+        """The next job's work. Nothing, with nothing busy, is the end."""
+
+    def alone(self, work: Sequence[Work]) -> bool: ...
+
+    def verdict(self, trial: TrialRecord, running: bool) -> Verdict: ...
+
+    def progress(self) -> tuple[int, int]: ...
+
+    def finish(self) -> str | None:
+        """Settle what is left, and say why the search ended early, if it did."""
+
+
+class SearchAgenda:
+    def __init__(self, plan: Plan, journal: Journal, screen: Screen) -> None:
+        self._plan, self._journal, self._search = plan, journal, journal.search
+        self._stages = Stages(plan, self._search)
+        self._stopping = Stopping(plan, journal)
+        self._confirmation = Confirmation(plan, self._search)
+        self._history = History(plan, journal, self._stages)
+        self._strategy = Strategy(screen.problem(), plan.spec.run.sampler, plan.spec.seed)
+        self._promoted: dict[int, int] = {}
+        self._exhausted = False
+        self.phase = "Searching"
+        self.verdict = self._stages.verdict
+
+        for trial in self._search.trials:
+            if trial.state != "infeasible" and self.verdict(trial, False)[0] != trial.state:
+                journal.record(trial, [], lambda each: self.verdict(each, False))
+        if not self._search.trials and plan.domain.baseline is not None:
+            journal.add_trial(plan.domain.baseline, None, baseline=True)
+
+    def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
+        if self._stopping.must_end():
+            return []
+        work = self._carry_on(busy)
+        while not work and self._step():
+            work = self._carry_on(busy)
+        if work:
+            return work
+        if self._starts_left() and busy:
+            return []
+        self.phase = "Confirming the front"
+        return self._confirmation.next_work(busy)
+
+    def alone(self, work: Sequence[Work]) -> bool:
+        return self._confirmation.is_sitting(work)
+
+    def _under_way(self, trial: TrialRecord) -> bool:
+        """Whether the trial has work left at the rung that it was sent to."""
+        target = self._stages.last if trial.baseline else self._promoted.get(trial.id, 0)
+        return trial.state in ("queued", "running") and self._stages.next_stage(trial)[0] <= target
+
+    def _carry_on(self, busy: Collection[Work]) -> list[Work]:
+        taken = {work.trial.id for work in busy}
+        free = (trial for trial in self._search.trials if trial.id not in taken and self._under_way(trial))
+        stages = sorted((self._stages.next_stage(trial) for trial in free), key=lambda stage: stage[0] >= 0)
+        if not stages:
+            return []
+        job = one_job(stages[0][1])
+        if self._drains_a_device(job[0].instrument):
+            return [work for _, stage in stages for work in stage if work.instrument is job[0].instrument]
+        return job
+
+    def _drains_a_device(self, instrument: Instrument) -> bool:
+        """Whether running this timing makes several workers wait, so that it is better done in batches."""
+        shared = any(0 < each.resources.get("GPU", 0) < 1 for each in self._plan.of_cost("expensive"))
+        return instrument.metric.cost == "timed" and (
+            instrument.alone or (shared and "GPU" in instrument.resources)
+        )
+
+    def _step(self) -> bool:
+        """Let the strategy start or promote trials. False if it has nothing to do now."""
+        batched = any(map(self._drains_a_device, self._plan.instruments.values()))
+        for count in range(self._plan.capacity.workers if batched else 1):
+            starts_left = self._starts_left()
+            step = self._strategy.step(self._history.observed(self._under_way), starts_left)
+            if step is None:
+                searching = any(map(self._under_way, self._search.trials))
+                if starts_left and not searching and not self._exhausted:
+                    self._exhausted = True
+                    return True  # ask again, now that only promotions are left
+                return count > 0
+            if isinstance(step, Promote):
+                trial = self._search.trials[step.trial - 1]
+                self._promoted[trial.id] = self._stages.next_stage(trial)[0]
+            else:
+                self._journal.add_trial(step.shape, dict(step.values))
+        self.phase = "Searching"
+        return True
+
+    def _starts_left(self) -> int:
+        counted = sum(map(self._stages.counts, self._search.trials))
+        left = self._search.trials_wanted - counted
+        if left <= 0 or self._exhausted or self._stopping.stop_starting(len(self._search.trials) - counted):
+            return 0
+        return left
+
+    def progress(self) -> tuple[int, int]:
+        if self.phase != "Searching":
+            return self._confirmation.progress()
+        tried = (trial for trial in self._search.trials if self._stages.counts(trial))
+        done = sum(self._stages.reached_expensive(trial) or not self._under_way(trial) for trial in tried)
+        return done, self._search.trials_wanted
+
+    def finish(self) -> str | None:
+        for trial in self._search.trials:
+            if trial.state == "queued":
+                rung = self._stages.next_stage(trial)[0]
+                reason = self._stopping.ended or "unlikely to reach the front"
+                after = (
+                    f"after {format_count(self._plan.rungs[rung - 1])} tokens" if rung > 0 else "untrained"
+                )
+                verdict: Verdict = ("stopped", f"stopped {after}: {reason}")
+                self._journal.record(trial, [], lambda _, verdict=verdict: verdict)  # type: ignore[misc]
+        if self._exhausted:
+            return f"the space ran out after {len(self._search.trials)} shapes"
+        return self._stopping.ended or self._stopping.reason

@@ -1,0 +1,41 @@
+"""Refusing to mix new measurements with stored ones that they could not be compared with."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nas.engine.plan import Plan
+from nas.store import Metric, SearchRecord
+
+_INPUTS = {"data": "the corpus", "space": "the space's code or files", "baseline": "the baseline"}
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Each dotted key that differs, with both values."""
+    for key in dict.fromkeys([*old, *new]):
+        was, now = old.get(key), new.get(key)
+        if isinstance(was, dict) or isinstance(now, dict):
+            inner = (each if isinstance(each, dict) else {} for each in (was, now))
+            yield from differences(*inner, prefix=f"{prefix}{key}.")  # type: ignore[misc]
+        elif was != now:
+            yield f"{prefix}{key} was {'not set' if was is None else was}, and is {'not set' if now is None else now}"
+
+
+def metric_changes(old: Metric, new: Metric) -> list[str]:
+    if old.setup == new.setup:
+        return []
+    found = [f"its {key}" for key in ("version", "code") if old.version.get(key) != new.version.get(key)]
+    was, now = old.version.get("inputs", {}), new.version.get("inputs", {})
+    found += [f"its input {path}" for path in dict.fromkeys([*was, *now]) if was.get(path) != now.get(path)]
+    changes = [f"{each} has changed" for each in found] + list(differences(old.conditions, new.conditions))
+    return [f"{new.name}: {each}" for each in changes or ["it is another objective"]]
+
+
+def plan_changes(plan: Plan, search: SearchRecord) -> list[str]:
+    """What has changed since the search ran. An objective that has never given a value may change."""
+    if not search.trials:
+        return []
+    inputs = [
+        f"{what} has changed" for key, what in _INPUTS.items() if plan.inputs[key] != search.inputs[key]
+    ]
+    measured = (each.metric for each in plan.instruments.values() if search.has_values(each.name))
+    return inputs or [change for new in measured for change in metric_changes(search.metrics[new.name], new)]

@@ -1,0 +1,122 @@
+"""Child processes that can be talked to, stopped with all that they started, and that never outlive us."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import psutil
+
+_STDERR = 2
+
+
+class Child:
+    """Runs `python -m module`, which hands its work to `serve`. Ctrl-C reaches it only through `stop`."""
+
+    def __init__(self, module: str, grace: float, env: Mapping[str, str] | None = None) -> None:
+        self._grace = grace
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working folder off the import path, where a user's file could hide a library.
+            argv = [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid()), str(grace)]
+            self.process = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,  # a plug-in's prints must not end up among the results
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=env,
+            )
+        self.connection = Connection(ours.detach())
+
+    def receive(self, timeout: float | None = None) -> object:
+        """The next message. Raises TimeoutError, or EOFError if the child has ended."""
+        end = None if timeout is None else time.monotonic() + timeout
+        # A process that the child forked can keep the socket open, so its end is looked for too.
+        while not self.connection.poll(0.2):
+            if self.process.poll() is not None and not self.connection.poll():
+                raise EOFError
+            if end is not None and time.monotonic() > end:
+                raise TimeoutError
+        try:
+            return self.connection.recv()
+        except ConnectionError:
+            raise EOFError from None
+
+    def stop(self, interrupt: bool = True) -> None:
+        """Let it tidy up for its grace period, then kill what is left of it."""
+        family = _descendants(self.process.pid)
+        self.connection.close()
+        try:
+            if interrupt:
+                self.process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(self._grace)
+        finally:
+            self.process.kill()
+            _kill([*family, *_session(self.process.pid)])
+            self.process.wait()
+
+    @property
+    def ending(self) -> str:
+        status = self.process.returncode
+        return (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        )
+
+
+def serve(work: Callable[[Connection], None]) -> None:
+    """The child's side: run `work` until it returns, is interrupted, or the parent is gone."""
+    descriptor, parent, grace = int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
+    os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGINT, _interrupt_once)
+    threading.Thread(target=_end_with, args=(parent, grace), daemon=True).start()
+    with suppress(KeyboardInterrupt, EOFError, ConnectionError):
+        work(Connection(descriptor))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _kill([*_descendants(os.getpid()), *_session(os.getpid())])
+    sys.stdout.flush()
+    os._exit(0)  # unloading PyTorch or Ray takes seconds, and nothing is left to save
+
+
+def _interrupt_once(*_: object) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _end_with(parent: int, grace: float) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(grace)
+    _kill([*_descendants(os.getpid()), *_session(os.getpid())])
+    os._exit(1)
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _session(leader: int) -> list[psutil.Process]:
+    """The other processes of a child's session, which include those orphaned along the way."""
+    members = []
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if pid != leader and os.getsid(pid) == leader:
+                members.append(psutil.Process(pid))
+    return members
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()

@@ -1,0 +1,127 @@
+"""Turning an agenda's work into jobs for the pool, and their outcomes into stored readings."""
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nas.engine.agenda import Agenda
+from nas.engine.events import Progress, describe
+from nas.engine.plan import Plan
+from nas.engine.request import Instrument, Request
+from nas.engine.stages import Work
+from nas.errors import NasError
+from nas.shape import Shape
+from nas.store import Journal, Outcome, Reading
+
+FAILURES_TO_STOP = 3
+
+
+@dataclass(frozen=True)
+class Job:
+    """Measurements that one worker takes, one after another."""
+
+    work: Sequence[Work]
+    requests: Sequence[Request]
+    resources: Mapping[str, float]
+    alone: bool
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        plan: Plan,
+        journal: Journal,
+        agenda: Agenda,
+        instant: Callable[[Instrument, Shape], Outcome],
+        notify: Callable[[Progress], None],
+    ) -> None:
+        self._plan, self._journal, self._agenda = plan, journal, agenda
+        self._instant, self._notify = instant, notify
+        self._busy: dict[object, Work] = {}
+
+    def next_job(self) -> Job | None:
+        """The next job that needs a worker. Work that needs none is done on the way."""
+        while work := self._agenda.next_work(list(self._busy.values())):
+            known = [(each, self._without_worker(each)) for each in work]
+            if left := [each for each, reading in known if reading is None]:
+                self._busy |= {each.key: each for each in left}
+            self._record([(each, reading) for each, reading in known if reading is not None])
+            if left:
+                return self._job(left)
+        return None
+
+    def finish(self, job: Job, outcomes: Sequence[Outcome]) -> None:
+        for work in job.work:
+            del self._busy[work.key]
+        self._record(
+            [(work, _reading(work, outcome)) for work, outcome in zip(job.work, outcomes, strict=True)]
+        )
+
+    def _job(self, work: Sequence[Work]) -> Job:
+        for trial in {each.trial.id: each.trial for each in work if each.trial.state == "queued"}.values():
+            self._journal.record(trial, [], lambda each: self._agenda.verdict(each, True))
+        resources: dict[str, float] = {}
+        for key, amount in itertools.chain.from_iterable(each.instrument.resources.items() for each in work):
+            resources[key] = max(amount, resources.get(key, 0))
+        requests = [
+            self._plan.request(each.instrument, each.trial.shape, each.tokens, each.seed) for each in work
+        ]
+        self._report()
+        return Job(
+            work, requests, resources, self._agenda.alone(work) or any(each.instrument.alone for each in work)
+        )
+
+    def _without_worker(self, work: Work) -> Reading | None:
+        instrument, shape = work.instrument, work.trial.shape
+        if (timings := self._plan.timings.get(instrument.name)) is not None:
+            outcomes, repeat = timings.outcomes.get(shape.id, ()), work.seed - self._plan.spec.seed
+            missing = Outcome(
+                "infeasible", error=f"this shape is not among those timed in {timings.path.name}"
+            )
+            return _reading(work, outcomes[repeat] if repeat < len(outcomes) else missing)
+        if not self._journal.search.fresh:
+            stored = self._journal.store.find(instrument.metric, shape, work.tokens, work.seed)
+            if stored is not None and instrument.required <= stored.outcome.metrics.keys():
+                return stored
+        return (
+            _reading(work, self._instant(instrument, shape)) if instrument.metric.cost == "instant" else None
+        )
+
+    def _record(self, results: Sequence[tuple[Work, Reading]]) -> None:
+        for trial in {work.trial.id: work.trial for work, _ in results}.values():
+            readings = [reading for work, reading in results if work.trial is trial]
+            running = any(work.trial is trial for work in self._busy.values())
+            self._journal.record(
+                trial, readings, lambda each, running=running: self._agenda.verdict(each, running)
+            )  # type: ignore[misc]
+            self._report(describe(self._journal.search, trial, readings))
+        for name in {reading.metric for _, reading in results if reading.outcome.state == "failed"}:
+            self._stop_if_broken(name)
+
+    def _report(self, line: str | None = None) -> None:
+        running = len({(work.trial.id, work.seed) for work in self._busy.values()})
+        done, total = self._agenda.progress()
+        self._notify(
+            Progress(self._agenda.phase, done, total, running, len(self._journal.search.front), line)
+        )
+
+    def _stop_if_broken(self, name: str) -> None:
+        """Stop when an objective has only ever failed, and always in the same way."""
+        outcomes = [
+            each.outcome
+            for trial in self._journal.search.trials
+            for each in trial.readings
+            if each.metric == name
+        ]
+        kinds = {(each.state, re.sub(r"\d+", "", each.error or "")) for each in outcomes}
+        if len(outcomes) >= FAILURES_TO_STOP and len(kinds) == 1:
+            first = outcomes[0]
+            raise NasError(
+                f"stopped, as the first {len(outcomes)} measurements of {name} all failed alike: {first.error}"
+                + (f"\n\n{first.traceback.rstrip()}" if first.traceback else "")
+            )
+
+
+def _reading(work: Work, outcome: Outcome) -> Reading:
+    return Reading(work.instrument.name, work.tokens, work.seed, outcome)

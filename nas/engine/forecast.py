@@ -1,0 +1,82 @@
+"""What a search would cost, for `--dry-run`."""
+
+import math
+from contextlib import closing
+from typing import Any
+
+from nas.engine.capacity import BASE_MEMORY, WORKER_MEMORY
+from nas.engine.confirmation import repeat_cap
+from nas.engine.plan import Plan
+from nas.engine.sandbox import Sandbox
+from nas.engine.screen import Screen
+
+_COUNTED = 2_000
+_SAMPLES = 8
+# Beyond this many FLOPs a step, timing a few steps on a CPU is no longer a quick look.
+_QUICK_FLOPS = 2e11
+# The share of a rung's trials that go on, for want of results to tell.
+_PROMOTED = 0.5
+
+
+def forecast(plan: Plan) -> dict[str, Any]:
+    with closing(Sandbox()) as sandbox:
+        screen = Screen(plan, sandbox)
+        shapes = [draw.shape for draw in screen.more(_COUNTED)]
+        all_counted = not screen.more(1)
+    if not shapes:
+        screen.require_any()
+    domain, capacity = plan.domain, plan.capacity
+    trials = min(
+        plan.spec.run.trials, len(shapes) + (domain.baseline is not None) if all_counted else math.inf
+    )
+    rate = _tokens_per_second(plan)
+    on_host = capacity.job_memory if plan.setting.proxy.device == "cpu" else 0
+    return {
+        "space": {
+            "kind": plan.spec.space.kind,
+            "shapes": len(shapes),
+            "all_counted": all_counted,
+            "knobs": {name: str(knob) for name, knob in domain.knobs.items() if not domain.listed},
+        },
+        "baseline": domain.baseline and domain.baseline.to_dict(),
+        "samples": [shape.to_dict() for shape in shapes[:_SAMPLES]],
+        "trials": trials,
+        "rungs": list(plan.rungs) if plan.of_cost("expensive") else [],
+        "workers": capacity.workers,
+        "memory": {
+            "host": BASE_MEMORY + capacity.workers * (WORKER_MEMORY + on_host),
+            "job": capacity.job_memory,
+        },
+        "tokens_per_second": rate,
+        "phases": {
+            name: {"tokens": tokens, "seconds": rate and tokens / rate / capacity.workers}
+            for name, tokens in _tokens(plan, int(trials)).items()
+        },
+    }
+
+
+def _tokens(plan: Plan, trials: int) -> dict[str, int]:
+    if not (expensive := plan.of_cost("expensive")):
+        return {"searching": 0, "confirming": 0}
+    reaching = [math.ceil(trials * _PROMOTED**rung) for rung in range(len(plan.rungs))]
+    # Of n random points in k dimensions, about 1 + ln(n)^(k-1) / (k-1)! are on the front.
+    others = len(plan.spec.objectives) - 1
+    front = min(reaching[-1], round(1 + math.log(trials) ** others / math.factorial(others)) + 1)
+    repeats = front * (max(each.metric.repeats for each in expensive) - 1)
+    return {
+        "searching": sum(count * tokens for count, tokens in zip(reaching, plan.rungs, strict=True)),
+        "confirming": min(repeats, repeat_cap(plan, trials)) * plan.rungs[-1],
+    }
+
+
+def _tokens_per_second(plan: Plan) -> float | None:
+    """The built-in trainer's speed on the reference shape, from a few steps."""
+    proxy, shape = plan.setting.proxy, plan.setting.proxy_shape(plan.setting.reference)
+    slow = (
+        proxy.device == "cpu" and 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens > _QUICK_FLOPS
+    )
+    if slow or not any(each.needs == "trained" for each in plan.instruments.values()):
+        return None
+    from nas.training import new_model, training_throughput
+
+    return training_throughput(new_model(shape, proxy, plan.spec.seed), proxy)

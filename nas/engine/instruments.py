@@ -1,0 +1,200 @@
+"""From the names in a spec to Instruments: which plug-in, with which options, under which conditions."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from nas.engine import machine
+from nas.engine.request import Instrument, Setting, within
+from nas.errors import BadInput, unknown
+from nas.pareto.names import MetricName
+from nas.plugins import Objective
+from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
+from nas.plugins.parcel import Parcel, describe_failure
+from nas.plugins.registry import Found, Registry
+from nas.settings import Serving
+from nas.spec import ObjectiveSpec, ServingSpec, Spec
+from nas.store.records import Metric
+
+TIMEOUTS = {"instant": 30.0, "timed": 1800.0, "expensive": None}
+# A member of the front is timed once as it is proposed, and then twice with the rest of the front.
+TIMED_REPEATS = 3
+# What an objective that knows nothing of its purpose, such as `command`, takes on with a built-in one's name.
+_ROLES: dict[str, dict[str, Any]] = {
+    "loss": {"unit": "nats", "fidelity": True, "noisy": True},
+    "latency": {"unit": "ms", "noisy": True, "exclusive": True},
+}
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The plug-in for a metric's name, with the spec's overrides applied."""
+
+    name: MetricName
+    found: Found
+    objective: Objective
+    options: dict[str, Any]
+    serving: ServingSpec
+    required: frozenset[str]
+
+    @property
+    def cost(self) -> Literal["instant", "timed", "expensive"]:
+        """Whatever needs a device, or a quiet one, is timed: it runs on a worker, before any training."""
+        each = self.objective
+        if each.expensive:
+            return "expensive"
+        return (
+            "timed" if each.needs != "shape" or each.noisy or each.exclusive or each.resources else "instant"
+        )
+
+
+def choose(spec: Spec, registry: Registry, names: Iterable[str]) -> list[Chosen]:
+    """One entry for each thing to measure, however many of its values are named."""
+    fields: dict[str, set[str]] = {}
+    for name in map(MetricName.parse, names):
+        fields.setdefault(name.base, set()).update([name.field] if name.field else [])
+    return [_choose(spec, registry, MetricName.parse(base), frozenset(each)) for base, each in fields.items()]
+
+
+def _choose(spec: Spec, registry: Registry, name: MetricName, required: frozenset[str]) -> Chosen:
+    table = spec.objective.get(name.objective, ObjectiveSpec())
+    found = registry.find("objective", table.use or name.objective)
+    declared: Objective = found.plugin
+    overrides = {key: value for key, value in table.given().items() if key in ObjectiveSpec.model_fields}
+    overrides.pop("use", None)
+    if table.use and declared.expensive and not declared.unit:
+        overrides = _ROLES.get(name.objective, {}) | overrides
+    overrides["inputs"] = (*declared.inputs, *(table.inputs or ()))
+    goal = table.goal or declared.goal
+    metrics = {key: (each, goal) if isinstance(each, str) else each for key, each in declared.metrics.items()}
+    for field in sorted(required - metrics.keys()) if metrics else ():
+        raise unknown(
+            "metric", str(name._replace(field=field)), (str(name._replace(field=each)) for each in metrics)
+        )
+    for key, each in (table.metrics or {}).items():
+        unit, its_goal = metrics.get(key, ("", goal))
+        metrics[key] = (each.unit or unit, each.goal or its_goal)
+    objective = replace(declared, **overrides | {"metrics": metrics})
+    return Chosen(
+        name,
+        found,
+        objective,
+        _options(name, objective, table.rest),
+        serving_of(spec, name.profile),
+        required,
+    )
+
+
+def serving_of(spec: Spec, profile: str | None) -> ServingSpec:
+    if profile is None:
+        return spec.serving
+    if profile not in spec.profile:
+        raise BadInput(f"{unknown('profile', profile, spec.profile)}; define it as [profile.{profile}]")
+    return spec.serving.model_copy(update={"timings": None} | spec.profile[profile].given())
+
+
+def _options(name: MetricName, objective: Objective, given: Mapping[str, Any]) -> dict[str, Any]:
+    if objective.options is None:
+        return dict(given)
+    for key, value in given.items():
+        if key not in objective.options:
+            known = [*objective.options, *ObjectiveSpec.model_fields]
+            raise BadInput(f"objective.{name.objective}: {unknown('option', key, known)}")
+        default = objective.options[key]
+        if isinstance(default, list | dict | bool | float) and not (
+            type(value) is type(default) or (type(default), type(value)) == (float, int)
+        ):
+            raise BadInput(
+                f"objective.{name.objective}.{key}: expected a value like {default!r}, not {value!r}"
+            )
+    return {
+        key: list(each) if isinstance(each, tuple) else each for key, each in objective.options.items()
+    } | dict(given)
+
+
+def make_instrument(spec: Spec, registry: Registry, chosen: Chosen, setting: Setting) -> Instrument:
+    objective, found, cost = chosen.objective, chosen.found, chosen.cost
+    serving = chosen.serving.resolve(gpu=bool(machine.gpus()))
+    resources = {} if cost == "instant" else _resources(spec, objective, serving, setting)
+    repeats = 1 if not objective.noisy else spec.proxy.seeds if objective.expensive else TIMED_REPEATS
+    metric = Metric(
+        name=str(chosen.name),
+        objective=objective.name,
+        unit=objective.unit,
+        goal=objective.goal,
+        cost=cost,
+        version=_version(chosen, setting.folder),
+        conditions=_conditions(chosen, serving, setting),
+        tokens=setting.tokens if objective.expensive else None,
+        repeats=repeats,
+        fields={key: {"unit": each[0], "goal": each[1]} for key, each in objective.metrics.items()},
+    )
+    files = registry.files if found.in_file else ()
+    return Instrument(
+        metric=metric,
+        parcel=Parcel.pack(found.address or objective.function, files, objective.function.__module__),
+        needs=objective.needs,
+        source=objective.default_source,
+        fidelity=objective.fidelity,
+        timeout=objective.timeout or TIMEOUTS[cost],
+        resources=resources,
+        alone=objective.exclusive and not resources.get("GPU"),
+        options=chosen.options,
+        serving=serving,
+        required=chosen.required,
+    )
+
+
+def _resources(spec: Spec, objective: Objective, serving: Serving, setting: Setting) -> dict[str, float]:
+    cpus, gpus = float(spec.run.cpus_per_trial), spec.run.gpus_per_trial
+    if gpus is None:
+        gpus = float(setting.proxy.device == "cuda")
+    if objective.needs in ("model", "export"):
+        # Never a share: a GPU that is also training would be timed wrongly.
+        cpus, gpus = max(cpus, serving.threads), float(serving.device == "cuda")
+    elif not objective.expensive:
+        gpus = 0
+    asked = {
+        key.upper() if key.lower() in ("cpu", "gpu") else key: value
+        for key, value in objective.resources.items()
+    }
+    resources = {"CPU": cpus, "GPU": gpus} | asked
+    if objective.exclusive:
+        resources["GPU"] = math.ceil(resources["GPU"])
+    return {key: float(amount) for key, amount in resources.items() if amount} or {"CPU": 1.0}
+
+
+def _version(chosen: Chosen, folder: Path) -> dict[str, Any]:
+    objective, place = chosen.objective, f"objective.{chosen.name.objective}"
+    version: dict[str, Any] = {"version": objective.version}
+    if not chosen.found.built_in:  # ours change their version instead, so that an upgrade keeps stored values
+        version["code"] = code_fingerprint(objective.function)
+    with within(folder):
+        try:
+            named = [chosen.options.get(each, each) for each in objective.inputs]
+            paths = [path for each in named if each for path in ([each] if isinstance(each, str) else each)]
+            paths += (objective.check(chosen.options) or ()) if objective.check else ()
+            inputs = {str(path): file_fingerprint(Path(path)) for path in paths}
+        except Exception as error:
+            raise BadInput(
+                f"{place}: {error if isinstance(error, BadInput) else describe_failure(error)}"
+            ) from error
+    return version | ({"inputs": inputs} if inputs else {})
+
+
+def _conditions(chosen: Chosen, serving: Serving, setting: Setting) -> dict[str, Any]:
+    objective = chosen.objective
+    conditions: dict[str, Any] = asdict(serving) if objective.serving else {}
+    if objective.needs in ("model", "export") or objective.exclusive:
+        present = serving.device == "cpu" or machine.gpus()  # if not, that is reported with the resources
+        conditions |= machine.timing_conditions(serving.device if present else "cpu")
+    if objective.needs == "model":
+        conditions["reference"] = setting.reference.id
+    if objective.expensive:
+        training = setting.training_conditions
+        if setting.proxy.equal == "time":
+            training["hardware"] = machine.device(setting.proxy.device).name
+        conditions |= {"training": training} if conditions else training
+    return conditions | ({"options": chosen.options} if chosen.options else {})

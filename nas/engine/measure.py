@@ -1,0 +1,124 @@
+"""Taking one measurement and checking what comes back. Run as a module, it is the sandbox's process."""
+
+import json
+import math
+import random
+import re
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from multiprocessing.connection import Connection
+from numbers import Real
+from pathlib import Path
+from typing import Any, get_args
+
+from nas.engine.candidate import LiveCandidate, release_memory
+from nas.engine.child import serve
+from nas.engine.request import Instrument, Request, within
+from nas.errors import Infeasible
+from nas.plugins.objectives import Measurement, Source
+from nas.plugins.parcel import Parcel
+from nas.store.records import Outcome
+
+MAX_RESULT_BYTES = 2**22
+_MAX_ERROR, _MAX_TRACEBACK = 500, 20_000
+_ENGINE = str(Path(__file__).parent)
+
+_open = lru_cache(maxsize=64)(Parcel.open)
+
+
+class BadResult(Exception):
+    """The objective returned something that cannot be stored."""
+
+
+def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Outcome:
+    """The outcome, whatever the objective does short of hanging or ending the process."""
+    start, candidate = time.perf_counter(), LiveCandidate(request)
+    try:
+        with within(request.setting.folder):
+            objective = _open(request.instrument.parcel)
+            candidate.prepare()
+            random.seed(request.seed)
+            on_ready()
+            outcome = _checked(objective(candidate), request.instrument)
+    except Infeasible as error:
+        outcome = Outcome("infeasible", error=_clean(str(error) or "infeasible")[:_MAX_ERROR])
+    except BadResult as error:
+        outcome = Outcome("failed", error=_clean(str(error))[:_MAX_ERROR])
+    except (Exception, SystemExit) as error:
+        outcome = _failure(error)
+    finally:
+        candidate.close()
+    return replace(outcome, seconds=time.perf_counter() - start)
+
+
+def _failure(error: BaseException) -> Outcome:
+    kind = type(error).__name__
+    if kind in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator" in str(error):
+        return Outcome("infeasible", error="out of memory")
+    frames = error.__traceback__
+    while frames is not None and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_ENGINE):
+        frames = frames.tb_next  # begin at the user's own code
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    line = f"{kind}: {error}".splitlines()[0]
+    return Outcome("failed", error=_clean(line)[:_MAX_ERROR], traceback=_clean(text)[-_MAX_TRACEBACK:])
+
+
+def _clean(text: str) -> str:
+    """Text that every database and terminal takes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+
+
+def _number(value: Any, what: str) -> float:
+    if getattr(value, "ndim", None) == 0:  # a NumPy or PyTorch scalar
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise BadResult(f"returned a {type(value).__name__} as {what}, not a number")
+    if not math.isfinite(value):
+        raise BadResult(f"returned {value} as {what}; raise nas.Infeasible for a shape that cannot work")
+    return float(value)
+
+
+def _checked(result: object, instrument: Instrument) -> Outcome:
+    given = result if isinstance(result, Measurement) else Measurement(_number(result, "its value"))
+    if given.source not in (None, *get_args(Source)):
+        raise BadResult(f"returned the source {given.source!r}; choose from {', '.join(get_args(Source))}")
+    for name in given.metrics:
+        if not isinstance(name, str) or not re.fullmatch(r"\w+", name, re.ASCII):
+            raise BadResult(f"returned a metric named {name!r}; use letters, digits and underscores")
+    if missing := instrument.required - given.metrics.keys():
+        raise BadResult(f"returned no metric {min(missing)!r}, only {sorted(given.metrics)}")
+    value = _number(given.value, "its value")
+    reference = None if given.reference is None else _number(given.reference, "its reference")
+    if reference is not None and min(value, reference) <= 0:
+        raise BadResult("returned a reference, so it and the value must be above zero")
+    try:
+        details = json.dumps(dict(given.details), default=lambda each: each.tolist())
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BadResult(f"returned details that are not JSON: {error}") from None
+    if len(details) + 8 * (len(given.samples) + len(given.metrics)) > MAX_RESULT_BYTES:
+        raise BadResult(f"returned over {MAX_RESULT_BYTES:,} bytes; write large things to candidate.workdir")
+    warnings = [given.warnings] if isinstance(given.warnings, str) else given.warnings
+    return Outcome(
+        "ok",
+        value=value,
+        samples=[_number(sample, "a sample") for sample in given.samples],
+        reference=reference,
+        source=given.source or instrument.source,
+        metrics={name: _number(each, name) for name, each in given.metrics.items()},
+        details=json.loads(details, parse_constant=lambda _: None),
+        warnings=[_clean(str(warning))[:_MAX_ERROR] for warning in warnings],
+    )
+
+
+def _answer(connection: Connection) -> None:
+    while True:
+        outcome = measure(connection.recv(), on_ready=lambda: connection.send(None))
+        release_memory()
+        connection.send(outcome)
+
+
+if __name__ == "__main__":
+    serve(_answer)

@@ -1,0 +1,216 @@
+"""Checking a spec against the plug-ins, the data and the machine. Nothing is stored or trained here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from nas import data
+from nas.engine import machine
+from nas.engine.capacity import Capacity, make_capacity
+from nas.engine.domain import Domain, make_domain
+from nas.engine.events import Progress
+from nas.engine.instruments import Chosen, choose, make_instrument
+from nas.engine.request import Instrument, Request, Setting
+from nas.engine.timings import Timings, read_timings
+from nas.errors import BadInput, unknown
+from nas.pareto.names import MetricName
+from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
+from nas.plugins.registry import Registry
+from nas.settings import Proxy
+from nas.shape import Shape
+from nas.spec import Spec
+from nas.spec.schema import DataSpec
+
+RUNG_FACTOR = 4
+DEFAULT_RUNGS = 3
+# Shorter runs than this say too little about the final loss to be worth a rung.
+LEAST_RUNG_STEPS = 64
+
+Notify = Callable[[Progress], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A spec with every default worked out. `timings` are those carried over from other devices."""
+
+    spec: Spec
+    domain: Domain
+    setting: Setting
+    instruments: Mapping[str, Instrument]
+    limits: Sequence[Condition]
+    rungs: Sequence[int]
+    capacity: Capacity
+    timings: Mapping[str, Timings] = field(default_factory=dict)
+
+    @property
+    def criteria(self) -> list[str]:
+        """The values that decide whether a trial is on the front."""
+        names = [*self.spec.objectives, *(limit.name for limit in self.limits)]
+        parsed = map(MetricName.parse, names)
+        return list(dict.fromkeys(str(name) for name in parsed if name.base in self.instruments))
+
+    def instrument(self, name: str) -> Instrument:
+        return self.instruments[MetricName.parse(name).base]
+
+    def cost(self, name: str) -> str:
+        known = MetricName.parse(name).base in self.instruments
+        return self.instrument(name).metric.cost if known else "instant"
+
+    def unit(self, name: str) -> str:
+        parsed = MetricName.parse(name)
+        return self.instrument(name).metric.unit_of(parsed.field) if parsed.base in self.instruments else ""
+
+    def of_cost(self, cost: str) -> list[Instrument]:
+        return [each for each in self.instruments.values() if each.metric.cost == cost]
+
+    def request(self, instrument: Instrument, shape: Shape, tokens: int | None, seed: int) -> Request:
+        return Request(self.setting, instrument, shape, tokens, seed)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """What, besides the spec and the objectives, a resumed search must find unchanged."""
+        corpus, baseline = self.setting.corpus, self.domain.baseline
+        return {
+            "data": corpus and corpus.fingerprint,
+            "space": self.domain.fingerprint,
+            "baseline": baseline and baseline.id,
+            "training": self.setting.training_conditions,
+            "reference": self.setting.reference.to_dict(),
+        }
+
+
+def make_plan(
+    spec: Spec,
+    folder: Path,
+    notify: Notify = lambda _: None,
+    *,
+    only: Sequence[str] | None = None,
+    reference: Shape | None = None,
+) -> Plan:
+    """Raises BadInput for whatever would stop the search. With `only`, just those metrics are planned."""
+    if spec.proxy.params is not None:
+        raise BadInput("proxy.params: this version trains proxies at full size only; remove the key")
+    if spec.run.ray != "local":
+        raise BadInput('run.ray: this version runs on the local machine only; set it to "local"')
+    registry = Registry.of(spec.plugins, folder)
+    limits = _keyed("limits", lambda: parse_conditions(spec.limits)) if only is None else []
+    chosen = choose(spec, registry, only or _names(spec, registry, limits))
+
+    trains = any(each.objective.needs == "trained" for each in chosen)
+    wants_data = trains or (spec.data != DataSpec() and only is None)
+    corpus = _keyed("data", lambda: _corpus(spec.data, folder, notify)) if wants_data else None
+    if reference is None:
+        if corpus is None and spec.data.tokenizer != "bytes" and not (spec.model.vocab or spec.baseline):
+            corpus = _keyed("data", lambda: _corpus(spec.data, folder, notify))
+        domain = make_domain(spec, folder, registry, corpus.vocab if corpus else 256)
+    else:
+        domain = Domain.around(reference)
+    proxy = _proxy(spec, any(each.objective.expensive for each in chosen))
+    setting = Setting(folder, proxy, spec.proxy.tokens, corpus, domain.reference)
+
+    instruments, timings = {}, {}
+    for each in chosen:
+        instrument = make_instrument(spec, registry, each, setting)
+        if each.serving.timings is not None and instrument.metric.cost == "timed":
+            timings[instrument.name] = found = read_timings(
+                folder / each.serving.timings, instrument, each.serving
+            )
+            instrument = replace(instrument, metric=found.metric, resources={})
+        instruments[instrument.name] = instrument
+    _check_contexts(setting, list(instruments.values()))
+    capacity = make_capacity(spec, setting, list(instruments.values()))
+    plan = Plan(
+        spec, domain, setting, instruments, limits, _rungs(spec, proxy, domain, chosen), capacity, timings
+    )
+    for limit in limits:
+        _keyed("limits", lambda limit=limit: limit.threshold(plan.unit(limit.name)))
+    return plan
+
+
+def _keyed(key: str, work: Callable[..., Any]) -> Any:
+    try:
+        return work()
+    except BadInput as error:
+        raise BadInput(f"{key}: {error}") from None
+
+
+def _names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[str]:
+    """Everything to measure. What is only limited is tracked too."""
+    known = {*registry.names("objective"), *spec.objective}
+    limited = [limit.name for limit in limits if limit.name not in SHAPE_FACTS]
+    for key, names in (("objectives", spec.objectives), ("track", spec.track), ("limits", limited)):
+        for name in names:
+            if (objective := _keyed(key, lambda name=name: MetricName.parse(name).objective)) not in known:
+                facts = SHAPE_FACTS if key == "limits" else ()
+                raise BadInput(f"{key}: {unknown('objective', objective, {*known, *facts})}")
+    for name, table in spec.objective.items():
+        _keyed(
+            f"objective.{name}", lambda name=name, table=table: registry.find("objective", table.use or name)
+        )
+    return [*spec.objectives, *spec.track, *limited]
+
+
+def _corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
+    path = None if spec.path is None else folder / Path(spec.path).expanduser()
+    file = folder / Path(spec.tokenizer).expanduser()
+    tokenizer = str(file) if spec.tokenizer.endswith(".json") else spec.tokenizer
+
+    def progress(done: int, total: int) -> None:
+        notify(Progress("Tokenising", done, total))
+
+    return data.prepare(path, tokenizer, field=spec.field, dtype=spec.dtype, progress=progress)
+
+
+def _proxy(spec: Spec, expensive: bool) -> Proxy:
+    given, gpus = spec.proxy, spec.run.gpus_per_trial
+    batch_tokens = given.batch_tokens or max(Proxy.batch_tokens, 4 * given.context)
+    if batch_tokens < given.context:
+        raise BadInput(f"proxy.batch_tokens: a batch holds at least one context, so {given.context} tokens")
+    on_gpu = expensive and bool(machine.gpus() if gpus is None else gpus)
+    return Proxy(
+        context=given.context,
+        batch_tokens=batch_tokens,
+        recipe=given.recipe,
+        equal=given.equal,
+        lr_scale=given.lr_scale,
+        device="cuda" if on_gpu else "cpu",
+        threads=spec.run.cpus_per_trial,
+    )
+
+
+def _rungs(spec: Spec, proxy: Proxy, domain: Domain, chosen: Sequence[Chosen]) -> list[int]:
+    searched = {MetricName.parse(name).base for name in spec.objectives}
+    ladder = [spec.proxy.tokens // RUNG_FACTOR**down for down in range(spec.proxy.rungs or DEFAULT_RUNGS)][
+        ::-1
+    ]
+    if not any(each.objective.fidelity and str(each.name) in searched for each in chosen):
+        return ladder[-1:]
+    if spec.proxy.rungs is not None:
+        if not ladder[0]:
+            raise BadInput(
+                f"proxy.rungs: {spec.proxy.tokens} tokens are too few for {spec.proxy.rungs} rungs"
+            )
+        return ladder
+    # Whoever lists shapes wants to see each of them trained in full.
+    worthwhile = (
+        [] if domain.listed else [each for each in ladder if each >= LEAST_RUNG_STEPS * proxy.batch_tokens]
+    )
+    return worthwhile or ladder[-1:]
+
+
+def _check_contexts(setting: Setting, instruments: Sequence[Instrument]) -> None:
+    positions, corpus, context = setting.reference.positions, setting.corpus, setting.proxy.context
+    for each in instruments:
+        if (
+            each.needs == "trained"
+            and corpus
+            and min(corpus.train_tokens, corpus.validation_tokens) <= context
+        ):
+            raise BadInput(
+                f"data: the corpus is too small for proxy.context = {context}: {corpus.validation_tokens:,} "
+                "tokens are held out; use more text or a shorter context"
+            )
+        key, needed = ("proxy", context) if each.needs == "trained" else ("serving", each.serving.context)
+        if each.needs != "shape" and 0 < positions < needed:
+            raise BadInput(f"{key}.context: the model has only {positions} positions; raise model.positions")

@@ -1,0 +1,48 @@
+"""Ending a search by time, by compute, or because its front has stopped improving."""
+
+from nas.engine.plan import Plan
+from nas.pareto.dominance import hypervolume_gain
+from nas.store import Journal, Standings
+
+# New shapes start only in this share of the time or compute. The rest finishes them and confirms the front.
+STARTING_SHARE = 0.6
+LEAST_GAIN = 0.005
+LEAST_UNCOUNTED = 100
+
+
+class Stopping:
+    """`reason` says why no more shapes start, and `ended` why nothing at all does."""
+
+    def __init__(self, plan: Plan, journal: Journal) -> None:
+        self._run, self._journal = plan.spec.run, journal
+        self._trials_before = sum(trial.state == "complete" for trial in journal.search.trials)
+        self.reason: str | None = None
+        self.ended: str | None = None
+
+    def must_end(self) -> bool:
+        self.ended = self.ended or self._spent(1.0)
+        return self.ended is not None
+
+    def stop_starting(self, uncounted: int) -> bool:
+        """`uncounted` is how many shapes were ruled out, or failed, before they reached training."""
+        self.reason = self.reason or self._spent(STARTING_SHARE) or self._stalled()
+        if self.reason is None and uncounted >= max(LEAST_UNCOUNTED, 10 * self._journal.search.trials_wanted):
+            self.reason = f"{uncounted} shapes were ruled out before training; loosen the limits"
+        return self.reason is not None
+
+    def _spent(self, share: float) -> str | None:
+        for key, used in (("time", self._journal.seconds), ("compute", self._journal.search.compute)):
+            if (limit := getattr(self._run, key)) is not None and used >= share * limit:
+                return f"run.{key} was used up"
+        return None
+
+    def _stalled(self) -> str | None:
+        if (patience := self._run.patience) is None:
+            return None
+        standings = Standings(self._journal.search)
+        trials = standings.eligible(standings.objectives)
+        if len(trials) <= patience or len(trials) - self._trials_before < patience:
+            return None
+        if hypervolume_gain(standings.points(trials, standings.objectives), patience) >= LEAST_GAIN:
+            return None
+        return f"the last {patience} complete trials added under {LEAST_GAIN:.1%} to the hypervolume"

@@ -1,0 +1,78 @@
+"""Timing a sample of a space on this device, with no Ray and no database, for a search elsewhere."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from nas.engine.events import Progress
+from nas.engine.instruments import choose
+from nas.engine.plan import make_plan
+from nas.engine.request import within
+from nas.engine.sandbox import Sandbox
+from nas.engine.timings import write_timings
+from nas.errors import BadInput, NasError
+from nas.pareto.names import MetricName
+from nas.pareto.where import SHAPE_FACTS, parse_conditions
+from nas.plugins import draw_shapes
+from nas.plugins.registry import Registry
+from nas.spec import Spec
+from nas.store import Outcome
+
+PASSES = 2
+
+
+def survey(
+    spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Callable[[Progress], None]
+) -> int:
+    """Time the baseline and `count` drawn shapes, write the file, and say how many it holds."""
+    if to.exists() or not to.parent.is_dir():
+        raise BadInput(
+            f"{to} {'exists already' if to.exists() else 'is in no folder that exists'}; name a new file"
+        )
+    spec = spec.model_copy(
+        update={
+            "serving": spec.serving.model_copy(update={"timings": None}),
+            "profile": {
+                name: each.model_copy(update={"timings": None}) for name, each in spec.profile.items()
+            },
+            "run": type(spec.run)(),  # the pool's settings, not this device's
+        }
+    )
+    plan = make_plan(spec, folder, only=_timed_names(spec, folder, profile))
+    with within(folder):
+        drawn = draw_shapes(plan.domain.space.open(), plan.domain.budget, count, spec.seed)
+    knobs = dict.fromkeys([plan.domain.reference]) | {draw.shape: draw.values for draw in drawn}
+    results: dict[str, dict[str, list[Outcome]]] = {shape.id: {} for shape in knobs}
+    work = [
+        (turn, shape, each) for turn in range(PASSES) for shape in knobs for each in plan.instruments.values()
+    ]
+
+    with tempfile.TemporaryDirectory() as files, closing(Sandbox()) as sandbox:
+        plan = replace(plan, setting=replace(plan.setting, files=Path(files)))
+        for done, (turn, shape, each) in enumerate(work, 1):
+            outcome = sandbox.measure(plan.request(each, shape, None, spec.seed + turn))
+            problem = None if outcome.state == "ok" else f"{each.name} of shape {shape.id}: {outcome.error}"
+            if problem is None:
+                results[shape.id].setdefault(each.metric.objective, []).append(outcome)
+            elif shape is plan.domain.reference:
+                raise NasError(f"{problem}\n{outcome.traceback or ''}".rstrip())
+            notify(Progress("Timing", done, len(work), line=problem))
+    timed = [(shape, values, results[shape.id]) for shape, values in knobs.items() if results[shape.id]]
+    write_timings(to, [each.metric for each in plan.instruments.values()], timed)
+    return len(timed)
+
+
+def _timed_names(spec: Spec, folder: Path, profile: str | None) -> list[str]:
+    """The spec's metrics that run on this profile's device; latency if it names none."""
+    limited = [limit.name for limit in parse_conditions(spec.limits) if limit.name not in SHAPE_FACTS]
+    names = [
+        name
+        for name in (*spec.objectives, *spec.track, *limited)
+        if MetricName.parse(name).profile == profile
+    ]
+    chosen = choose(spec, Registry.of(spec.plugins, folder), names)
+    return [str(each.name) for each in chosen if each.cost == "timed"] or [
+        str(MetricName("latency", None, profile))
+    ]

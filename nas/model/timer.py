@@ -1,0 +1,160 @@
+"""Timing a model as it is served, in alternation with a reference model.
+
+A machine's speed drifts by a tenth or more within seconds, but the ratio of two models that take
+turns hardly moves. So each round times both, and the result is the median of the rounds' ratios.
+"""
+
+import gc
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import median
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nas.model.cache import KVCache
+from nas.model.decoder import Decoder
+from nas.settings import Serving
+from nas.shape import Shape
+
+Phase = Literal["decode", "prefill"]
+Step = Callable[[], object]
+
+DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float8": torch.float8_e4m3fn,
+}
+SECONDS = 0.3
+# Rounds are grouped, since neighbours are alike and would make the interval too narrow.
+GROUPS = 5
+# A turn is short, so that both models meet the same machine, and yet has several steps to take a median of.
+_TURN_SECONDS = 0.002
+_MAX_TURN_STEPS = 16
+_WARM_UP_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds a step. `samples` are those of successive groups of rounds, at the same `reference`."""
+
+    ms: float
+    samples: list[float]
+    reference: float
+    rounds: int
+
+    @property
+    def ratio(self) -> float:
+        return self.ms / self.reference
+
+
+def served_model(shape: Shape, serving: Serving) -> Decoder:
+    """The shape with random weights, built on the serving device and in its dtype."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(DTYPES[serving.dtype])
+    try:
+        with torch.device(serving.device):
+            return Decoder(shape).eval().requires_grad_(False)
+    finally:
+        torch.set_default_dtype(before)
+
+
+def served_cache(shape: Shape, serving: Serving) -> KVCache:
+    return KVCache(shape, serving.batch, serving.context, DTYPES[serving.kv_dtype], serving.device)
+
+
+def time_against(
+    model: Decoder, reference: Decoder, serving: Serving, phase: Phase = "decode", seconds: float = SECONDS
+) -> Timing:
+    """Time one decoded token at the end of the context, or the prefill of a whole context."""
+    with _undisturbed(serving), torch.no_grad():
+        if serving.runtime == "compiled":
+            torch.compiler.reset()  # every shape is a recompilation, and PyTorch allows only a few
+        steps = [serving_step(each, serving, phase) for each in (model, reference)]
+        clock = _clock(serving)
+        slowest = max(min(clock(step) for _ in range(_WARM_UP_STEPS)) for step in steps)
+        count = min(max(1, round(_TURN_SECONDS / slowest)), _MAX_TURN_STEPS)
+
+        def turn(step: Step) -> float:
+            step()  # untimed: the other model has just had the processor's caches
+            return median(clock(step) for _ in range(count))
+
+        rounds: list[tuple[float, float]] = []
+        end = time.perf_counter() + seconds
+        while len(rounds) < GROUPS or time.perf_counter() < end:
+            rounds.append((turn(steps[0]), turn(steps[1])))
+
+    ratios = [ours / theirs for ours, theirs in rounds]
+    reference_ms = 1000 * median(theirs for _, theirs in rounds)
+    edges = [len(ratios) * group // GROUPS for group in range(GROUPS + 1)]
+    samples = [reference_ms * median(ratios[edges[group] : edges[group + 1]]) for group in range(GROUPS)]
+    return Timing(reference_ms * median(ratios), samples, reference_ms, len(rounds))
+
+
+def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
+    """All that a server does for one step, from token ids to the next ones, ready to be run again and again."""
+    cache = served_cache(model.shape, serving)
+    count = 1 if phase == "decode" else serving.context
+    for tensor in cache.tensors():
+        tensor.copy_(torch.randn(tensor.shape[-2:], device=tensor.device))
+    tokens_BT = torch.randint(model.shape.vocab, (serving.batch, count), device=serving.device)
+
+    def step() -> Tensor:
+        cache.length = serving.context - count
+        return F.linear(model.hidden(tokens_BT, cache)[:, -1], model.unembedding).argmax(-1)
+
+    if serving.runtime == "eager":
+        return step
+    compiled = torch.compile(step, dynamic=False, fullgraph=True)
+    return _captured(compiled) if serving.device == "cuda" else compiled
+
+
+def _captured(step: Step) -> Step:
+    """The step as a CUDA graph, which launches all its kernels at once."""
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UP_STEPS):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+
+    def replay(keep_alive: Step = step) -> None:  # the graph points into the step's cache and tokens
+        graph.replay()
+
+    return replay
+
+
+def _clock(serving: Serving) -> Callable[[Step], float]:
+    gpu = serving.device == "cuda"
+
+    def clock(step: Step) -> float:
+        if gpu:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        if gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return clock
+
+
+@contextmanager
+def _undisturbed(serving: Serving) -> Iterator[None]:
+    threads, collecting = torch.get_num_threads(), gc.isenabled()
+    torch.set_num_threads(serving.threads)
+    gc.disable()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        if collecting:
+            gc.enable()

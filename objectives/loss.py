@@ -1,0 +1,42 @@
+import nas
+
+_KEPT = (
+    "tokens",
+    "epochs",
+    "tokens_per_second",
+    "curve",
+    "grad_norms",
+    "max_grad_norm",
+    "spikes",
+    "precision",
+)
+
+
+@nas.objective(
+    unit="nats",
+    needs="trained",
+    fidelity=True,
+    noisy=True,
+    serving=False,
+    options={},
+    metrics={"bits_per_byte": "bits/byte", "perplexity": ""},
+)
+def loss(candidate: nas.Candidate) -> nas.Measurement:
+    """The proxy's cross-entropy on held-out text, in nats a token."""
+    report = candidate.training
+    warnings = []
+    if report["epochs"] > 1:
+        warnings.append(
+            "The corpus was repeated, which favours shapes that memorise. Use more text or fewer proxy.tokens."
+        )
+    if report["unstable"]:
+        warnings.append(
+            "Training was unstable: the loss spiked, so it may be worse than the shape deserves. "
+            "Try a lower proxy.lr_scale."
+        )
+    return nas.Measurement(
+        report["loss"],
+        metrics={name: report[name] for name in ("bits_per_byte", "perplexity") if report[name] is not None},
+        details={key: report[key] for key in _KEPT},
+        warnings=warnings,
+    )
