@@ -1,0 +1,107 @@
+"""A cost model of one decoding step on several devices. docs/objectives.md states it in full."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+
+import nas
+from nas.units import DTYPE_BYTES
+
+from ._options import Options, count, quantity
+from ._traffic import weight_bytes_read
+
+
+@dataclass(frozen=True)
+class _Cluster:
+    tensor: int
+    pipeline: int
+    link_bandwidth: float
+    link_latency: float
+    memory_bandwidth: float
+    device_flops: float
+
+    @classmethod
+    def read(cls, options: Options) -> "_Cluster":
+        return cls(
+            tensor=count(options, "tensor", 1, 1024),
+            pipeline=count(options, "pipeline", 1, 1024),
+            link_bandwidth=quantity(options, "link_bandwidth", 2**20, 2**50, "bytes"),
+            link_latency=quantity(options, "link_latency", 0, 0.1, "s"),
+            memory_bandwidth=quantity(options, "memory_bandwidth", 2**20, 2**50, "bytes"),
+            device_flops=quantity(options, "device_flops", 1e6, 1e17),
+        )
+
+    def compute(self, size: float, flops: float) -> float:
+        return max(size / self.memory_bandwidth, flops / self.device_flops)
+
+    def send(self, size: float) -> float:
+        return self.link_latency + size / self.link_bandwidth
+
+    def all_reduce(self, size: float) -> float:
+        """A ring: each device's part goes round once to be summed, and once to be shared."""
+        return 2 * (self.tensor - 1) * self.send(size / self.tensor)
+
+
+def _check(options: Options) -> None:
+    _Cluster.read(options)
+
+
+@nas.objective(
+    unit="ms",
+    source="predicted",
+    options={
+        "tensor": 2,
+        "pipeline": 1,
+        "link_bandwidth": "200GB/s",
+        "link_latency": "2us",
+        "memory_bandwidth": "2TB/s",
+        "device_flops": "300T",
+    },
+    metrics={"compute": "ms", "communication": "ms", "bubble": "ms"},
+    check=_check,
+)
+def parallel_latency(candidate: nas.Candidate) -> nas.Measurement:
+    """A decoding step under tensor and pipeline parallelism, from a cost model: nothing is timed."""
+    shape, serving, cluster = candidate.shape, candidate.serving, _Cluster.read(candidate.options)
+    stages = cluster.pipeline
+    if shape.depth < stages:
+        raise nas.Infeasible(f"{shape.depth} layers cannot fill {stages} pipeline stages")
+    rows = ceil(serving.batch / stages)
+    microbatches = ceil(serving.batch / rows)
+    coordinate = rows * DTYPE_BYTES[serving.dtype]  # the bytes that one residual coordinate takes
+    compute, talk = [0.0] * stages, [0.0] * stages
+    for index, layer in enumerate(shape.layers):
+        stage = index * stages // shape.depth
+        compute[stage] += cluster.compute(*_layer_work(shape, layer, cluster.tensor, serving, rows))
+        talk[stage] += 2 * cluster.all_reduce(layer.width * coordinate)  # after attention and feed-forward
+        if index + 1 < shape.depth and (index + 1) * stages // shape.depth > stage:
+            talk[stage] += cluster.send(_live_width(shape, index + 1) * coordinate)
+    head = shape.d_model * ceil(shape.vocab / cluster.tensor)
+    compute[-1] += cluster.compute(head * DTYPE_BYTES[serving.dtype], 2 * head * rows)
+
+    times = [sum(parts) for parts in zip(compute, talk, strict=True)]
+    step = sum(times) + (microbatches - 1) * max(times)
+    # How the mean device spends the step.
+    busy = {"compute": sum(compute), "communication": sum(talk)}
+    seconds = {name: total * microbatches / stages for name, total in busy.items()}
+    seconds["bubble"] = max(0.0, step - sum(times) * microbatches / stages)
+    return nas.Measurement(1e3 * step, metrics={name: 1e3 * value for name, value in seconds.items()})
+
+
+def _layer_work(
+    shape: nas.Shape, layer: nas.Layer, tensor: int, serving: nas.Serving, rows: int
+) -> tuple[float, float]:
+    """The bytes read and the FLOPs of the busiest device. Heads are dealt whole, and KV heads may repeat."""
+    kv_heads = ceil(layer.kv_heads / tensor)
+    heads = kv_heads * ceil(layer.heads / tensor / kv_heads)
+    share = replace(layer, heads=heads, kv_heads=kv_heads, d_ff=ceil(layer.d_ff / tensor))
+    alone = replace(shape, vocab=1, d_model=layer.width, layers=(share,))
+    size = weight_bytes_read(alone, serving, rows) + alone.kv_bytes(serving.context, rows, serving.kv_dtype)
+    return size, rows * alone.flops_per_token(serving.context)
+
+
+def _live_width(shape: nas.Shape, cut: int) -> int:
+    """How many coordinates the layers before `cut` hand to those from it on."""
+    before, after = shape.widths[:cut], shape.widths[cut:]
+    if shape.resize == "pad":
+        return min(before[-1], after[0])
+    return min(max(shape.d_model, *before), max(shape.d_model, *after))
