@@ -11,6 +11,7 @@ import sys
 import pytest
 from shapes import varying
 
+import nas
 from nas.shape import PRESETS, hf_config
 
 PAPER = "--ff-ratio 4 --heads 16 --multiple 32 --vocab 100263 --context 4096 --schedule hourglass"
@@ -79,6 +80,14 @@ def test_sources_and_flags_stand_side_by_side(run, tmp_path):
     table = run(arguments)
     assert cells(table, "Parameters") == [f"{total:,}" for total in totals]
     assert "[red]a:1" in table.splitlines()[0]
+
+
+def test_a_stored_trial(run, tmp_path):
+    shapes = tmp_path / "shapes.json"
+    shapes.write_text(json.dumps([varying().to_dict()]))
+    spec = {"name": "one", "objectives": ["kv_cache"], "space": {"kind": "list", "shapes": str(shapes)}}
+    nas.search(spec, db=tmp_path / "other.db")
+    assert json.loads(run("one:1 --db other.db --format json"))["shape"] == varying().to_dict()
 
 
 def test_more_shapes_than_fit_lose_no_digit_even_in_ascii(run):

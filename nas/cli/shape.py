@@ -20,9 +20,9 @@ _PICTURE_LENGTH = 24
 _Named = Sequence[tuple[str, Explanation]]
 
 
-def _size(text: str, default: object = False, *names: str) -> Any:
+def _size(text: str, default: object = None, *names: str) -> Any:
     """A flag that builds a shape. Each defaults to None, so that one with no effect can be refused."""
-    return typer.Option(*names, help=text, show_default=default and str(default))
+    return typer.Option(*names, help=text, show_default=str(default) if default else False)
 
 
 def shape(
@@ -44,7 +44,7 @@ def shape(
     active_experts: Annotated[int | None, _size("Experts that a token goes through.", 2)] = None,
     family: Annotated[str | None, _size("llama or gpt2.", Sizing.family)] = None,
     vocab: Annotated[int | None, _size("Tokens in the vocabulary.", Sizing.vocab)] = None,
-    tied: Annotated[bool | None, _size("Share the embedding with the unembedding.", False, "--tied")] = None,
+    tied: Annotated[bool | None, _size("Share the embedding with the unembedding.", None, "--tied")] = None,
     multiple: Annotated[int | None, _size("Round scheduled widths, and d_ff from a ratio, to this.")] = None,
     schedule: Annotated[str | None, _size(f"{', '.join(SCHEDULES)}.", Sizing.schedule)] = None,
     turn: Annotated[float | None, _size("The share of the depth where widths turn.", Sizing.turn)] = None,
