@@ -1,6 +1,7 @@
 """What a search does next: which shape to start, and which to train further."""
 
 from nas.engine.strategy.problem import Criterion, Observed, Problem, Promote, Step
+from nas.engine.strategy.sampler import ShapeSampler
 from nas.engine.strategy.strategy import SAMPLERS, Strategy
 
-__all__ = ["SAMPLERS", "Criterion", "Observed", "Problem", "Promote", "Step", "Strategy"]
+__all__ = ["SAMPLERS", "Criterion", "Observed", "Problem", "Promote", "ShapeSampler", "Step", "Strategy"]

@@ -1,6 +1,7 @@
 """Knobs as Optuna sees them."""
 
 import math
+import random
 from collections.abc import Mapping
 
 from optuna.distributions import (
@@ -15,6 +16,7 @@ from nas.plugins.knobs import Value
 
 GRID_POINTS = 7
 GRID_CELLS = 5_000
+NUDGE = 0.12
 
 
 def distribution(knob: Knob) -> BaseDistribution:
@@ -44,14 +46,25 @@ def _axis(knob: Knob) -> list[Value]:
 
 def distance(knobs: Mapping[str, Knob], one: Mapping[str, Value], other: Mapping[str, Value]) -> float:
     """The squared distance between two settings, where a whole range or another choice counts 1."""
-    total = 0.0
+    return sum(
+        (_share(knob, one[name]) - _share(knob, other[name])) ** 2
+        if isinstance(knob, Range)
+        else one[name] != other[name]
+        for name, knob in knobs.items()
+    )
+
+
+def nudged(knobs: Mapping[str, Knob], values: Mapping[str, Value], rng: random.Random) -> dict[str, Value]:
+    """A setting near `values`: every range moves a little, and now and then a choice is drawn again."""
+    near: dict[str, Value] = {}
     for name, knob in knobs.items():
-        if one[name] == other[name]:
-            continue
         if isinstance(knob, Range):
-            scale = math.log if knob.log else float
-            span = scale(knob.high) - scale(knob.low)
-            total += ((scale(float(one[name])) - scale(float(other[name]))) / span) ** 2
+            near[name] = knob.at(rng.gauss(_share(knob, values[name]), NUDGE))
         else:
-            total += 1
-    return total
+            near[name] = knob.draw(rng) if rng.random() < 2 * NUDGE else values[name]
+    return near
+
+
+def _share(knob: Range, value: Value) -> float:
+    scale = math.log if knob.log else float
+    return (scale(float(value)) - scale(knob.low)) / (scale(knob.high) - scale(knob.low) or 1)

@@ -1,12 +1,16 @@
 """The choice that is made whenever a worker is free."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
+from optuna import Study
+
+from nas.engine.strategy.planner import Plan, Planner
 from nas.engine.strategy.pool import Pool
-from nas.engine.strategy.problem import Observed, Problem, Promote, Step
+from nas.engine.strategy.problem import Observed, Problem, Step
+from nas.engine.strategy.sampler import PlannedSampler
 from nas.engine.strategy.study import Proposer, stock_sampler
 from nas.errors import unknown
+from nas.plugins import Draw
 
 SAMPLERS = ("auto", "tpe", "nsga2", "gp", "random", "grid")
 
@@ -18,26 +22,32 @@ class Strategy:
         if sampler not in SAMPLERS:
             raise unknown("sampler", sampler, SAMPLERS)
         self._problem, self._sampler, self._seed = problem, sampler, seed
+        self._pool = Pool(problem)
+        self._planner = Planner(problem, self._pool, seed)
+        self._plan = Plan()
         self._proposer: Proposer | None = None
 
     def step(self, history: Sequence[Observed], starts_left: int) -> Step | None:
         """The next piece of work, or None if there is none until a running trial reports."""
         trials = [each for each in history if each.id is not None]
+        ours = self._sampler == "auto"
+        needed = ours or any(each.state == "waiting" for each in trials)
+        plan = self._plan = self._planner.plan(history, starts_left) if needed else Plan()
+        # A stock sampler does not start the shape that we would, so it is credited with an average one.
+        rival = plan.start_rate if ours else plan.blind_rate
+        if starts_left <= 0 or (plan.promotion is not None and plan.promotion_rate >= rival):
+            return plan.promotion
         if self._proposer is None:
-            name = "tpe" if self._sampler == "auto" else self._sampler
-            stock = stock_sampler(name, self._problem, self._seed, len(trials))
-            self._proposer = Proposer(self._problem, Pool(self._problem), *stock)
-        if starts_left > 0 and (draw := self._proposer.propose(trials)) is not None:
-            return draw
-        for rung in range(len(self._problem.rungs) - 1):
-            peers = sorted((t for t in trials if t.rung >= rung), key=lambda t: self._score(t, rung))
-            for trial in peers[: -(-len(peers) // 2)]:
-                if trial.state == "waiting" and trial.rung == rung and trial.id is not None:
-                    return Promote(trial.id)
-        return None
+            self._proposer = self._open_study(resumed=len(trials))
+        return self._proposer.propose(trials) or plan.promotion
 
-    def _score(self, trial: Observed, rung: int) -> float:
-        for each in self._problem.criteria:
-            if each.fidelity and (values := trial.readings.get(each.name, {}).get(rung)):
-                return fmean(values) * (1 if each.goal == "min" else -1)
-        return 0.0
+    def _open_study(self, resumed: int) -> Proposer:
+        if self._sampler == "auto":
+            sampler = PlannedSampler(self._problem.knobs, self._planned, self._seed)
+            return Proposer(self._problem, self._pool, sampler, attempts=1)
+        stock = stock_sampler(self._sampler, self._problem, self._seed, resumed)
+        return Proposer(self._problem, self._pool, *stock)
+
+    def _planned(self, study: Study) -> Draw:
+        assert self._plan.start is not None
+        return self._plan.start

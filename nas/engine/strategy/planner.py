@@ -1,0 +1,151 @@
+"""Weighs every shape that could be started against every trial that could be promoted."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import moocore
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from nas.engine.strategy.features import Array
+from nas.engine.strategy.forecast import Forecast, Forecaster
+from nas.engine.strategy.gain import Gains, reference_point
+from nas.engine.strategy.pool import Pool
+from nas.engine.strategy.problem import Observed, Problem, Promote
+from nas.plugins import Draw
+
+Indices = NDArray[np.intp]
+
+# Gains are worked out for this many untried shapes: those that look best when all goes well.
+SHORTLIST = 200
+# A trial is promoted if it should add this share of the hypervolume, divided by the search's length.
+WORTHWHILE = 0.08
+# A first short run also teaches about the shape's neighbours, so it is charged only this share of its tokens.
+FIRST_RUNG_CHARGE = 0.2
+# Starts are scarce too: one costs this many full runs, divided by the number that are left.
+START_PRICE = 0.2
+# A trial with less chance than this of ending within the limits is given up.
+HOPELESS = 0.01
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The best start and the best promotion, with their gains for the cost, and that of a blind start."""
+
+    start: Draw | None = None
+    start_rate: float = 0.0
+    blind_rate: float = 0.0
+    promotion: Promote | None = None
+    promotion_rate: float = 0.0
+
+
+class Planner:
+    def __init__(self, problem: Problem, pool: Pool, seed: int) -> None:
+        self._problem, self._pool, self._seed = problem, pool, seed
+        self._forecaster: Forecaster | None = None
+        self._charges = np.array(problem.rungs or [1]) / max(problem.rungs, default=1)
+        if len(self._charges) > 1:
+            self._charges[0] *= FIRST_RUNG_CHARGE
+        self._threads = ThreadpoolController()
+        # Gains are exact along the first objective, so the one that rungs are about goes first.
+        searched = [each for each in problem.criteria if each.searched]
+        keys = [(not each.fidelity, each.cost != "expensive", each.cost != "timed") for each in searched]
+        self._order = sorted(range(len(keys)), key=keys.__getitem__)
+
+    def plan(self, history: Sequence[Observed], starts_left: int) -> Plan:
+        # The matrices are small and the other cores are training, so more threads would only wait.
+        with self._threads.limit(limits=1, user_api="blas"):
+            return self._plan(history, starts_left)
+
+    def _plan(self, history: Sequence[Observed], starts_left: int) -> Plan:
+        trials = [each for each in history if each.id is not None]
+        draws = self._pool.unseen({each.shape.id for each in trials})
+        if not (starts_left > 0 and draws) and not any(each.state == "waiting" for each in trials):
+            return Plan()
+        if self._forecaster is None:
+            self._forecaster = Forecaster(
+                self._problem, [draw.shape for draw in draws] + [t.shape for t in trials]
+            )
+        evidence = self._forecaster.evidence(history)
+        modelled = {each.id for each in evidence}
+        ours = [
+            each
+            for each in trials
+            if each.state in ("complete", "running") or (each.state == "waiting" and each.id in modelled)
+        ]
+        measured = {each.shape.id: each for each in history if each.id is None}
+        fresh = [measured.get(shape.id) or Observed(None, shape, None, "waiting") for _, shape in draws]
+        subjects = ours + fresh
+        forecast = self._in_order(self._forecaster.forecast(evidence, subjects))
+
+        states = np.array([each.state for each in ours] + ["fresh"] * len(fresh))
+        waiting = np.flatnonzero(states == "waiting")
+        shortlist = _shortlist(forecast, np.flatnonzero(states == "fresh"))
+        # Running trials are taken to end as predicted, which sends other workers elsewhere.
+        held = np.flatnonzero(np.isin(states, ["complete", "running"]) & (forecast.chance > 0.5))
+        held = held[moocore.is_nondominated(forecast.mean[held])] if len(held) else held
+        options = np.concatenate([waiting, shortlist])
+        if not len(options):
+            return Plan()
+        gains = self._gains(forecast, held, options, len(trials))
+        finished = np.array([subjects[index].rung for index in options])
+        costs = self._costs(finished)
+        costs[:, len(waiting) :] += START_PRICE / max(starts_left, 1)
+        ahead = np.arange(len(forecast.revealed))[:, None] > finished
+        rates = forecast.chance[options] * gains.rates(forecast.revealed[:, options, 0] * ahead, costs)
+
+        plan = Plan()
+        if starts_left > 0 and draws:
+            starts = rates[len(waiting) :]
+            best = shortlist[starts.argmax()] - len(ours)
+            plan = Plan(draws[best], starts.max(), starts.sum() / len(draws))
+            self._pool.add_neighbours(
+                [ours[index] for index in held], random.Random(f"{self._seed} {len(trials)}")
+            )
+        length = len(trials) + (starts_left if draws else 0)
+        worthwhile = forecast.chance[waiting] * gains.expected[: len(waiting)] > WORTHWHILE / length
+        worthwhile |= _champions(forecast, held, waiting)
+        if worthwhile.any():
+            best = np.where(worthwhile, rates[: len(waiting)], -1).argmax()
+            trial = ours[waiting[best]].id
+            assert trial is not None
+            plan = replace(plan, promotion=Promote(trial), promotion_rate=rates[best])
+        return plan
+
+    def _in_order(self, forecast: Forecast) -> Forecast:
+        parts = (forecast.mean, forecast.deviation, forecast.revealed)
+        mean, deviation, revealed = (part[..., self._order] for part in parts)
+        return Forecast(mean, deviation, revealed, forecast.chance)
+
+    def _gains(self, forecast: Forecast, held: Indices, options: Indices, step: int) -> Gains:
+        chances = forecast.chance[options]
+        likely = np.concatenate([held, options[chances >= chances.max() / 4]])
+        rng = np.random.default_rng([self._seed % 2**32, step])
+        reference = reference_point(forecast.mean[likely], forecast.deviation[likely], rng)
+        return Gains(forecast.mean[held], reference, forecast.mean[options], forecast.deviation[options])
+
+    def _costs(self, finished: Indices) -> Array:
+        """For each rung and shape, the full runs' worth of tokens that are left to finish it."""
+        paid = np.concatenate([[0], np.cumsum(self._charges)])
+        return np.asarray(np.maximum(paid[1:, None] - paid[finished + 1], 1e-9))
+
+
+def _shortlist(forecast: Forecast, fresh: Indices) -> Indices:
+    if not len(fresh):
+        return fresh
+    hoped = (forecast.mean - 1.5 * forecast.deviation)[fresh]
+    likely = forecast.chance[fresh] >= forecast.chance[fresh].max() / 10
+    ranks = np.full(len(fresh), np.inf)
+    ranks[likely] = moocore.pareto_rank(hoped[likely])
+    return fresh[np.argsort(ranks, kind="stable")[:SHORTLIST]]
+
+
+def _champions(forecast: Forecast, held: Indices, waiting: Indices) -> NDArray[np.bool_]:
+    """Which waiting trials look best of all in some objective. The front's ends add little volume."""
+    rivals = np.concatenate([held, waiting[forecast.chance[waiting] > HOPELESS]])
+    if not len(rivals):
+        return np.zeros(len(waiting), dtype=bool)
+    rivals = rivals[moocore.is_nondominated(forecast.mean[rivals])]
+    return np.isin(waiting, rivals[forecast.mean[rivals].argmin(axis=0)])
