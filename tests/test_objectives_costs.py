@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 from importlib.metadata import entry_points
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -157,13 +156,8 @@ def test_peak_memory_on_a_gpu():
     assert found.metrics["activations"] > 4 * (2 * 128 * 1024) * 4
 
 
-def test_train_throughput_times_the_target_or_the_smaller_proxy():
-    target = uniform(depth=2, width=192, d_ff=768, heads=4)
-    proxy = {"params": 30_000, "context": 16, "batch_tokens": 64}
-    timed = []
-    with patch("nas.training.training_throughput", lambda model, _: timed.append(model.shape)):
-        for flag in (False, True):
-            train_throughput(candidate(train_throughput, target, options={"proxy": flag}, proxy=proxy))
-    assert timed[0] == target
-    assert timed[1].params.total < target.params.total / 4
-    assert train_throughput(candidate(train_throughput, timed[1], proxy=proxy)) > 0
+def test_train_throughput_trains_the_target_and_not_its_proxy(monkeypatch):
+    given = candidate(train_throughput, uniform(vocab=999), proxy={"context": 16, "batch_tokens": 64})
+    assert train_throughput(given) > 0
+    monkeypatch.setattr("nas.training.training_throughput", lambda model, _: model.shape)
+    assert train_throughput(given) == uniform(vocab=999)
