@@ -62,69 +62,71 @@ class Planner:
     def _plan(self, history: Sequence[Observed], starts_left: int) -> Plan:
         trials = [each for each in history if each.id is not None]
         draws = self._pool.unseen({each.shape.id for each in trials})
-        if not (starts_left > 0 and draws) and not any(each.state == "waiting" for each in trials):
+        starts_left = starts_left if draws else 0
+        if starts_left <= 0 and not any(each.state == "waiting" for each in trials):
             return Plan()
-        if self._forecaster is None:
-            self._forecaster = Forecaster(
-                self._problem, [draw.shape for draw in draws] + [t.shape for t in trials]
-            )
-        evidence = self._forecaster.evidence(history)
-        modelled = {each.id for each in evidence}
-        ours = [
-            each
-            for each in trials
-            if each.state in ("complete", "running") or (each.state == "waiting" and each.id in modelled)
-        ]
-        measured = {each.shape.id: each for each in history if each.id is None}
-        fresh = [measured.get(shape.id) or Observed(None, shape, None, "waiting") for _, shape in draws]
-        subjects = ours + fresh
-        forecast = self._in_order(self._forecaster.forecast(evidence, subjects))
-
-        states = np.array([each.state for each in ours] + ["fresh"] * len(fresh))
+        subjects, forecast = self._forecast(history, draws)
+        untried = np.arange(len(subjects) - len(draws), len(subjects))
+        states = np.array([each.state for each in subjects[: len(subjects) - len(draws)]], dtype=str)
         waiting = np.flatnonzero(states == "waiting")
-        shortlist = _shortlist(forecast, np.flatnonzero(states == "fresh"))
         # Running trials are taken to end as predicted, which sends other workers elsewhere.
-        held = np.flatnonzero(np.isin(states, ["complete", "running"]) & (forecast.chance > 0.5))
-        held = held[moocore.is_nondominated(forecast.mean[held])] if len(held) else held
-        options = np.concatenate([waiting, shortlist])
+        front = np.flatnonzero(np.isin(states, ["complete", "running"]))
+        front = _undominated(forecast, front[forecast.chance[front] > 0.5])
+        options = np.concatenate([waiting, _shortlist(forecast, untried)])
         if not len(options):
             return Plan()
-        gains = self._gains(forecast, held, options, len(trials))
+
+        gains = self._gains(forecast, front, options, len(trials))
         finished = np.array([subjects[index].rung for index in options])
+        ahead = np.arange(len(forecast.revealed))[:, None] > finished
         costs = self._costs(finished)
         costs[:, len(waiting) :] += START_PRICE / max(starts_left, 1)
-        ahead = np.arange(len(forecast.revealed))[:, None] > finished
         rates = forecast.chance[options] * gains.rates(forecast.revealed[:, options, 0] * ahead, costs)
 
         plan = Plan()
-        if starts_left > 0 and draws:
+        if starts_left > 0:
             starts = rates[len(waiting) :]
-            best = shortlist[starts.argmax()] - len(ours)
+            best = options[len(waiting) + starts.argmax()] - untried[0]
             plan = Plan(draws[best], starts.max(), starts.sum() / len(draws))
-            self._pool.add_neighbours(
-                [ours[index] for index in held], random.Random(f"{self._seed} {len(trials)}")
-            )
-        length = len(trials) + (starts_left if draws else 0)
-        worthwhile = forecast.chance[waiting] * gains.expected[: len(waiting)] > WORTHWHILE / length
-        worthwhile |= _champions(forecast, held, waiting)
+            rng = random.Random(f"{self._seed} {len(trials)}")
+            self._pool.add_neighbours([subjects[index] for index in front], rng)
+        hopeful = forecast.chance[waiting] > HOPELESS
+        expected = forecast.chance[waiting] * gains.expected[: len(waiting)]
+        worthwhile = hopeful & (expected > WORTHWHILE / (len(trials) + starts_left))
+        worthwhile |= np.isin(waiting, _champions(forecast, np.concatenate([front, waiting[hopeful]])))
         if worthwhile.any():
             best = np.where(worthwhile, rates[: len(waiting)], -1).argmax()
-            trial = ours[waiting[best]].id
+            trial = subjects[waiting[best]].id
             assert trial is not None
             plan = replace(plan, promotion=Promote(trial), promotion_rate=rates[best])
         return plan
 
-    def _in_order(self, forecast: Forecast) -> Forecast:
+    def _forecast(self, history: Sequence[Observed], draws: list[Draw]) -> tuple[list[Observed], Forecast]:
+        """The trials that are or may be on the front, then the untried shapes, and how they will end."""
+        if self._forecaster is None:
+            typical = [draw.shape for draw in draws] + [each.shape for each in history]
+            self._forecaster = Forecaster(self._problem, typical)
+        evidence = self._forecaster.evidence(history)
+        modelled = {each.id for each in evidence}
+        subjects = [
+            each
+            for each in history
+            if each.id is not None
+            and (each.state in ("complete", "running") or (each.state == "waiting" and each.id in modelled))
+        ]
+        measured = {each.shape.id: each for each in history if each.id is None}
+        subjects += [measured.get(shape.id) or Observed(None, shape, None, "waiting") for _, shape in draws]
+        forecast = self._forecaster.forecast(evidence, subjects)
         parts = (forecast.mean, forecast.deviation, forecast.revealed)
         mean, deviation, revealed = (part[..., self._order] for part in parts)
-        return Forecast(mean, deviation, revealed, forecast.chance)
+        return subjects, Forecast(mean, deviation, revealed, forecast.chance)
 
-    def _gains(self, forecast: Forecast, held: Indices, options: Indices, step: int) -> Gains:
+    def _gains(self, forecast: Forecast, front: Indices, options: Indices, step: int) -> Gains:
         chances = forecast.chance[options]
-        likely = np.concatenate([held, options[chances >= chances.max() / 4]])
+        likely = np.concatenate([front, options[chances >= chances.max() / 4]])
         rng = np.random.default_rng([self._seed % 2**32, step])
         reference = reference_point(forecast.mean[likely], forecast.deviation[likely], rng)
-        return Gains(forecast.mean[held], reference, forecast.mean[options], forecast.deviation[options])
+        return Gains(forecast.mean[front], reference, forecast.mean[options], forecast.deviation[options])
 
     def _costs(self, finished: Indices) -> Array:
         """For each rung and shape, the full runs' worth of tokens that are left to finish it."""
@@ -132,20 +134,21 @@ class Planner:
         return np.asarray(np.maximum(paid[1:, None] - paid[finished + 1], 1e-9))
 
 
-def _shortlist(forecast: Forecast, fresh: Indices) -> Indices:
-    if not len(fresh):
-        return fresh
-    hoped = (forecast.mean - 1.5 * forecast.deviation)[fresh]
-    likely = forecast.chance[fresh] >= forecast.chance[fresh].max() / 10
-    ranks = np.full(len(fresh), np.inf)
+def _shortlist(forecast: Forecast, untried: Indices) -> Indices:
+    if not len(untried):
+        return untried
+    hoped = (forecast.mean - 1.5 * forecast.deviation)[untried]
+    likely = forecast.chance[untried] >= forecast.chance[untried].max() / 10
+    ranks = np.full(len(untried), np.inf)
     ranks[likely] = moocore.pareto_rank(hoped[likely])
-    return fresh[np.argsort(ranks, kind="stable")[:SHORTLIST]]
+    return untried[np.argsort(ranks, kind="stable")[:SHORTLIST]]
 
 
-def _champions(forecast: Forecast, held: Indices, waiting: Indices) -> NDArray[np.bool_]:
-    """Which waiting trials look best of all in some objective. The front's ends add little volume."""
-    rivals = np.concatenate([held, waiting[forecast.chance[waiting] > HOPELESS]])
-    if not len(rivals):
-        return np.zeros(len(waiting), dtype=bool)
-    rivals = rivals[moocore.is_nondominated(forecast.mean[rivals])]
-    return np.isin(waiting, rivals[forecast.mean[rivals].argmin(axis=0)])
+def _undominated(forecast: Forecast, among: Indices) -> Indices:
+    return among[moocore.is_nondominated(forecast.mean[among])] if len(among) else among
+
+
+def _champions(forecast: Forecast, rivals: Indices) -> Indices:
+    """Those that look best in some objective. Users want the front's ends, though they add little volume."""
+    rivals = _undominated(forecast, rivals)
+    return rivals[forecast.mean[rivals].argmin(axis=0)] if len(rivals) else rivals
