@@ -27,7 +27,7 @@ class Serving:
 class Proxy:
     """What all of a search's training runs have in common."""
 
-    context: int = 64
+    context: int = 32
     batch_tokens: int = 1024
     recipe: RecipeName = "muon"
     equal: Basis = "tokens"

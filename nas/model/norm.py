@@ -35,7 +35,7 @@ def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     if x.requires_grad and x.is_cpu and x.dtype in (torch.float32, torch.float64):
         normed: Tensor = _CpuRmsNorm.apply(x, weight)  # type: ignore[no-untyped-call]
         return normed
-    return F.rms_norm(x, weight.shape, weight, EPSILON)
+    return F.rms_norm(x, weight.shape, weight.to(x.dtype), EPSILON)
 
 
 class _CpuRmsNorm(torch.autograd.Function):

@@ -9,52 +9,58 @@ import torch
 from nas.model import Decoder
 from nas.settings import Proxy
 from nas.shape import Shape
+from nas.training.batches import batch_rows, phases, steps_within
 from nas.training.machine import fitting_in_memory, using_threads
 from nas.training.recipes import new_model, optimizers_for
 from nas.training.trainer import Trainer
-from nas.training.windows import batch_rows, step_tokens
 
-WARM_UP_ROUNDS, LEAST_ROUNDS, LEAST_SECONDS = 3, 9, 0.5
+WARM_UP_TURNS, LEAST_TURNS, LEAST_SECONDS = 2, 9, 0.3
 
 
-def steps_for(shape: Shape, proxy: Proxy, tokens: int, anchor: Shape | None) -> int:
+def steps_for(shape: Shape, proxy: Proxy, tokens: int, anchor: Shape | None = None) -> int:
     """The steps that cost `shape` what `tokens` cost `anchor`, on the proxy's basis."""
+    sizes = {rows: rows * proxy.context for _, rows in phases(proxy, 0)}
+    steps = steps_within(proxy, tokens, sizes)
     if anchor is None or anchor == shape or proxy.equal == "tokens":
-        ratio = 1.0
-    elif proxy.equal == "flops":
+        return steps
+    if proxy.equal == "flops":
         ratio = anchor.flops_per_token(proxy.context) / shape.flops_per_token(proxy.context)
-    else:
+        return steps_within(proxy, tokens * ratio, sizes)
+    models = [new_model(anchor, proxy, 0), new_model(shape, proxy, 0)]
+    anchors, own = {}, {}
+    for rows in sizes:
+        turns = _time_steps(models, proxy, rows)
+        anchors[rows] = median(first for first, _ in turns)
         # A machine's speed drifts, but the ratio of two steps taken in turn hardly does.
-        rounds = _time_steps([new_model(anchor, proxy, 0), new_model(shape, proxy, 0)], proxy)
-        ratio = median(anchors / own for anchors, own in rounds)
-    return max(1, round(tokens * ratio / step_tokens(proxy)))
+        own[rows] = anchors[rows] * median(second / first for first, second in turns)
+    return steps_within(proxy, sum(count * anchors[rows] for count, rows in phases(proxy, steps)), own)
 
 
 def training_throughput(model: Decoder, proxy: Proxy) -> float:
-    """Tokens a second of whole training steps, taken on a float32 copy of `model` on `proxy.device`."""
+    """Tokens a second of whole steps at the full batch, taken on a float32 copy of `model`."""
     with fitting_in_memory(model.shape):
         twin = copy.deepcopy(model).to(proxy.device, torch.float32).requires_grad_()
-    return step_tokens(proxy) / median(seconds for (seconds,) in _time_steps([twin], proxy))
+    rows = batch_rows(proxy)
+    return rows * proxy.context / median(seconds for (seconds,) in _time_steps([twin], proxy, rows))
 
 
 @torch.enable_grad()
-def _time_steps(models: list[Decoder], proxy: Proxy) -> list[list[float]]:
-    """The seconds of one step of each model, for several rounds."""
+def _time_steps(models: list[Decoder], proxy: Proxy, rows: int) -> list[list[float]]:
+    """The seconds of one step of each model, for several turns."""
     generator = torch.Generator().manual_seed(0)
     trainers = [Trainer(model.train(), optimizers_for(model, proxy)) for model in models]
 
     def timed(trainer: Trainer) -> float:
-        size = (batch_rows(proxy), proxy.context + 1)
-        tokens = torch.randint(trainer.model.shape.vocab, size, generator=generator)
+        tokens = torch.randint(trainer.model.shape.vocab, (rows, proxy.context + 1), generator=generator)
         start = time.perf_counter()
         with fitting_in_memory(trainer.model.shape):
-            trainer.step(tokens[:, :-1], tokens[:, 1:], 0.1).tolist()  # reading waits for the device
+            trainer.step(tokens[:, :-1], tokens[:, 1:], rate=0.1).tolist()  # reading waits for the device
         return time.perf_counter() - start
 
-    rounds: list[list[float]] = []
+    turns: list[list[float]] = []
     with using_threads(proxy.threads):
-        for trainer in trainers * WARM_UP_ROUNDS:
+        for trainer in trainers * WARM_UP_TURNS:
             timed(trainer)
-        while len(rounds) < LEAST_ROUNDS or sum(map(sum, rounds)) < LEAST_SECONDS:
-            rounds.append([timed(trainer) for trainer in trainers])
-    return rounds
+        while len(turns) < LEAST_TURNS or sum(map(sum, turns)) < LEAST_SECONDS:
+            turns.append([timed(trainer) for trainer in trainers])
+    return turns

@@ -1,7 +1,9 @@
 """The loss and gradient norm of every step, and what they say about stability."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,7 +13,8 @@ from nas.errors import Infeasible
 CURVE_POINTS = 64
 # A spike is a loss this many robust standard deviations, and this many nats, above the recent median.
 SPIKE_DEVIATIONS, SPIKE_NATS, SPIKE_WINDOW = 6.0, 0.5, 32
-DIVERGED = 2.0  # times the loss of guessing uniformly
+# A run has diverged at this many times the loss of guessing uniformly, over its last so many steps.
+DIVERGED, DIVERGED_WINDOW = 2.0, 32
 
 
 @dataclass
@@ -21,6 +24,16 @@ class History:
 
     def __len__(self) -> int:
         return len(self.losses)
+
+    def extend(self, losses: list[float], grad_norms: list[float], vocab: int) -> None:
+        """Add the latest steps, and raise Infeasible if they show that the run has diverged."""
+        self.losses += losses
+        self.grad_norms += grad_norms
+        if not math.isfinite(sum(losses) + sum(grad_norms)):
+            raise _diverged(f"the loss or its gradient was not finite by step {len(self):,}")
+        # A model that is fine-tuned on unfamiliar text may start far worse than guessing.
+        if len(self) >= DIVERGED_WINDOW:
+            check_loss(fmean(self.losses[-DIVERGED_WINDOW:]), vocab, f"by step {len(self):,}")
 
     @property
     def spikes(self) -> int:
@@ -42,16 +55,18 @@ class History:
         return self.spikes > 1 or bool(tenths[-1] > min(tenths) + SPIKE_NATS)
 
 
-def thin(values: list[float], tokens_per_step: int) -> list[list[float]]:
-    """At most CURVE_POINTS of [tokens so far, the mean since the point before]."""
+def thin(values: list[float], tokens_in: Callable[[int], int]) -> list[list[float]]:
+    """At most CURVE_POINTS of [tokens so far, the mean since the point before], from one value a step."""
     parts = np.array_split(values, min(CURVE_POINTS, len(values)))
-    ends = np.cumsum([len(part) for part in parts]) * tokens_per_step
-    return [[int(end), float(f"{part.mean():.5g}")] for end, part in zip(ends, parts, strict=True)]
+    ends = np.cumsum([len(part) for part in parts])
+    return [[tokens_in(int(end)), float(f"{part.mean():.5g}")] for end, part in zip(ends, parts, strict=True)]
 
 
 def check_loss(loss: float, vocab: int, when: str) -> None:
-    if not loss <= DIVERGED * math.log(max(vocab, 2)):
-        raise Infeasible(
-            f"training diverged: the loss was {loss:.3g} {when}, and guessing gives {math.log(vocab):.3g}; "
-            "try a lower proxy.lr_scale"
-        )
+    # Twice the loss of guessing among a handful of tokens is no more than an untrained model may have.
+    if not loss <= DIVERGED * math.log(max(vocab, 16)):
+        raise _diverged(f"the loss was {loss:.3g} {when}, where guessing gives {math.log(vocab):.3g}")
+
+
+def _diverged(sign: str) -> Infeasible:
+    return Infeasible(f"training diverged: {sign}; try a lower proxy.lr_scale")

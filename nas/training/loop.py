@@ -9,7 +9,7 @@ from torch import Tensor
 from nas.model import Decoder
 from nas.settings import Proxy
 from nas.training.checkpoint import Checkpoint
-from nas.training.history import History, check_loss
+from nas.training.history import History
 from nas.training.machine import fitting_in_memory, using_threads
 from nas.training.recipes import optimizers_for, schedule, steady_steps
 from nas.training.trainer import Trainer
@@ -50,6 +50,7 @@ def run_steps(
     stop: Callable[[int], bool | None] | None = None,
     every: int = 1,
 ) -> History:
+    """Take `steps` steps of the schedule, less those that the checkpoint holds."""
     model, steady = trainer.model.train(), steady_steps(steps)
     history = checkpoint.restore(trainer, steady) if checkpoint else History()
     unread: list[Tensor] = []
@@ -58,11 +59,8 @@ def run_steps(
         look = stop is not None and done % every == 0
         if look or done % STEPS_BETWEEN_CHECKS == 0 or done in (steady, steps):
             losses, norms = torch.stack(unread).T.tolist()
+            history.extend(losses, norms, model.shape.vocab)
             unread.clear()
-            history.losses += losses
-            history.grad_norms += norms
-            recent = history.losses[-STEPS_BETWEEN_CHECKS:]
-            check_loss(sum(recent) / len(recent), model.shape.vocab, f"by step {done:,}")
             if checkpoint and (done == steady or (done < steady and checkpoint.due)):
                 checkpoint.save(trainer, history)
         if look and stop is not None:

@@ -9,14 +9,14 @@ from nas.errors import Infeasible
 from nas.shape import Shape
 
 
-def precision(device: torch.device) -> str:
+def product_dtype(device: torch.device) -> torch.dtype:
     """The type of matrix products. Weights and optimiser state are always float32."""
     fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if fast else "float32"
+    return torch.bfloat16 if fast else torch.float32
 
 
 def autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision(device) == "bfloat16")
+    return torch.autocast(device.type, torch.bfloat16, enabled=product_dtype(device) == torch.bfloat16)
 
 
 @contextmanager

@@ -12,14 +12,15 @@ from nas.model import Decoder
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.training.basis import steps_for
+from nas.training.batches import batch_rows, rows_in
 from nas.training.checkpoint import Checkpoint
 from nas.training.history import check_loss, thin
 from nas.training.loop import run_steps
-from nas.training.machine import fitting_in_memory, precision, using_threads
+from nas.training.machine import fitting_in_memory, product_dtype, using_threads
 from nas.training.recipes import new_model, optimizers_for
 from nas.training.report import RECIPE_VERSION, TrainingReport
 from nas.training.trainer import Trainer
-from nas.training.windows import TrainingWindows, batch_rows, step_tokens, validation_windows
+from nas.training.windows import TrainingWindows, validation_windows
 from nas.units import digest
 
 if TYPE_CHECKING:
@@ -71,31 +72,36 @@ def train_model(
     checkpoint: Checkpoint | None = None,
 ) -> TrainingReport:
     """What `train` does once the recipe has given a model and its optimisers."""
-    start, shape, per_step = time.perf_counter(), model.shape, step_tokens(proxy)
+
+    def tokens_in(count: int) -> int:
+        return rows_in(proxy, count) * proxy.context
+
+    start, shape = time.perf_counter(), model.shape
     windows = TrainingWindows(corpus.train, proxy, seed)
     least, most = VALIDATION_TOKENS
     held_out = validation_windows(corpus.validation, proxy.context, min(max(tokens // 8, least), most))
-    trainer = Trainer(model, optimizers, compiled=_worth_compiling(model, proxy, steps * per_step))
+    compiled = _worth_compiling(model, proxy, tokens_in(steps))
+    trainer = Trainer(model, optimizers, compiled_rows=batch_rows(proxy) if compiled else None)
     with using_threads(proxy.threads), fitting_in_memory(shape):
         history = run_steps(trainer, windows, steps, checkpoint=checkpoint)
         training_seconds = time.perf_counter() - start
         loss = trainer.evaluate(*held_out, batch_rows(proxy))
     check_loss(loss, shape.vocab, "on held-out text")
-    new_steps = steps - (checkpoint.restored_steps if checkpoint else 0)
+    new_tokens = tokens_in(steps) - tokens_in(checkpoint.restored_steps if checkpoint else 0)
     return TrainingReport(
         loss=loss,
         bits_per_byte=loss / math.log(2) / corpus.bytes_per_token if corpus.bytes_per_token else None,
         perplexity=math.exp(loss),
-        tokens=steps * per_step,
-        epochs=steps * windows.rows / windows.count,
+        tokens=tokens_in(steps),
+        epochs=rows_in(proxy, steps) / windows.count,
         seconds=time.perf_counter() - start,
-        tokens_per_second=new_steps * per_step / training_seconds,
-        curve=thin(history.losses, per_step),
-        grad_norms=thin(history.grad_norms, per_step),
+        tokens_per_second=new_tokens / training_seconds,
+        curve=thin(history.losses, tokens_in),
+        grad_norms=thin(history.grad_norms, tokens_in),
         max_grad_norm=max(history.grad_norms),
         spikes=history.spikes,
         unstable=history.unstable,
-        precision=precision(trainer.device),
+        precision=str(product_dtype(trainer.device)).removeprefix("torch."),
     )
 
 

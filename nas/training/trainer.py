@@ -1,51 +1,44 @@
 """One optimiser step, and the loss on held-out text."""
 
-from collections.abc import Iterator
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
 from nas.model import Decoder
+from nas.training.loss import IGNORED, loss_and_gradients, summed_loss
 from nas.training.machine import autocast, is_out_of_memory
-from nas.training.recipes import H
+from nas.training.recipes import MAX_GRAD_NORM
 
-IGNORED = -100
 BALANCE_WEIGHT = 0.01
-# Logits are made this many at a time: those of a whole batch can outweigh the model many times over.
-CHUNK_LOGITS = 2**26
 
 
 class Trainer:
-    """Steps a model's optimisers. A step never waits for the device, except to route among experts."""
+    """Steps a model's optimisers. A step never waits for the device, except to route among experts.
 
-    def __init__(self, model: Decoder, optimizers: list[Optimizer], compiled: bool = False) -> None:
-        self.model, self.optimizers = model, optimizers
+    Batches of `compiled_rows` rows go through a compiled graph; other sizes are too few to pay for one.
+    """
+
+    def __init__(self, model: Decoder, optimizers: list[Optimizer], compiled_rows: int | None = None) -> None:
+        self.model, self.optimizers, self.compiled_rows = model, optimizers, compiled_rows
         self.weights = list(model.parameters())
         self.device = self.weights[0].device
         self.pieces = 1  # of a batch, whose gradients are accumulated
         self._peaks = [group["lr"] for each in optimizers for group in each.param_groups]
-        self._hidden = model.hidden
-        if compiled:
+        if compiled_rows is not None:
             torch.compiler.reset()  # or earlier shapes would use up the limit on recompilations
-            self._hidden = torch.compile(model.hidden, dynamic=False)
+            self._compiled = torch.compile(model.hidden, dynamic=False)
 
     def step(self, inputs_BT: Tensor, targets_BT: Tensor, rate: float) -> Tensor:
         """Learn from a batch at `rate` times the peak rates. Returns its loss and gradient norm."""
         loss = self._gradients(self._moved(inputs_BT), self._moved(targets_BT))
-        norm = torch.nn.utils.clip_grad_norm_(self.weights, H["clip"], foreach=True)
+        norm = torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRAD_NORM, foreach=True)
         groups = (group for each in self.optimizers for group in each.param_groups)
         for group, peak in zip(groups, self._peaks, strict=True):
             group["lr"] = peak * rate
         for optimizer in self.optimizers:
             optimizer.step()
-        self.forget_gradients()
+        self._forget_gradients()
         return torch.stack([loss, norm])
-
-    def forget_gradients(self) -> None:
-        for weight in self.weights:
-            weight.grad = None
 
     @torch.no_grad()
     def evaluate(self, inputs_BT: Tensor, targets_BT: Tensor, batch_rows: int) -> float:
@@ -55,8 +48,8 @@ class Trainer:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for inputs, targets in zip(inputs_BT.split(rows), targets_BT.split(rows), strict=True):
             with autocast(self.device):
-                hidden_BTW = self.model.hidden(self._moved(inputs))
-            total += sum(self._summed_losses(hidden_BTW, self._moved(targets)))
+                hidden_NW = self.model.hidden(self._moved(inputs)).flatten(0, 1)
+            total += summed_loss(hidden_NW, self.model.unembedding, self._moved(targets).flatten())
         return total.item() / targets_BT.numel()
 
     def _moved(self, tokens: Tensor) -> Tensor:
@@ -64,41 +57,33 @@ class Trainer:
             return tokens.contiguous().pin_memory().to(self.device, non_blocking=True)
         return tokens.to(self.device)
 
+    def _forget_gradients(self) -> None:
+        for weight in self.weights:
+            weight.grad = None
+
     def _gradients(self, inputs_BT: Tensor, targets_BT: Tensor) -> Tensor:
         """Backpropagate the mean loss, in ever smaller pieces until they fit in memory."""
         share = 1 / (targets_BT != IGNORED).sum().clamp_min(1)
+        hidden = self._compiled if len(inputs_BT) == self.compiled_rows else self.model.hidden
+
+        def backward(inputs: Tensor, targets: Tensor) -> Tensor:
+            with autocast(self.device):
+                hidden_NW = hidden(inputs).flatten(0, 1)
+            roots = [hidden_NW, self.model.unembedding]
+            loss, *gradients = loss_and_gradients(hidden_NW, roots[1], targets.flatten(), share)
+            if (imbalance := self.model.take_imbalance()) is not None:
+                roots.append(imbalance)
+                gradients.append(torch.full_like(imbalance, BALANCE_WEIGHT * len(inputs) / len(inputs_BT)))
+            torch.autograd.backward(roots, gradients)
+            return loss
+
         while True:
-            self.forget_gradients()
-            pieces = list(zip(inputs_BT.chunk(self.pieces), targets_BT.chunk(self.pieces), strict=True))
+            self._forget_gradients()
             try:
-                return torch.stack([self._backward(*piece, share, len(pieces)) for piece in pieces]).sum()
+                losses = map(backward, inputs_BT.chunk(self.pieces), targets_BT.chunk(self.pieces))
+                return torch.stack(list(losses)).sum()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or self.pieces >= len(inputs_BT):
                     raise
             self.model.take_imbalance()  # it holds on to the failed pass
             self.pieces *= 2
-
-    def _backward(self, inputs_BT: Tensor, targets_BT: Tensor, share: Tensor, pieces: int) -> Tensor:
-        with autocast(self.device):
-            hidden_BTW = self._hidden(inputs_BT)
-        # Cutting the graph here frees each chunk of logits before the next is made.
-        cut_BTW = hidden_BTW.detach().requires_grad_()
-        total = torch.zeros_like(share)
-        for loss in self._summed_losses(cut_BTW, targets_BT):
-            torch.autograd.backward(loss, share)
-            total += loss.detach()
-        roots, gradients = [hidden_BTW], [cut_BTW.grad]
-        if (imbalance := self.model.take_imbalance()) is not None:
-            roots.append(imbalance)
-            gradients.append(torch.full_like(imbalance, BALANCE_WEIGHT / pieces))
-        torch.autograd.backward(roots, gradients)
-        return total * share
-
-    def _summed_losses(self, hidden_BTW: Tensor, targets_BT: Tensor) -> Iterator[Tensor]:
-        rows = max(1, CHUNK_LOGITS // self.model.shape.vocab)
-        targets_N = targets_BT.flatten()
-        for start in range(0, len(targets_N), rows):
-            with autocast(self.device):
-                logits_NV = F.linear(hidden_BTW.flatten(0, 1)[start : start + rows], self.model.unembedding)
-            chunk = targets_N[start : start + rows]
-            yield F.cross_entropy(logits_NV.float(), chunk, ignore_index=IGNORED, reduction="sum")

@@ -9,16 +9,9 @@ from torch import Tensor
 
 from nas.errors import BadInput
 from nas.settings import Proxy
+from nas.training.batches import rows_in
 
 Batch = tuple[Tensor, Tensor]  # inputs and targets, both (rows, context)
-
-
-def batch_rows(proxy: Proxy) -> int:
-    return max(1, proxy.batch_tokens // proxy.context)
-
-
-def step_tokens(proxy: Proxy) -> int:
-    return batch_rows(proxy) * proxy.context
 
 
 def _count(text: NDArray[Any], context: int, part: str) -> int:
@@ -43,13 +36,13 @@ class TrainingWindows:
     """
 
     def __init__(self, text: NDArray[Any], proxy: Proxy, seed: int) -> None:
-        self.text, self.context, self.rows, self.seed = text, proxy.context, batch_rows(proxy), seed
+        self.text, self.proxy, self.seed = text, proxy, seed
         self.count = _count(text, proxy.context, "training")
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def __call__(self, step: int) -> Batch:
-        windows = [self._window(index) for index in range(step * self.rows, (step + 1) * self.rows)]
-        return _read(self.text, np.array(windows), self.context)
+        indices = range(rows_in(self.proxy, step), rows_in(self.proxy, step + 1))
+        return _read(self.text, np.array([self._window(index) for index in indices]), self.proxy.context)
 
     def _window(self, index: int) -> int:
         epoch, place = divmod(index, self.count)

@@ -1,0 +1,88 @@
+"""The CUDA path. These tests skip without a GPU."""
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from shapes import random_shape, uniform, varying
+
+from nas.settings import Proxy
+from nas.training import new_model, run, train
+from nas.training.recipes import optimizers_for
+from nas.training.trainer import Trainer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+GPU = Proxy(context=16, batch_tokens=256, device="cuda")
+
+
+def counting(vocab):
+    text = (np.random.default_rng(0).integers(1, 3, 200_000).cumsum() % vocab).astype(np.uint8)
+    return SimpleNamespace(
+        train=text[:190_000],
+        validation=text[190_000:],
+        vocab=vocab,
+        bytes_per_token=1.0,
+        fingerprint="counting",
+    )
+
+
+def stepper(shape, rows, context):
+    model = new_model(shape, GPU, 0)
+    trainer, tokens = (
+        Trainer(model, optimizers_for(model, GPU)),
+        torch.randint(shape.vocab, (rows, context + 1)),
+    )
+    return trainer, lambda: trainer.step(tokens[:, :-1], tokens[:, 1:], rate=0.1)
+
+
+@pytest.mark.parametrize("recipe", ["muon", "adamw"])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_gpu_learns_what_the_cpu_does(seed, recipe):
+    shape, proxy = random_shape(seed), replace(GPU, recipe=recipe)
+    model, report = train(shape, counting(shape.vocab), proxy, 12_000, seed)
+    on_cpu = train(shape, counting(shape.vocab), replace(proxy, device="cpu"), 12_000, seed)[1]
+    assert report.loss == pytest.approx(on_cpu.loss, abs=0.05)
+    assert model.unembedding.is_cuda
+    assert model.unembedding.dtype == torch.float32
+    assert report.precision == ("bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float32")
+
+
+def test_a_step_does_not_wait_for_the_device():
+    _, step = stepper(varying(), rows=16, context=16)
+    first = step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert second[0] < first[0]
+
+
+def test_a_compiled_run_goes_on_from_an_eager_checkpoint(monkeypatch, tmp_path):
+    arguments = (varying(vocab=16), counting(16), GPU)
+    train(*arguments, 20_000, 0, checkpoint=tmp_path / "state")
+    monkeypatch.setattr(run, "FLOPS_WORTH_COMPILING_A_LAYER", 0)
+    report = train(*arguments, 100_000, 0, checkpoint=tmp_path / "state")[1]
+    assert report.loss == pytest.approx(math.log(2), abs=0.03)
+
+
+def test_a_large_vocabulary_never_has_all_its_logits_at_once():
+    _, step = stepper(uniform(vocab=2**17), rows=64, context=256)
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    assert torch.cuda.max_memory_allocated() < 64 * 256 * 2**17 * 2 / 2
+
+
+def test_running_out_of_memory_splits_the_batch():
+    trainer, step = stepper(uniform(depth=8, width=256, d_ff=1024, heads=4), rows=256, context=256)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        assert step().isfinite().all()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert trainer.pieces > 1
