@@ -12,12 +12,12 @@ from nas.engine.plan import make_plan
 from nas.engine.request import Request
 from nas.engine.sandbox import Sandbox
 from nas.plugins import Budget, Candidate, Measurement, Objective, Space, draw_shapes
+from nas.plugins.metric import Outcome
 from nas.plugins.parcel import Parcel
 from nas.plugins.registry import collecting, define
 from nas.plugins.spaces import resolve_knobs
 from nas.shape import Layer, Shape
 from nas.spec import Spec, validate
-from nas.store import Outcome
 
 __all__ = ["SHAPES", "candidate", "check_objective", "check_space"]
 
@@ -41,7 +41,7 @@ def candidate(
 def check_objective(
     objective: Objective, *, options: Mapping[str, Any] | None = None, **spec: Any
 ) -> list[Measurement]:
-    """Measure `SHAPES` in another process, and raise AssertionError at the first thing that a search would not take.
+    """Measure `SHAPES` in another process. Raises AssertionError for what a search would not take.
 
     An objective that is marked exact must also give the same value twice.
     """
@@ -69,7 +69,7 @@ def check_objective(
 
 
 def check_space(space: Space | type[Space], budget: Budget | int = 1_000_000, count: int = 20) -> list[Shape]:
-    """Draw shapes, and raise AssertionError unless some meet the budget and the same knobs give the same shape."""
+    """Draw shapes. Raises AssertionError if none meets the budget, or if the same knobs give two."""
     space = space() if isinstance(space, type) else space
     budget = Budget(budget) if isinstance(budget, int) else budget
     if not (drawn := draw_shapes(space, budget, count)):

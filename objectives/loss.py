@@ -27,7 +27,8 @@ def loss(candidate: nas.Candidate) -> nas.Measurement:
     warnings = []
     if report["epochs"] > 1:
         warnings.append(
-            "The corpus was repeated, which favours shapes that memorise. Use more text or fewer proxy.tokens."
+            "The corpus was repeated, which favours shapes that memorise. Use more text or "
+            "fewer proxy.tokens."
         )
     if report["unstable"]:
         warnings.append(

@@ -18,7 +18,7 @@ class FFTrade:
         # Attention alone takes over 2 w^2 weights a layer; depths that leave no d_ff build nothing.
         deepest = budget.params // (2 * max(narrowest, 1) ** 2) if not isinstance(narrowest, str) else 1
         depth = Range(1, int(min(max(deepest, 1), MAX_LAYERS)), log=True)
-        return {"depth": depth, "width": Choice([width])} | common_knobs(budget)
+        return {"depth": depth, "width": Choice([width]), **common_knobs(budget)}
 
     def build(self, values: Mapping[str, Any], budget: Budget) -> Shape | None:
         width = max(values["width"], 1)

@@ -12,3 +12,21 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["NAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder, and no plug-in that an earlier test defined."""
+    from nas.plugins import registry
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_in_script", {})
+    return tmp_path
+
+
+@pytest.fixture
+def inline(here, monkeypatch):
+    """Searches run in this process, on a simulated pool, for tests of logic that would only wait for Ray."""
+    from searching import InlinePool
+
+    return InlinePool(monkeypatch)

@@ -52,7 +52,7 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _name, _command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "search": running.search,
     "resume": running.resume,
     "list": queries.list_searches,
@@ -67,7 +67,8 @@ for _name, _command in {
     "shape": shape.shape,
     "objectives": plugins.objectives,
     "spaces": plugins.spaces,
-}.items():
+}
+for _name, _command in _COMMANDS.items():
     app.command(_name)(_reporting(_command))
 
 

@@ -43,7 +43,8 @@ def pairs(flag: str, texts: Iterable[str], example: str) -> dict[str, Any]:
         key, equals, value = (part.strip() for part in text.partition("="))
         if not (key and equals) or key in found:
             raise BadInput(
-                f"{flag}: {f'{key} is given twice' if key in found else f'cannot read {text!r}'}; write it like {example}"
+                f"{flag}: {f'{key} is given twice' if key in found else f'cannot read {text!r}'}; write it "
+                f"like {example}"
             )
         try:
             found[key] = tomllib.loads(f"value = {value}")["value"]

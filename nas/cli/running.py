@@ -146,7 +146,8 @@ def _print_forecast(forecast: dict[str, Any], format: Format) -> None:
         ),
         (
             "Memory",
-            f"about {format_quantity(memory['host'], 'bytes')}; one job's tensors take {format_quantity(memory['job'], 'bytes')}",
+            f"about {format_quantity(memory['host'], 'bytes')}; one job's tensors take "
+            f"{format_quantity(memory['job'], 'bytes')}",
         ),
     ]
     total = sum(phase["tokens"] for phase in forecast["phases"].values())

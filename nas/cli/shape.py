@@ -127,7 +127,7 @@ def _load(source: str, db: str | None) -> Shape:
     trial = re.fullmatch(r"(.+):([0-9]{1,18})", source)
     if trial is None or os.path.lexists(source):
         return load_shape(source)
-    return nas.load(trial[1], db=db).trial(int(trial[2])).shape
+    return nas.load(trial[1], db=db).shape(int(trial[2]))
 
 
 def _record(name: str, told: Explanation) -> dict[str, Any]:

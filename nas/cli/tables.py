@@ -43,11 +43,13 @@ def print_trials(trials: "Trials") -> None:
 
 def print_trial(trial: "Trial") -> None:
     print(
-        f"Trial {trial.id}: {summary(trial.shape)}; {trial.params.total:,} parameters; {trial.reason or trial.state}"
+        f"Trial {trial.id}: {summary(trial.shape)}; {trial.params.total:,} parameters; "
+        f"{trial.reason or trial.state}"
     )
     if not trial.stock:
         print(
-            f"Widths {' '.join(map(str, trial.shape.widths))}, embedding {trial.shape.d_model}. It needs custom code."
+            f"Widths {' '.join(map(str, trial.shape.widths))}, embedding {trial.shape.d_model}. It "
+            "needs custom code."
         )
     rows = []
     for name, each in trial.metrics.items():
@@ -75,9 +77,8 @@ def print_trial(trial: "Trial") -> None:
     unsure = ["Not confirmed by repeats."] * (trial.state == "complete" and not trial.confirmed)
     _print_warnings(unsure + [f"Borderline on {limit}." for limit in trial.borderline])
     for failure in trial.failures:
-        print(
-            f"\n{failure['metric']}, seed {failure['seed']}: {failure['traceback'] or failure['error']}".rstrip()
-        )
+        story = failure["traceback"] or failure["error"]
+        print(f"\n{failure['metric']}, seed {failure['seed']}: {story.rstrip()}")
 
 
 def _print_front(front: "Trials", recommended: "Trial") -> None:
@@ -110,7 +111,8 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
         print(f"{front.reused} measurements were reused from earlier searches.")
     _print_warnings(front.warnings)
     print(
-        f"\nRecommended: trial {recommended.id}, {summary(recommended.shape)}, {format_count(recommended.params.total)} parameters"
+        f"\nRecommended: trial {recommended.id}, {summary(recommended.shape)}, "
+        f"{format_count(recommended.params.total)} parameters"
     )
     if not recommended.stock:
         stock = front.best_stock
@@ -119,7 +121,8 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
             + (f"The best stock shape is trial {stock.id}." if stock else "No stock shape qualifies.")
         )
     print(
-        f"To weigh the objectives your way: nas pick {shlex.quote(front.search)} --weights {','.join(f'{name}=1' for name in names)}"
+        f"To weigh the objectives your way: nas pick {shlex.quote(front.search)} --weights "
+        f"{','.join(f'{name}=1' for name in names)}"
     )
 
 

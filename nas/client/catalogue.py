@@ -13,7 +13,8 @@ from nas.plugins.registry import Kind, Registry
 
 
 def _entries(kind: Kind, plugins: Sequence[PathLike]) -> list[tuple[dict[str, Any], Any]]:
-    registry, entries = Registry.of(plugins, Path.cwd()), []
+    registry = Registry.of(plugins, Path.cwd())
+    entries: list[tuple[dict[str, Any], Any]] = []
     for name in registry.names(kind):
         try:
             found = registry.find(kind, name)

@@ -59,7 +59,10 @@ def _noise(standings: Standings, objectives: Sequence[str], front: Sequence[Tria
         if len(estimates) < 2 or estimates[0].source != "proxy":
             continue
         if all(each.low is None for each in estimates):
-            yield f"No shape was repeated, so the seed noise of {name} is unknown, and any difference may be luck."
+            yield (
+                f"No shape was repeated, so the seed noise of {name} is unknown, and any "
+                "difference may be luck."
+            )
             continue
         best = (min if standings.goal(name) == "min" else max)(estimates, key=lambda each: each.value)
         tied = sum(each.ties(best) for each in estimates) - 1
@@ -67,7 +70,8 @@ def _noise(standings: Standings, objectives: Sequence[str], front: Sequence[Tria
         others = len(estimates) - 1 + sum(trial.state == "stopped" for trial in standings.search.trials)
         if tied > others / 2:
             yield (
-                f"The proxy was too short to tell the shapes apart: {tied} of {others} tie with the best on {name}. "
+                f"The proxy was too short to tell the shapes apart: {tied} of {others} tie with the "
+                f"best on {name}. "
                 "Raise proxy.tokens or proxy.seeds."
             )
 
@@ -84,17 +88,23 @@ def _proxy(standings: Standings) -> Iterator[str]:
     proxy, size = search.spec.proxy, max(shape.params.non_embedding for shape in trained)
     if proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
         yield (
-            f"The proxy was too short to tell the shapes apart fairly: {proxy.tokens / size:.2g} tokens a parameter "
-            f"flatter wide, shallow ones. Raise proxy.tokens to at least {format_count(LEAST_TOKENS_PER_PARAM * size)}."
+            f"The proxy was too short to be fair to depth: {proxy.tokens / size:.2g} "
+            "tokens a parameter "
+            "flatter wide, shallow ones. Raise proxy.tokens to at least "
+            f"{format_count(LEAST_TOKENS_PER_PARAM * size)}."
         )
     elif (target := search.spec.budget.tokens) is not None and target > 100 * proxy.tokens:
-        yield f"The real run is {format_count(target // proxy.tokens)} times as long as the proxy's, and longer runs favour depth."
+        yield (
+            f"The real run is {format_count(target // proxy.tokens)} times as long as the proxy's, and "
+            "longer runs favour depth."
+        )
     if (
         proxy.context < KV_CONTEXT
         and len({shape.layers[0].heads // shape.layers[0].kv_heads for shape in trained}) > 1
     ):
         yield (
-            f"KV heads were searched at a context of {proxy.context}, too short to show what fewer of them cost. "
+            f"KV heads were searched at a context of {proxy.context}, too short to show what fewer "
+            "of them cost. "
             f"Raise proxy.context to {KV_CONTEXT} or more."
         )
 
@@ -125,7 +135,10 @@ def nearest_miss(standings: Standings, objectives: Sequence[str], where: Sequenc
         misses = " and ".join(
             standings.describe_miss(nearest, each) for each in standings.broken(nearest, conditions)
         )
-        return f"No trial meets {' and '.join(map(str, conditions))}. The nearest miss is trial {nearest.id}: {misses}."
+        return (
+            f"No trial meets {' and '.join(map(str, conditions))}. The nearest miss is trial "
+            f"{nearest.id}: {misses}."
+        )
     states = ", ".join(
         f"{count} {state}" for state, count in Counter(trial.state for trial in search.trials).items()
     )

@@ -14,6 +14,7 @@ from nas.client.results import Presenter, Trial, Trials
 from nas.errors import BadInput, NoMatch
 from nas.pareto.where import Condition, parse_conditions
 from nas.plugins import Objective
+from nas.shape import Shape
 from nas.spec import Spec
 from nas.store import SearchRecord, Standings, Store, TrialRecord
 from nas.store.records import TrialState
@@ -83,6 +84,9 @@ class Search:
         search = self._store.load(self.name)
         standings = Standings(search)
         return Presenter(standings, standings.objectives, ()).trial(_find(search, id))
+
+    def shape(self, id: int) -> Shape:
+        return _find(self._store.load(self.name), id).shape
 
     def measurements(self, id: int) -> list[dict[str, Any]]:
         """A trial's raw measurements, with their samples and details, such as learning curves."""
@@ -211,7 +215,7 @@ def _answer(
         trials=[presenter.trial(trial) for trial in (front if only_front else search.trials)],
         recommended=presenter.trial(standings.choose(presenter.front, equal, front)) if front else None,
         best_stock=presenter.trial(standings.choose(stock, equal, front)) if stock else None,
-        baseline=presenter.baseline and presenter.trial(presenter.baseline),
+        baseline=presenter.trial(presenter.baseline) if presenter.baseline else None,
         reused=sum(reading.reused for trial in search.trials for reading in trial.readings),
         warnings=miss + caveats(standings, names, front),
     )

@@ -91,7 +91,7 @@ def dry_run(
 def time_shapes(
     spec: SpecLike, to: PathLike, *, profile: str | None = None, shapes: int = 100, progress: Watcher = True
 ) -> int:
-    """Time a sample of the spec's space on this device, for `serving.timings` elsewhere. Returns the count."""
+    """Time a sample of the space on this device, for `serving.timings` elsewhere. Returns the count."""
     from nas.engine.survey import survey
 
     if not 1 <= shapes <= 2_000:
@@ -114,11 +114,13 @@ def _read(
         for key in ("objectives", "track"):
             if isinstance(table.get(key), list | tuple):
                 table[key] = [name_of(each) for each in table[key]]
-        spec = validate(Spec, table)
-    elif not isinstance(spec, Spec):
-        spec, folder = load_spec(Path(spec)), Path(spec).absolute().parent.resolve()
+        stated = validate(Spec, table)
+    elif isinstance(spec, Spec):
+        stated = spec
+    else:
+        stated, folder = load_spec(Path(spec)), Path(spec).absolute().parent.resolve()
     path = None if data is None else Path(data).expanduser().absolute()
-    return spec.changed(
+    return stated.changed(
         {"name": name, "budget.params": budget, "data.path": path, "run.trials": trials}
     ), folder
 
@@ -164,7 +166,7 @@ def _create(store: Store, plan: "Plan", fresh: bool) -> SearchRecord:
             created=datetime.now(UTC),
             metrics={name: each.metric for name, each in plan.instruments.items()},
         )
-        if store.create(record, corpus and corpus.tokenizer_json()):
+        if store.create(record, corpus.tokenizer_json() if corpus else None):
             return record
     record = store.load(name)
     _require_same(plan.spec, record)
@@ -188,7 +190,8 @@ def _require_unchanged(plan: "Plan", record: SearchRecord) -> None:
 
     if changes := plan_changes(plan, record):
         raise BadInput(
-            f"{record.name!r} cannot go on, as new results would not compare with its own: {'; '.join(changes[:3])}. "
+            f"{record.name!r} cannot go on, as new results would not compare with its own: "
+            f"{'; '.join(changes[:3])}. "
             "Undo the change, or start a search under another name, which reuses whatever still holds"
         )
 

@@ -46,11 +46,10 @@ class SearchAgenda:
         self._promoted: dict[int, int] = {}
         self._exhausted = False
         self.phase = "Searching"
-        self.verdict = self._stages.verdict
 
         for trial in self._search.trials:
-            if trial.state != "infeasible" and self.verdict(trial, False)[0] != trial.state:
-                journal.record(trial, [], lambda each: self.verdict(each, False))
+            if trial.state != "infeasible" and (verdict := self.verdict(trial, False))[0] != trial.state:
+                self._settle(trial, verdict)
         if not self._search.trials and plan.domain.baseline is not None:
             journal.add_trial(plan.domain.baseline, None, baseline=True)
 
@@ -69,6 +68,12 @@ class SearchAgenda:
 
     def alone(self, work: Sequence[Work]) -> bool:
         return self._confirmation.is_sitting(work)
+
+    def verdict(self, trial: TrialRecord, running: bool) -> Verdict:
+        return self._stages.verdict(trial, running)
+
+    def _settle(self, trial: TrialRecord, verdict: Verdict) -> None:
+        self._journal.record(trial, [], lambda _: verdict)
 
     def _under_way(self, trial: TrialRecord) -> bool:
         """Whether the trial has work left at the rung that it was sent to."""
@@ -135,8 +140,7 @@ class SearchAgenda:
                 after = (
                     f"after {format_count(self._plan.rungs[rung - 1])} tokens" if rung > 0 else "untrained"
                 )
-                verdict: Verdict = ("stopped", f"stopped {after}: {reason}")
-                self._journal.record(trial, [], lambda _, verdict=verdict: verdict)  # type: ignore[misc]
+                self._settle(trial, ("stopped", f"{after}: {reason}"))
         if self._exhausted:
             return f"the space ran out after {len(self._search.trials)} shapes"
         return self._stopping.ended or self._stopping.reason

@@ -88,8 +88,10 @@ def _memory(instrument: Instrument, setting: Setting) -> int:
         return 0
     if least > (device := machine.device(kind)).memory:
         raise BadInput(
-            f"budget.params: measuring {instrument.name} at {format_count(shape.params.total)} parameters takes "
-            f"{format_quantity(least, 'bytes')}, and {device.name} has {format_quantity(device.memory, 'bytes')}; "
+            f"budget.params: measuring {instrument.name} at {format_count(shape.params.total)} "
+            "parameters takes "
+            f"{format_quantity(least, 'bytes')}, and {device.name} has "
+            f"{format_quantity(device.memory, 'bytes')}; "
             f"lower the budget or the batch, or search without {instrument.name}"
         )
     return size

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nas.engine.plan import Plan
-from nas.store import Metric, SearchRecord
+from nas.plugins.metric import Metric
+from nas.store import SearchRecord
 
 _INPUTS = {"data": "the corpus", "space": "the space's code or files", "baseline": "the baseline"}
 
@@ -14,10 +15,13 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
     for key in dict.fromkeys([*old, *new]):
         was, now = old.get(key), new.get(key)
         if isinstance(was, dict) or isinstance(now, dict):
-            inner = (each if isinstance(each, dict) else {} for each in (was, now))
-            yield from differences(*inner, prefix=f"{prefix}{key}.")  # type: ignore[misc]
+            was, now = (each if isinstance(each, dict) else {} for each in (was, now))
+            yield from differences(was, now, f"{prefix}{key}.")
         elif was != now:
-            yield f"{prefix}{key} was {'not set' if was is None else was}, and is {'not set' if now is None else now}"
+            yield (
+                f"{prefix}{key} was {'not set' if was is None else was}, and is "
+                f"{'not set' if now is None else now}"
+            )
 
 
 def metric_changes(old: Metric, new: Metric) -> list[str]:

@@ -26,11 +26,9 @@ class Confirmation:
 
     def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
         taken = {work.key for work in busy}
-        if self._spent(busy) < repeat_cap(self._plan, self._search.trials_wanted):
-            if left := [
-                work for work in self._repeats("expensive") if not work.done and work.key not in taken
-            ]:
-                return one_job(left)
+        left = [work for work in self._repeats("expensive") if not work.done and work.key not in taken]
+        if left and self._spent(busy) < repeat_cap(self._plan, self._search.trials_wanted):
+            return one_job(left)
         if busy or self._sittings >= MOST_SITTINGS or all(work.done for work in self._repeats("timed")):
             return []
         self._sittings += 1

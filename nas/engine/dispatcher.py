@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from nas.engine.agenda import Agenda
 from nas.engine.events import Progress, describe
@@ -11,8 +12,9 @@ from nas.engine.plan import Plan
 from nas.engine.request import Instrument, Request
 from nas.engine.stages import Work
 from nas.errors import NasError
+from nas.plugins.metric import Outcome
 from nas.shape import Shape
-from nas.store import Journal, Outcome, Reading
+from nas.store import Journal, Reading
 
 FAILURES_TO_STOP = 3
 
@@ -60,7 +62,7 @@ class Dispatcher:
 
     def _job(self, work: Sequence[Work]) -> Job:
         for trial in {each.trial.id: each.trial for each in work if each.trial.state == "queued"}.values():
-            self._journal.record(trial, [], lambda each: self._agenda.verdict(each, True))
+            self._journal.record(trial, [], partial(self._agenda.verdict, running=True))
         resources: dict[str, float] = {}
         for key, amount in itertools.chain.from_iterable(each.instrument.resources.items() for each in work):
             resources[key] = max(amount, resources.get(key, 0))
@@ -92,9 +94,7 @@ class Dispatcher:
         for trial in {work.trial.id: work.trial for work, _ in results}.values():
             readings = [reading for work, reading in results if work.trial is trial]
             running = any(work.trial is trial for work in self._busy.values())
-            self._journal.record(
-                trial, readings, lambda each, running=running: self._agenda.verdict(each, running)
-            )  # type: ignore[misc]
+            self._journal.record(trial, readings, partial(self._agenda.verdict, running=running))
             self._report(describe(self._journal.search, trial, readings))
         for name in {reading.metric for _, reading in results if reading.outcome.state == "failed"}:
             self._stop_if_broken(name)
@@ -118,8 +118,8 @@ class Dispatcher:
         if len(outcomes) >= FAILURES_TO_STOP and len(kinds) == 1:
             first = outcomes[0]
             raise NasError(
-                f"stopped, as the first {len(outcomes)} measurements of {name} all failed alike: {first.error}"
-                + (f"\n\n{first.traceback.rstrip()}" if first.traceback else "")
+                f"stopped, as the first {len(outcomes)} measurements of {name} all failed "
+                f"alike: {first.error}" + (f"\n\n{first.traceback.rstrip()}" if first.traceback else "")
             )
 
 

@@ -136,7 +136,10 @@ def _impossible(spec: Spec, space: Space, budget: Budget) -> str:
         )
     reachable = " and ".join(f"{size:,}" for size in (below, above) if size is not None)
     embedding = f" (vocabulary {format_count(budget.model['vocab'])})" if below is None else ""
-    return f"{problem}{embedding}. It can reach {reachable}: try that budget, a wider budget.tolerance, or other knobs"
+    return (
+        f"{problem}{embedding}. It can reach {reachable}: try that budget, a wider budget.tolerance, "
+        "or other knobs"
+    )
 
 
 def _loosely(space: Space, budget: Budget) -> Iterator[Draw]:

@@ -11,8 +11,9 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from nas.engine.agenda import Agenda, SearchAgenda
+from nas.engine.capacity import Capacity
 from nas.engine.child import serve
-from nas.engine.dispatcher import Dispatcher
+from nas.engine.dispatcher import Dispatcher, Job
 from nas.engine.evaluation import EvaluationAgenda
 from nas.engine.events import Progress
 from nas.engine.launch import Order
@@ -51,20 +52,23 @@ def _run(order: Order, journal: Journal, notify: Callable[[Progress], None]) -> 
 
     with closing(Sandbox()) as sandbox:
         agenda: Agenda
+        screen = Screen(plan, sandbox)
         if order.evaluate:
             agenda = EvaluationAgenda(plan, search, front, order.everything)
-            instant = lambda each, shape: sandbox.measure(plan.request(each, shape, None, plan.spec.seed))  # noqa: E731
         else:
             journal.update(state="running", reason=None, inputs=plan.inputs, folder=str(setting.folder))
-            screen = Screen(plan, sandbox)
-            agenda, instant = SearchAgenda(plan, journal, screen), screen.outcome
-        dispatcher = Dispatcher(plan, journal, agenda, instant, notify)
+            agenda = SearchAgenda(plan, journal, screen)
+        dispatcher = Dispatcher(plan, journal, agenda, screen.outcome, notify)
         if (first := dispatcher.next_job()) is not None:  # many searches need no worker, and so no Ray
-            with embedded_ray(plan.capacity.resources) as scratch:
-                from nas.engine.tune import run_jobs
-
-                run_jobs(dispatcher, plan.capacity, first, scratch)
+            run_on_pool(dispatcher, plan.capacity, first)
         return agenda.finish()
+
+
+def run_on_pool(dispatcher: Dispatcher, capacity: Capacity, first: Job) -> None:
+    with embedded_ray(capacity.resources) as scratch:
+        from nas.engine.tune import run_jobs
+
+        run_jobs(dispatcher, capacity, first, scratch)
 
 
 def _prune(journal: Journal) -> None:

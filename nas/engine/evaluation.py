@@ -9,7 +9,7 @@ from nas.store.journal import Verdict
 
 
 class EvaluationAgenda:
-    """Cheap objectives go to every complete trial; expensive ones to the front and the baseline, or to all."""
+    """Cheap objectives go to every complete trial; expensive ones to the front and baseline, or to all."""
 
     phase = "Measuring"
 

@@ -35,4 +35,7 @@ def describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Readin
         for each in trained
     )
     seed = f", seed {first.seed}" * (first.seed != search.spec.seed)
-    return f"{start}  {', '.join(values)} at {format_count(first.tokens or 0)} tokens{seed}{' (reused)' * first.reused}"
+    return (
+        f"{start}  {', '.join(values)} at {format_count(first.tokens or 0)} "
+        f"tokens{seed}{' (reused)' * first.reused}"
+    )

@@ -12,11 +12,11 @@ from nas.errors import BadInput, unknown
 from nas.pareto.names import MetricName
 from nas.plugins import Objective
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
+from nas.plugins.metric import Metric
 from nas.plugins.parcel import Parcel, describe_failure
 from nas.plugins.registry import Found, Registry
 from nas.settings import Serving
 from nas.spec import ObjectiveSpec, ServingSpec, Spec
-from nas.store.records import Metric
 
 TIMEOUTS = {"instant": 30.0, "timed": 1800.0, "expensive": None}
 # A member of the front is timed once as it is proposed, and then twice with the rest of the front.
@@ -76,7 +76,8 @@ def _choose(spec: Spec, registry: Registry, name: MetricName, required: frozense
     for key, each in (table.metrics or {}).items():
         unit, its_goal = metrics.get(key, ("", goal))
         metrics[key] = (each.unit or unit, each.goal or its_goal)
-    objective = replace(declared, **overrides | {"metrics": metrics})
+    overrides["metrics"] = metrics
+    objective = replace(declared, **overrides)
     return Chosen(
         name,
         found,

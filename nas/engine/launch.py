@@ -14,7 +14,7 @@ _GRACE_SECONDS = 20
 
 @dataclass(frozen=True)
 class Order:
-    """What a driver is to do: run the search, perhaps extended to `trials`, or `evaluate` the plan's metrics."""
+    """Run the search, perhaps extended to `trials`; or `evaluate` its trials with the plan's metrics."""
 
     database: str
     name: str

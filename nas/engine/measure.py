@@ -18,9 +18,9 @@ from nas.engine.candidate import LiveCandidate, release_memory
 from nas.engine.child import serve
 from nas.engine.request import Instrument, Request, within
 from nas.errors import Infeasible
+from nas.plugins.metric import Outcome
 from nas.plugins.objectives import Measurement, Source
 from nas.plugins.parcel import Parcel
-from nas.store.records import Outcome
 
 MAX_RESULT_BYTES = 2**22
 _MAX_ERROR, _MAX_TRACEBACK = 500, 20_000

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from nas.data import Corpus
+from nas.plugins.metric import Metric
 from nas.plugins.objectives import Needs
 from nas.plugins.parcel import Parcel
 from nas.settings import Proxy, Serving
 from nas.shape import Shape
-from nas.store.records import Metric
 from nas.training.report import RECIPE_VERSION
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from nas.engine.child import Child
 from nas.engine.request import Request
-from nas.store.records import Outcome
+from nas.plugins.metric import Outcome
 
 _GRACE_SECONDS = 4
 
@@ -31,7 +31,10 @@ class Sandbox:
             outcome = child.receive() or child.receive(timeout)  # None first, once the model is ready
         except TimeoutError:
             self.close()
-            error = f"timed out after {timeout:g} s; raise objective.{request.instrument.name.partition('@')[0]}.timeout"
+            error = (
+                f"timed out after {timeout:g} s; raise "
+                f"objective.{request.instrument.name.partition('@')[0]}.timeout"
+            )
         except (EOFError, ConnectionError):
             self.close(interrupt=False)
             error = f"its process {child.ending}"

@@ -56,7 +56,7 @@ class Stages:
             yield rung, [Work(trial, each, tokens, seed) for each in instruments]
 
     def next_stage(self, trial: TrialRecord) -> tuple[int, list[Work]]:
-        """The first rung with work left (-1 before training) and that work; past the last if there is none."""
+        """The first rung with work left (-1 before training) and that work. Past the last, if none."""
         for rung, stage in self._stages(trial):
             if left := [work for work in stage if not work.done]:
                 return rung, left
@@ -74,10 +74,11 @@ class Stages:
     def verdict(self, trial: TrialRecord, running: bool) -> Verdict:
         for reading in trial.readings:
             outcome, first = reading.outcome, reading.seed == self._plan.spec.seed
-            if reading.metric in self._essential and outcome.state != "ok":
-                # A repeat that merely fails leaves the trial unconfirmed. One that diverges condemns it.
-                if first or outcome.state == "infeasible":
-                    return outcome.state, f"{reading.metric}: {outcome.error}"
+            if reading.metric not in self._essential or outcome.state == "ok":
+                continue
+            # A repeat that merely fails leaves the trial unconfirmed. One that diverges condemns it.
+            if first or outcome.state == "infeasible":
+                return outcome.state, f"{reading.metric}: {outcome.error}"
         if not (trial.baseline or trial.state == "complete" or self.reached_expensive(trial)):
             standings = Standings(self._search)
             if broken := standings.broken(trial, self._cheap_limits):

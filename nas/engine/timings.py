@@ -12,9 +12,9 @@ from nas.engine.request import Instrument
 from nas.errors import BadInput
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
+from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
 from nas.spec import ServingSpec
-from nas.store.records import Metric, Outcome
 from nas.text import read_json
 
 FORMAT = 1

@@ -13,7 +13,7 @@ from ray.tune.search import Searcher
 from nas.engine.capacity import Capacity
 from nas.engine.dispatcher import Dispatcher, Job
 from nas.engine.worker import Worker
-from nas.store import Outcome
+from nas.plugins.metric import Outcome
 
 ATTEMPTS = 3
 

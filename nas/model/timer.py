@@ -5,6 +5,7 @@ turns hardly moves. So each round times both, and the result is the median of th
 """
 
 import gc
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,8 +34,8 @@ DTYPES = {
 SECONDS = 0.3
 # Rounds are grouped, since neighbours are alike and would make the interval too narrow.
 GROUPS = 5
-# A turn is short, so that both models meet the same machine, and yet has several steps to take a median of.
-_TURN_SECONDS = 0.002
+# A turn is short, so that both models meet the same machine, and yet has several steps if they are quick.
+_TURN_SECONDS = 0.004
 _MAX_TURN_STEPS = 16
 _WARM_UP_STEPS = 3
 
@@ -82,12 +83,15 @@ def time_against(
 
         def turn(step: Step) -> float:
             step()  # untimed: the other model has just had the processor's caches
-            return median(clock(step) for _ in range(count))
+            return min(clock(step) for _ in range(count))  # an interruption can only add time
 
+        # In a fixed order, the turns can fall into step with the system's time slices.
+        order = random.Random(0)
         rounds: list[tuple[float, float]] = []
         end = time.perf_counter() + seconds
         while len(rounds) < GROUPS or time.perf_counter() < end:
-            rounds.append((turn(steps[0]), turn(steps[1])))
+            taken = {index: turn(steps[index]) for index in order.sample([0, 1], 2)}
+            rounds.append((taken[0], taken[1]))
 
     ratios = [ours / theirs for ours, theirs in rounds]
     reference_ms = 1000 * median(theirs for _, theirs in rounds)
@@ -97,7 +101,7 @@ def time_against(
 
 
 def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
-    """All that a server does for one step, from token ids to the next ones, ready to be run again and again."""
+    """All that a server does in one step, from token ids to the next ones, to be run again and again."""
     cache = served_cache(model.shape, serving)
     count = 1 if phase == "decode" else serving.context
     for tensor in cache.tensors():
@@ -124,25 +128,28 @@ def _captured(step: Step) -> Step:
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        step()
+        result = step()
 
-    def replay(keep_alive: Step = step) -> None:  # the graph points into the step's cache and tokens
+    def replay(keep_alive: Step = step) -> object:  # the graph points into the step's cache and tokens
         graph.replay()
+        return result
 
     return replay
 
 
 def _clock(serving: Serving) -> Callable[[Step], float]:
     gpu = serving.device == "cuda"
+    # One thread's own clock leaves out the time for which other programs had its core.
+    now = time.thread_time if not gpu and serving.threads == 1 else time.perf_counter
 
     def clock(step: Step) -> float:
         if gpu:
             torch.cuda.synchronize()
-        start = time.perf_counter()
+        start = now()
         step()
         if gpu:
             torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return now() - start
 
     return clock
 

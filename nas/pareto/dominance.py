@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import moocore
 import numpy as np
 
 Points = Sequence[Sequence[float]]
@@ -15,6 +14,8 @@ def undominated(points: Points) -> list[int]:
     """The indices of the points that no other beats. Equal points all stay."""
     if not points:
         return []
+    import moocore  # slow to import, and some queries need no front
+
     array = np.asarray(points, dtype=float)
     kept = (
         array[:, 0] == array.min()
@@ -41,6 +42,8 @@ def best(points: Points, weights: Sequence[float], front: Points) -> int:
 
 def hypervolume_gain(points: Points, last: int) -> float:
     """The share of the points' hypervolume that only the `last` of them cover."""
+    import moocore
+
     array = np.asarray(points, dtype=float)
     span = np.ptp(array, axis=0)
     scaled = (array - array.min(0)) / np.where(span > 0, span, 1)

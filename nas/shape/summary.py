@@ -6,7 +6,7 @@ from nas.shape.shape import Shape
 
 
 def summary(shape: Shape) -> str:
-    """Such as `4 x 64, d_ff 168`, or `5 x 48-16-48, d_ff 44..136` with the widths at the ends and the turn."""
+    """Such as `4 x 64, d_ff 168`, or `5 x 48-16-48, d_ff 44..136`: the widths at the ends and the turn."""
     first, last = shape.widths[0], shape.widths[-1]
     turns = [
         width

@@ -66,13 +66,13 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: Any) -> Any:
+        """YAML would read the date 2026-01-31 as a date, the time 1:30 as 90, and 010 as 8."""
+        return node.value if re.search(r":|^0\d|\d-", node.value) else self.construct_yaml_int(node)
 
-# A name such as 2026-01-31 is text, and so is a time such as 1:30, which YAML would read as 90.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: node.value if re.search(r":|^0\d", node.value) else loader.construct_yaml_int(node),
-)
+
+for _tag in ("int", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 
 
 def _read_yaml(path: Path) -> Any:

@@ -11,10 +11,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from nas.errors import NasError
+from nas.plugins.metric import Metric
 from nas.shape import Shape
 from nas.store import lease
 from nas.store import tables as t
-from nas.store.records import Metric, Reading, SearchRecord, SearchState, TrialRecord, TrialState
+from nas.store.records import Reading, SearchRecord, SearchState, TrialRecord, TrialState
 from nas.store.standings import Standings
 from nas.store.store import Store, metric_row, read_search, require_free
 

@@ -9,7 +9,8 @@ from nas.pareto.dominance import best, undominated
 from nas.pareto.estimate import Estimate, Noise, pooled, relative
 from nas.pareto.names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
-from nas.store.records import Metric, Reading, SearchRecord, TrialRecord
+from nas.plugins.metric import Metric
+from nas.store.records import Reading, SearchRecord, TrialRecord
 from nas.units import format_quantity
 
 

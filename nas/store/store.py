@@ -12,12 +12,13 @@ import sqlalchemy as sa
 
 from nas.data import cache_dir
 from nas.errors import BadInput, NasError, unknown
+from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.store import lease
 from nas.store import tables as t
 from nas.store.database import Database
-from nas.store.records import Metric, Outcome, Reading, SearchRecord, TrialRecord
+from nas.store.records import Reading, SearchRecord, TrialRecord
 
 _SEARCH_FIELDS = [field.name for field in fields(SearchRecord) if field.name in t.searches.c]
 _SEARCH = sa.select(*(t.searches.c[name] for name in (*_SEARCH_FIELDS, "owner", "lease_until")))

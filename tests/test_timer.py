@@ -1,0 +1,106 @@
+import itertools
+import shutil
+import time
+
+import pytest
+import torch
+from nas_objectives.kv_cache import kv_cache
+from nas_objectives.latency import latency
+from nas_objectives.prefill import prefill
+from nas_objectives.throughput import throughput
+from shapes import random_shape, uniform, varying
+
+import nas
+from nas import Layer, Serving, Shape
+from nas.model import timer
+
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+EXPERTS = Shape(vocab=64, d_model=16, layers=(Layer(16, 8, 2, experts=4, active_experts=2),))
+
+
+@pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "float8"])
+@pytest.mark.parametrize("seed", range(4))
+def test_kv_cache_equals_the_bytes_allocated(here, seed, kv_dtype):
+    serving = {"batch": 3, "context": 20, "kv_dtype": kv_dtype, "device": "cpu"}
+    candidate = nas.testing.candidate(kv_cache, random_shape(seed), serving=serving)
+    assert kv_cache(candidate) == timer.served_cache(candidate.shape, candidate.serving).nbytes
+
+
+@pytest.mark.parametrize(("phase", "tokens", "start"), [("decode", 1, 39), ("prefill", 40, 0)])
+@pytest.mark.parametrize(("dtype", "kv_dtype"), [("float32", "float32"), ("bfloat16", "float8")])
+def test_the_step_is_what_is_served(phase, tokens, start, dtype, kv_dtype):
+    serving = Serving(batch=3, context=40, dtype=dtype, kv_dtype=kv_dtype, threads=2)
+    model, seen = timer.served_model(varying(), serving), set()
+
+    def note(block, arguments):
+        stream, _, cache, position = arguments
+        seen.add((stream.shape[:2], stream.dtype, cache.keys_BHSD.dtype, position, torch.get_num_threads()))
+
+    for block in model.blocks:
+        block.register_forward_pre_hook(note)
+    timer.time_against(model, model, serving, phase, seconds=0)
+    assert seen == {((3, tokens), timer.DTYPES[dtype], timer.DTYPES[kv_dtype], start, 2)}
+
+
+def test_drift_and_interruptions_cancel_in_the_ratio(monkeypatch):
+    now, calls = [0.0], itertools.count()
+
+    def step_of(seconds, *_):
+        def step():  # the machine slows to a third of its speed, and now and then stalls
+            now[0] += seconds * (1 + 2 * now[0]) + (0.01 if next(calls) % 17 == 0 else 0)
+
+        return step
+
+    monkeypatch.setattr(timer, "serving_step", step_of)
+    monkeypatch.setattr(time, "thread_time", lambda: now[0])
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    timing = timer.time_against(0.0006, 0.0004, Serving(), seconds=1)
+    assert timing.ratio == pytest.approx(1.5, rel=0.015) and timing.reference > 0.6
+
+
+@pytest.mark.parametrize("objective", [latency, prefill, throughput])
+def test_the_timed_objectives(here, objective):
+    result = objective(nas.testing.candidate(objective, uniform(), options={"seconds": 0}))
+    assert len(result.samples) == timer.GROUPS and result.reference > 0
+    assert min(result.samples) <= result.value <= max(result.samples)
+
+
+def test_milliseconds_are_the_ratio_times_one_reference(inline):
+    readings = itertools.cycle([1.0, 1.3, 0.8, 1.1])
+
+    @nas.objective(unit="ms", noisy=True, serving=False)
+    def drifting(candidate):
+        speed = next(readings)
+        return nas.Measurement(candidate.shape.depth * speed, reference=speed)
+
+    shapes = [uniform(depth).to_dict() for depth in (2, 3, 5)]
+    spec = {"objectives": [drifting, "params"], "space": {"kind": "list", "shapes": shapes}}
+    search = nas.search(spec | {"objective": {"params": {"goal": "max"}}}, progress=False)
+    assert [len(job.requests) for job in inline.jobs if job.alone] == [6]  # the front again, together
+    for trial in search.front():
+        estimate = trial.metrics["drifting"]
+        assert estimate.value == pytest.approx(trial.shape.depth * estimate.conditions["reference_value"])
+        assert estimate.n == 3 and estimate.high > 1.1 * estimate.value and not trial.ties
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_a_compiled_step_decodes_the_same_tokens(device):
+    model, tokens = timer.served_model(EXPERTS, Serving(device=device)), []
+    with torch.no_grad():
+        for runtime in ("eager", "compiled"):
+            torch.manual_seed(0)
+            step = timer.serving_step(
+                model, Serving(device=device, batch=2, context=8, runtime=runtime), "decode"
+            )
+            tokens.append([step().tolist(), step().tolist()])
+    assert tokens[0] == tokens[1]
+
+
+@gpu
+@pytest.mark.parametrize("runtime", ["eager", "compiled"])
+@pytest.mark.parametrize("phase", ["decode", "prefill"])
+def test_timing_on_a_gpu(runtime, phase):
+    serving = Serving(device="cuda", dtype="bfloat16", kv_dtype="bfloat16", context=128, runtime=runtime)
+    models = [timer.served_model(shape, serving) for shape in (varying(), uniform())]
+    assert timer.time_against(*models, serving, phase).ms > 0
