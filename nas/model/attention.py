@@ -42,13 +42,13 @@ class Attention(nn.Module):
     def forward(self, x_BTW: Tensor, by: Rotation | None, cache: LayerCache | None, start: int) -> Tensor:
         layer = self.layer
         qkv_BTHD = self.qkv(x_BTW).unflatten(-1, (-1, layer.head_dim))
-        qk, v = qkv_BTHD.split([layer.heads + layer.kv_heads, layer.kv_heads], 2)
+        qk, v = qkv_BTHD.split_with_sizes([layer.heads + layer.kv_heads, layer.kv_heads], 2)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = qk.split([layer.heads, layer.kv_heads], 2)
+            q, k = qk.split_with_sizes([layer.heads, layer.kv_heads], 2)
             qk = torch.cat([self.q_norm(q), self.k_norm(k)], 2).to(v.dtype)
         if by is not None:
             qk = _rotate(qk, by)
-        q, k = qk.split([layer.heads, layer.kv_heads], 2)
+        q, k = qk.split_with_sizes([layer.heads, layer.kv_heads], 2)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v, start)

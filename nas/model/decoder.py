@@ -31,7 +31,7 @@ class Block(nn.Module):
     ) -> Tensor:
         x_BTW, spare = stream_BTW, stream_BTW.size(-1) - self.layer.width
         if spare > 0:
-            x_BTW, carried_BTW = stream_BTW.split([self.layer.width, spare], -1)
+            x_BTW, carried_BTW = stream_BTW.split_with_sizes([self.layer.width, spare], -1)
         elif spare < 0:
             x_BTW = F.pad(stream_BTW, (0, -spare))
         x_BTW = x_BTW + self.attention(self.attention_norm(x_BTW), by, cache, start)

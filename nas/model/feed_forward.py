@@ -55,20 +55,21 @@ class Experts(nn.Module):
             self.imbalance = len(load_E) * (load_E * odds_NE.mean(0)).sum()
         static = torch.compiler.is_compiling() or (x_NW.is_cuda and torch.cuda.is_current_stream_capturing())
         out_NKW = self._gathered(x_NW, chosen_NK) if static else self._dispatched(x_NW, chosen_NK)
-        return (out_NKW * weights_NK[..., None]).sum(1).to(x_BTW.dtype).unflatten(0, x_BTW.shape[:-1])
+        out_NW: Tensor = (out_NKW * weights_NK[..., None]).sum(1)
+        return out_NW.to(x_BTW.dtype).view(*x_BTW.shape[:-1], -1)
 
     def _dispatched(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
         """Sort the tokens by expert and run each expert once. The group sizes are read on the host."""
         order = chosen_NK.flatten().argsort(stable=True)
         sizes = chosen_NK.flatten().bincount(minlength=len(self.up)).tolist()
         # Unlike that of indexing, this gradient is summed in a fixed order on any number of threads.
-        groups = x_NW.index_select(0, order // self.active).split(sizes)
+        groups = x_NW.index_select(0, order // self.active).split_with_sizes(sizes)
         outputs = [
             F.linear(_swiglu(F.linear(group, up)), down)
             for group, up, down in zip(groups, self.up.unbind(), self.down.unbind(), strict=True)
             if len(group)
         ]
-        return torch.cat(outputs)[order.argsort()].unflatten(0, chosen_NK.shape)
+        return torch.cat(outputs)[order.argsort()].view(*chosen_NK.shape, -1)
 
     def _gathered(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
         """The same result with sizes that do not depend on the data, which a captured graph needs."""

@@ -16,7 +16,8 @@ CHUNK_LOGITS = 2**26
 def _chunks(hidden_NW: Tensor, head_VW: Tensor, targets_N: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Hidden states, targets and float32 log-probabilities, some rows at a time."""
     rows = max(1, CHUNK_LOGITS // len(head_VW))
-    for hidden, targets in zip(hidden_NW.to(head_VW.dtype).split(rows), targets_N.split(rows), strict=True):
+    for hidden, targets in zip(torch.split(hidden_NW, rows), torch.split(targets_N, rows), strict=True):
+        hidden = hidden.to(head_VW.dtype)
         yield hidden, targets, F.linear(hidden, head_VW).log_softmax(-1, dtype=torch.float32)
 
 

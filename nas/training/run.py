@@ -58,7 +58,9 @@ def train(
         identity = [RECIPE_VERSION, shape.id, corpus.fingerprint, seed, proxy.threads, *settings]
         saved = Checkpoint(checkpoint, digest(identity))
     model = new_model(shape, proxy, seed)
-    return model, train_model(model, optimizers_for(model, proxy), corpus, proxy, tokens, steps, seed, saved)
+    optimizers = optimizers_for(model, proxy)
+    report = train_model(model, optimizers, corpus, proxy, steps, seed, validated_as=tokens, checkpoint=saved)
+    return model, report
 
 
 def train_model(
@@ -66,12 +68,16 @@ def train_model(
     optimizers: list[Optimizer],
     corpus: "Corpus",
     proxy: Proxy,
-    tokens: int,
     steps: int,
     seed: int,
+    *,
+    validated_as: int,
     checkpoint: Checkpoint | None = None,
 ) -> TrainingReport:
-    """What `train` does once the recipe has given a model and its optimisers."""
+    """What `train` does once the recipe has given a model and its optimisers.
+
+    The held-out windows are those of a run of `validated_as` tokens, whatever this one's length.
+    """
 
     def tokens_in(count: int) -> int:
         return rows_in(proxy, count) * proxy.context
@@ -79,7 +85,7 @@ def train_model(
     start, shape = time.perf_counter(), model.shape
     windows = TrainingWindows(corpus.train, proxy, seed)
     least, most = VALIDATION_TOKENS
-    held_out = validation_windows(corpus.validation, proxy.context, min(max(tokens // 8, least), most))
+    held_out = validation_windows(corpus.validation, proxy.context, min(max(validated_as // 8, least), most))
     compiled = _worth_compiling(model, proxy, tokens_in(steps))
     trainer = Trainer(model, optimizers, compiled_rows=batch_rows(proxy) if compiled else None)
     with using_threads(proxy.threads), fitting_in_memory(shape):

@@ -46,7 +46,7 @@ class Trainer:
         self.model.eval()
         rows = max(1, batch_rows // self.pieces)
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for inputs, targets in zip(inputs_BT.split(rows), targets_BT.split(rows), strict=True):
+        for inputs, targets in zip(torch.split(inputs_BT, rows), torch.split(targets_BT, rows), strict=True):
             with autocast(self.device):
                 hidden_NW = self.model.hidden(self._moved(inputs)).flatten(0, 1)
             total += summed_loss(hidden_NW, self.model.unembedding, self._moved(targets).flatten())
