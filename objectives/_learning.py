@@ -35,13 +35,14 @@ class Marks(NamedTuple):
 
 
 @torch.no_grad()
-def mark(model: Decoder, items: Items) -> Marks:
+def mark(model: Decoder, items: Items, answers: int | None = None) -> Marks:
+    """With `answers`, the model chooses among that many first tokens, so that a blind guess is at chance."""
     rows, device = max(1, _MARKED_AT_ONCE // items.inputs.shape[1]), model.unembedding.device
     moved = (part.to(device) for part in tensors(items))
     right, losses = [], []
     for inputs_BT, targets_BT in zip(*(torch.split(part, rows) for part in moved), strict=True):
         logits_BTV = model(inputs_BT)
-        right.append(logits_BTV.argmax(-1) == targets_BT)
+        right.append(logits_BTV[..., :answers].argmax(-1) == targets_BT)
         loss_N = F.cross_entropy(logits_BTV.flatten(0, 1), targets_BT.flatten(), reduction="none")
         losses.append(loss_N.view_as(targets_BT))
     return Marks(items.targets != IGNORED, torch.cat(right).cpu().numpy(), torch.cat(losses).cpu().numpy())
@@ -59,7 +60,11 @@ def task_model(candidate: nas.Candidate, vocab: int, length: int) -> Decoder:
 
 
 def learn(
-    candidate: nas.Candidate, vocab: int, draw: Callable[[np.random.Generator, int], Items], test: Items
+    candidate: nas.Candidate,
+    vocab: int,
+    answers: int,
+    draw: Callable[[np.random.Generator, int], Items],
+    test: Items,
 ) -> Marks:
     """Train the proxy's layers from scratch on batches from `draw`, and mark them on `test`."""
     lessons, rng = Lessons.read(candidate.options), generator(candidate.seed)
@@ -71,4 +76,4 @@ def learn(
         candidate.proxy,
         lr_scale=lessons.lr_scale,
     )
-    return mark(model, test)
+    return mark(model, test, answers)

@@ -1,6 +1,6 @@
 """A generated task: repeat a sentence, or turn it into the passive.
 
-    passive : a fox saw two dogs near every hen  ->  two dogs near every hen were seen by a fox
+    passive : a cat saw two dogs near every hen  ->  two dogs near every hen were seen by a cat
 
 Training leaves out two things. No subject with a phrase attached is made passive, so "move the second
 noun" fits it as well as "move the object" does; and a few nouns are never an object.

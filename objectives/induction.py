@@ -49,5 +49,7 @@ def induction(candidate: nas.Candidate) -> nas.Measurement:
 
     symbols, length = _sizes(candidate.options)
     draw = partial(items, symbols=symbols, length=length)
-    marks = learn(candidate, symbols, partial(draw, test=False), draw(generator(0), TEST_ROWS, test=True))
+    marks = learn(
+        candidate, symbols, symbols, partial(draw, test=False), draw(generator(0), TEST_ROWS, test=True)
+    )
     return nas.Measurement(marks.accuracy, metrics={"loss": marks.loss}, details={"chance": 1 / symbols})

@@ -82,7 +82,7 @@ def multi_hop(candidate: nas.Candidate) -> nas.Measurement:
 
     chains = Chains.read(candidate.options)
     test = chains.items(generator(0), TEST_ROWS, test=True)
-    marks = learn(candidate, chains.vocab, partial(chains.items, test=False), test)
+    marks = learn(candidate, chains.vocab, chains.symbols, partial(chains.items, test=False), test)
     right = marks.right[marks.asked].reshape(-1, chains.hops)
     if chains.scratchpad:
         # The row shows the true steps, so a hop counts only if the model would have written them all itself.

@@ -68,6 +68,6 @@ def recall(candidate: nas.Candidate) -> nas.Measurement:
 
     size, values = _sizes(candidate.options)
     facts = Facts(size, values)
-    marks = learn(candidate, facts.vocab, facts.training, facts.test())
+    marks = learn(candidate, facts.vocab, values, facts.training, facts.test())
     bits = size * max(0.0, math.log2(values) - marks.loss / math.log(2))
     return nas.Measurement(marks.accuracy, metrics={"bits": bits}, details={"chance": 1 / values})
