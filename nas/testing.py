@@ -1,6 +1,8 @@
 """For plug-in authors: check an objective or a space in one call, as a search would use it."""
 
+import shutil
 import tempfile
+import weakref
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -33,9 +35,10 @@ def candidate(
     objective: Objective, shape: Shape = SHAPES[0], *, options: Mapping[str, Any] | None = None, **spec: Any
 ) -> Candidate:
     """A real Candidate to call the objective with, in this process. `spec` takes a spec's tables."""
-    return LiveCandidate(
-        _request(objective, shape, options, spec, Path(tempfile.mkdtemp(prefix="nas-")) / "files")
-    )
+    folder = Path(tempfile.mkdtemp(prefix="nas-"))
+    made = LiveCandidate(_request(objective, shape, options, spec, folder / "files"))
+    weakref.finalize(made, shutil.rmtree, folder, ignore_errors=True)
+    return made
 
 
 def check_objective(

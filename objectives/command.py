@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,7 +31,7 @@ def _check(options: Mapping[str, Any]) -> list[str]:
         raise nas.BadInput('argv and pass_env are lists of words, such as argv = ["python", "train.py"]')
     if not all(isinstance(value, str | int | float) for value in env.values()):
         raise nas.BadInput('env is a table of texts, such as env = {NCCL_DEBUG = "WARN"}')
-    if shutil.which(argv[0], path=_environment(options).get("PATH")) is None:
+    if argv[0] != "{python}" and shutil.which(argv[0], path=_environment(options).get("PATH")) is None:
         cause = (
             "is not executable; try chmod +x"
             if Path(argv[0]).is_file() and "/" in argv[0]
@@ -46,8 +47,9 @@ def command(candidate: nas.Candidate) -> nas.Measurement:
     folder = Path(tempfile.mkdtemp(prefix=f"run-{candidate.tokens}-", dir=candidate.workdir))
     request, result, log = (folder / name for name in ("request.json", "result.json", "output.log"))
     request.write_text(json.dumps(_request(candidate, result), indent=2), encoding="utf-8")
+    places = {"{request}": str(request), "{result}": str(result), "{python}": sys.executable}
     argv = [
-        word.replace("{request}", str(request)).replace("{result}", str(result))
+        re.sub(r"\{\w+\}", lambda found: places.get(found[0], found[0]), word)
         for word in candidate.options["argv"]
     ]
     env = _environment(candidate.options) | {"NAS_REQUEST": str(request), "NAS_RESULT": str(result)}
@@ -84,8 +86,6 @@ def _request(candidate: nas.Candidate, result: Path) -> dict[str, Any]:
 def _environment(options: Mapping[str, Any]) -> dict[str, str]:
     names = (*_INHERITED, *_GPU_VARIABLES, *options["pass_env"])
     env = {name: os.environ[name] for name in names if name in os.environ}
-    # Last on the path, so that "python" is found even where only python3 is installed.
-    env["PATH"] = os.pathsep.join([env.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     return env | {name: str(value) for name, value in options["env"].items()}
 
 

@@ -97,7 +97,7 @@ def conventional(budget: Budget) -> Shape | None:
 
 @dataclass(frozen=True)
 class _Plan:
-    """One value of each knob, but for the two that the budget decides: d_model and d_ff over width."""
+    """One value of each discrete knob. Many draws share one, so sizes are cached by it."""
 
     budget: Budget
     depth: int
@@ -110,8 +110,6 @@ class _Plan:
     experts: int = 1
     active_experts: int = 1
     schedule: str = "uniform"
-    turn: float = 0.75
-    ratio: float = 0.3
     resize: str = "carry"
 
     def __post_init__(self) -> None:
@@ -136,25 +134,28 @@ class _Plan:
     def ff_step(self) -> int:
         return math.lcm(self.multiple, self.budget.tensor_parallel)
 
-    def widths(self, d_model: int, ff_ratio: float) -> list[int]:
+    def d_ff(self, unrounded: float) -> int:
+        return max(1, round(unrounded / self.ff_step)) * self.ff_step
+
+    def widths(self, d_model: int, ff_ratio: float, form: Mapping[str, float]) -> list[int]:
         counted = self.active_experts if self.budget.count == "active" else self.experts
         return scheduled_widths(
             self.schedule,
             self.depth,
             d_model,
-            turn=self.turn,
-            ratio=self.ratio,
             ff_ratio=ff_ratio * counted,
             kv_ratio=self.kv_ratio,
             gated=self.budget.model["family"] == "llama",
             multiple=self.width_step,
+            turn=form.get("turn", 0.75),
+            ratio=form.get("ratio", 0.3),
         )
 
     def shape(self, d_model: int, widths: Sequence[int], ff_ratio: float) -> Shape:
         layers, last = [], max(len(widths) - 1, 1)
         for index, width in enumerate(widths):
             taper = self.ff_taper ** (index / last - 0.5) if len(widths) > 1 else 1
-            d_ff = max(1, round(ff_ratio * taper * width / self.ff_step)) * self.ff_step
+            d_ff = self.d_ff(ff_ratio * taper * width)
             heads = self.heads or width // (self.head_dim or 1)
             layers.append(
                 _layer(width, d_ff, heads, heads // self.kv_ratio, None, self.experts, self.active_experts)
@@ -162,11 +163,13 @@ class _Plan:
         resize = "carry" if self.schedule == "uniform" else self.resize
         return self.budget.shape(d_model, layers, tied=self.tied, resize=resize)
 
-    def uniform_size(self, d_model: int, ff_ratio: float) -> int:
-        """The size with all layers alike, from that of one and of two."""
-        flat = replace(self, ff_taper=1.0)
-        one, two = (self.budget.size(flat.shape(d_model, [d_model] * n, ff_ratio)) for n in (1, 2))
-        return one + (self.depth - 1) * (two - one)
+
+@lru_cache(maxsize=4096)
+def _uniform_size(plan: _Plan, d_model: int, d_ff: int) -> int:
+    """The size with all layers alike, from that of one and of two."""
+    flat = replace(plan, ff_taper=1.0)
+    one, two = (plan.budget.size(flat.shape(d_model, [d_model] * n, d_ff / d_model)) for n in (1, 2))
+    return one + (plan.depth - 1) * (two - one)
 
 
 def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = None) -> Shape | None:
@@ -175,8 +178,8 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
     Unless it is a knob, the width is the one that best fits the drawn d_ff. Then d_ff takes up what
     rounding left, as far as the spec allows: a fixed or listed value stays, a ranged one stays in range.
     """
-    solved = {"width", "d_ff", "ff_ratio", "size"}
-    plan = _Plan(budget, **{name: value for name, value in values.items() if name not in solved})
+    continuous = {"width", "d_ff", "ff_ratio", "size", "turn", "ratio"}
+    plan = _Plan(budget, **{name: value for name, value in values.items() if name not in continuous})
     if not plan.possible:
         return None
     cap = budget.params * min(values.get("size", 1.0), 1.0)
@@ -184,12 +187,12 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
         low, high = _allowed_ratios(values, budget, d_model, ff_ratios)
         if low > high:
             continue
-        widths = plan.widths(d_model, min(max(_drawn_ratio(values, d_model), low), high))
+        widths = plan.widths(d_model, min(max(_drawn_ratio(values, d_model), low), high), values)
         if plan.schedule != "uniform" and len(set(widths)) == 1:
             continue  # rounding flattened the schedule
         if plan.resize == "pad" and min(widths[0], widths[-1]) < d_model:
             continue
-        shape = _fill(plan, d_model, widths, low, high, cap)
+        shape = _fill(plan, d_model, tuple(widths), low, high, cap)
         if budget.least <= budget.size(shape) <= budget.params and _keeps_d_ff(shape, plan, values):
             return shape
     return None
@@ -210,7 +213,7 @@ def _d_models(plan: _Plan, values: Mapping[str, Any], cap: float) -> list[int]:
         return [each for each in near if each and knob.low <= each <= knob.high][:1]
 
     def size(d_model: int) -> int:
-        return plan.uniform_size(d_model, _drawn_ratio(values, d_model))
+        return _uniform_size(plan, d_model, plan.d_ff(_drawn_ratio(values, d_model) * d_model))
 
     steps = range(step, min(MAX_WIDTH, math.isqrt(int(cap / plan.depth))) + step + 1, step)
     fitting = bisect_right(steps, cap, key=size)
@@ -239,7 +242,8 @@ def _keeps_d_ff(shape: Shape, plan: _Plan, values: Mapping[str, Any]) -> bool:
     return bool(knob.low <= d_ff <= knob.high if isinstance(knob, Range) else d_ff == values["d_ff"])
 
 
-def _fill(plan: _Plan, d_model: int, widths: list[int], low: float, high: float, cap: float) -> Shape:
+@lru_cache(maxsize=1024)
+def _fill(plan: _Plan, d_model: int, widths: tuple[int, ...], low: float, high: float, cap: float) -> Shape:
     """The largest shape under the cap with d_ff over width from `low` to `high`, or else the smallest."""
     size = plan.budget.size
     best, largest = plan.shape(d_model, widths, low), plan.shape(d_model, widths, high)

@@ -25,7 +25,8 @@ import nas
 
 @nas.objective(unit="nats", expensive=True, fidelity=True, noisy=True, serving=False)
 def quality(candidate):
-    noise = random.Random(f"{candidate.shape.id} {candidate.seed}").gauss(0, candidate.options.get("noise", 0.01))
+    luck = random.Random(f"{candidate.shape.id} {candidate.seed}")
+    noise = luck.gauss(0, candidate.options.get("noise", 0.01))
     return 1 + 1 / candidate.shape.depth + 10 / candidate.tokens**0.5 + noise
 
 

@@ -119,7 +119,7 @@ def test_csv_and_pandas_agree(search):
 def test_queries_load_neither_torch_nor_ray(search):
     script = (
         "import sys\nfrom nas.cli import app\n"
-        "for command in ('front', 'pick', 'show', 'trials'): app([command, sys.argv[1]], standalone_mode=False)\n"
+        "for each in ('front', 'pick', 'show', 'trials'): app([each, sys.argv[1]], standalone_mode=False)\n"
         "for command in ('--help', 'list', 'objectives', 'spaces'): app([command], standalone_mode=False)\n"
         "sys.exit(str({'torch', 'ray', 'optuna'} & set(sys.modules)))"
     )

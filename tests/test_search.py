@@ -141,7 +141,7 @@ def test_names(inline):
     first = search().trials().to_dict()
     inline.jobs.clear()
     assert search().trials().to_dict() == first and not inline.jobs
-    with pytest.raises(nas.BadInput, match="'toy' is taken .*seed was 0, and is 1"):
+    with pytest.raises(nas.BadInput, match=r"'toy' is taken .*seed was 0, and is 1"):
         search(seed=1)
     with pytest.raises(nas.BadInput, match="nas resume toy --trials 11"):
         search(run={"trials": 11})

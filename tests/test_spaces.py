@@ -121,5 +121,5 @@ def test_listed_shapes_are_used_as_they_are_but_never_above_a_cap():
     shapes = [uniform(1), uniform(9), uniform(1)]
     space = Listed([shape.to_dict() for shape in shapes])
     assert sorted(draw.shape.depth for draw in draw_shapes(space, budget(tolerance=1.0), 9)) == [1, 9]
-    with pytest.raises(BadInput, match="shape 2 .* above the budget"):
+    with pytest.raises(BadInput, match=r"shape 2 .* above the budget"):
         draw_shapes(space, budget(50_000, tolerance=1.0), 9)

@@ -141,6 +141,6 @@ class SearchAgenda:
                     f"after {format_count(self._plan.rungs[rung - 1])} tokens" if rung > 0 else "untrained"
                 )
                 self._settle(trial, ("stopped", f"{after}: {reason}"))
-        if self._exhausted:
+        if self._exhausted and not self._plan.domain.listed:
             return f"the space ran out after {len(self._search.trials)} shapes"
         return self._stopping.ended or self._stopping.reason

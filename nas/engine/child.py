@@ -7,8 +7,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 
 import psutil
@@ -17,14 +18,21 @@ _STDERR = 2
 
 
 class Child:
-    """Runs `python -m module`, which hands its work to `serve`. Ctrl-C reaches it only through `stop`."""
+    """Runs a module's `serve(connection)` in a new process. Ctrl-C reaches it only through `stop`."""
 
     def __init__(self, module: str, grace: float, env: Mapping[str, str] | None = None) -> None:
         self._grace = grace
         ours, theirs = socket.socketpair()
         with theirs:
             # -P keeps the working folder off the import path, where a user's file could hide a library.
-            argv = [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid()), str(grace)]
+            argv = [
+                sys.executable,
+                "-P",
+                "-m",
+                __name__,
+                module,
+                *map(str, (theirs.fileno(), os.getpid(), grace)),
+            ]
             self.process = subprocess.Popen(
                 argv,
                 stdin=subprocess.DEVNULL,
@@ -71,14 +79,13 @@ class Child:
         )
 
 
-def serve(work: Callable[[Connection], None]) -> None:
-    """The child's side: run `work` until it returns, is interrupted, or the parent is gone."""
-    descriptor, parent, grace = int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
+def _main(module: str, descriptor: int, parent: int, grace: float) -> None:
+    """The child's side: serve until that ends, is interrupted, or the parent is gone."""
     os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, _interrupt_once)
     threading.Thread(target=_end_with, args=(parent, grace), daemon=True).start()
     with suppress(KeyboardInterrupt, EOFError, ConnectionError):
-        work(Connection(descriptor))
+        import_module(module).serve(Connection(descriptor))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _kill([*_descendants(os.getpid()), *_session(os.getpid())])
     sys.stdout.flush()
@@ -120,3 +127,7 @@ def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))

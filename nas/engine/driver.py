@@ -12,7 +12,6 @@ from multiprocessing.connection import Connection
 
 from nas.engine.agenda import Agenda, SearchAgenda
 from nas.engine.capacity import Capacity
-from nas.engine.child import serve
 from nas.engine.dispatcher import Dispatcher, Job
 from nas.engine.evaluation import EvaluationAgenda
 from nas.engine.events import Progress
@@ -79,7 +78,7 @@ def _prune(journal: Journal) -> None:
             shutil.rmtree(journal.store.files(search) / trial.shape.id, ignore_errors=True)
 
 
-def _serve(connection: Connection) -> None:
+def serve(connection: Connection) -> None:
     def notify(message: object) -> None:
         with suppress(ConnectionError):  # the watcher is gone, and the interruption is on its way
             connection.send(message)
@@ -90,7 +89,3 @@ def _serve(connection: Connection) -> None:
         notify(error if isinstance(error, NasError) else NasError(traceback.format_exc()))
     else:
         notify(None)
-
-
-if __name__ == "__main__":
-    serve(_serve)

@@ -170,10 +170,11 @@ def _resources(spec: Spec, objective: Objective, serving: Serving, setting: Sett
 def _version(chosen: Chosen, folder: Path) -> dict[str, Any]:
     objective, place = chosen.objective, f"objective.{chosen.name.objective}"
     version: dict[str, Any] = {"version": objective.version}
-    if not chosen.found.built_in:  # ours change their version instead, so that an upgrade keeps stored values
-        version["code"] = code_fingerprint(objective.function)
     with within(folder):
         try:
+            # Ours change their version instead, so that an upgrade keeps stored values.
+            if not chosen.found.built_in:
+                version["code"] = code_fingerprint(objective.function)
             named = [chosen.options.get(each, each) for each in objective.inputs]
             paths = [path for each in named if each for path in ([each] if isinstance(each, str) else each)]
             paths += (objective.check(chosen.options) or ()) if objective.check else ()
@@ -189,12 +190,13 @@ def _conditions(chosen: Chosen, serving: Serving, setting: Setting) -> dict[str,
     objective = chosen.objective
     conditions: dict[str, Any] = asdict(serving) if objective.serving else {}
     if objective.needs in ("model", "export") or objective.exclusive:
-        present = serving.device == "cpu" or machine.gpus()  # if not, that is reported with the resources
-        conditions |= machine.timing_conditions(serving.device if present else "cpu")
+        # A GPU that is not there is reported later, with the other resources.
+        kind = serving.device if objective.serving else setting.proxy.device
+        conditions |= machine.timing_conditions(kind if kind == "cpu" or machine.gpus() else "cpu")
     if objective.needs == "model":
         conditions["reference"] = setting.reference.id
     if objective.expensive:
-        training = setting.training_conditions
+        training = setting.training_conditions | ({} if setting.corpus else {"vocab": setting.vocab})
         if setting.proxy.equal == "time":
             training["hardware"] = machine.device(setting.proxy.device).name
         conditions |= {"training": training} if conditions else training

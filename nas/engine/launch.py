@@ -1,6 +1,5 @@
 """Starting a driver and watching it until it ends."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,9 +25,7 @@ class Order:
 
 def launch(order: Order, notify: Callable[[Progress], None]) -> None:
     """Returns when the work is done. On Ctrl-C, the driver is let finish its last write."""
-    # The sampler's matrices are small, and more threads would only take cores from the trials.
-    env = os.environ | {"OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1")}
-    driver, ended = Child("nas.engine.driver", _GRACE_SECONDS, env), False
+    driver, ended = Child("nas.engine.driver", _GRACE_SECONDS), False
     try:
         driver.connection.send(order)  # not as arguments, where others could read a password
         while isinstance(message := driver.receive(), Progress):

@@ -1,4 +1,4 @@
-"""Taking one measurement and checking what comes back. Run as a module, it is the sandbox's process."""
+"""Taking one measurement and checking what comes back."""
 
 import json
 import math
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, get_args
 
 from nas.engine.candidate import LiveCandidate, release_memory
-from nas.engine.child import serve
 from nas.engine.request import Instrument, Request, within
 from nas.errors import Infeasible
 from nas.plugins.metric import Outcome
@@ -113,12 +112,9 @@ def _checked(result: object, instrument: Instrument) -> Outcome:
     )
 
 
-def _answer(connection: Connection) -> None:
+def serve(connection: Connection) -> None:
+    """The sandbox's process."""
     while True:
         outcome = measure(connection.recv(), on_ready=lambda: connection.send(None))
         release_memory()
         connection.send(outcome)
-
-
-if __name__ == "__main__":
-    serve(_answer)

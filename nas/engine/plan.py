@@ -22,10 +22,11 @@ from nas.shape import Shape
 from nas.spec import Spec
 from nas.spec.schema import DataSpec
 
+BYTE_VOCAB = 256
 RUNG_FACTOR = 4
 DEFAULT_RUNGS = 3
 # Shorter runs than this say too little about the final loss to be worth a rung.
-LEAST_RUNG_STEPS = 64
+LEAST_RUNG_STEPS = 48
 
 Notify = Callable[[Progress], None]
 
@@ -97,17 +98,20 @@ def make_plan(
     limits = _keyed("limits", lambda: parse_conditions(spec.limits)) if only is None else []
     chosen = choose(spec, registry, only or _names(spec, registry, limits))
 
-    trains = any(each.objective.needs == "trained" for each in chosen)
-    wants_data = trains or (spec.data != DataSpec() and only is None)
-    corpus = _keyed("data", lambda: _corpus(spec.data, folder, notify)) if wants_data else None
-    if reference is None:
-        if corpus is None and spec.data.tokenizer != "bytes" and not (spec.model.vocab or spec.baseline):
-            corpus = _keyed("data", lambda: _corpus(spec.data, folder, notify))
-        domain = make_domain(spec, folder, registry, corpus.vocab if corpus else 256)
-    else:
-        domain = Domain.around(reference)
-    proxy = _proxy(spec, any(each.objective.expensive for each in chosen))
-    setting = Setting(folder, proxy, spec.proxy.tokens, corpus, domain.reference)
+    expensive = any(each.objective.expensive for each in chosen)
+    corpus = (
+        _keyed("data", lambda: _corpus(spec.data, folder, notify))
+        if _needs_corpus(spec, chosen, only, reference)
+        else None
+    )
+    vocab = corpus.vocab if corpus else BYTE_VOCAB if spec.data.tokenizer == "bytes" else None
+    domain = (
+        make_domain(spec, folder, registry, vocab or BYTE_VOCAB)
+        if reference is None
+        else Domain.around(reference)
+    )
+    proxy = _proxy(spec, expensive)
+    setting = Setting(folder, proxy, spec.proxy.tokens, corpus, vocab, domain.reference)
 
     instruments, timings = {}, {}
     for each in chosen:
@@ -149,6 +153,17 @@ def _names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[
             f"objective.{name}", lambda name=name, table=table: registry.find("objective", table.use or name)
         )
     return [*spec.objectives, *spec.track, *limited]
+
+
+def _needs_corpus(
+    spec: Spec, chosen: Sequence[Chosen], only: Sequence[str] | None, reference: Shape | None
+) -> bool:
+    """A search checks any data that it names. A device that only times shapes need not have them."""
+    if any(each.objective.needs == "trained" for each in chosen):
+        return True
+    if only is None or any(each.objective.expensive for each in chosen):
+        return spec.data != DataSpec()
+    return reference is None and spec.data.tokenizer != "bytes" and not (spec.model.vocab or spec.baseline)
 
 
 def _corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:

@@ -23,12 +23,13 @@ class Setting:
     proxy: Proxy
     tokens: int
     corpus: Corpus | None
+    vocab: int | None
     reference: Shape
     files: Path = Path()
     fresh: bool = False
 
     def proxy_shape(self, shape: Shape) -> Shape:
-        return shape if self.corpus is None else replace(shape, vocab=self.corpus.vocab)
+        return shape if self.vocab is None else replace(shape, vocab=self.vocab)
 
     @property
     def training_conditions(self) -> dict[str, Any]:

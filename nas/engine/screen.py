@@ -19,7 +19,7 @@ from nas.plugins.spaces import build_valid, draws
 from nas.shape import Shape
 from nas.units import format_quantity
 
-POOL = 600
+POOL = 300
 # The space counts as used up when the limits rule out this many shapes in a row.
 MOST_RULED_OUT = 3_000
 # A slow or hanging plug-in makes the pool smaller, not the wait longer.

@@ -10,7 +10,7 @@ from nas.shape import Layer, Shape
 Count = Literal["total", "non_embedding", "active"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, so that a space can cache by it
 class Budget:
     """A cap on parameters, and all else that the spec tells a space.
 

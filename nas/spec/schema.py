@@ -111,7 +111,7 @@ class DataSpec(Section):
 
 class ProxySpec(Section):
     params: Count | None = None
-    tokens: Count = 262_144
+    tokens: Count = 196_608
     rungs: Annotated[Size, Field(le=6)] | None = None
     seeds: Annotated[Size, Field(le=100)] = 3
     context: Size = Proxy.context

@@ -42,8 +42,8 @@ class Standings:
         names = [*self.names(), *self.objectives, *(SHAPE_FACTS if facts else ())]
         if name in names:
             return name
-        if len(full := [each for each in names if each.partition(".")[2] == name]) == 1:
-            return full[0]
+        if len(full := {each for each in names if each.partition(".")[2] == name}) == 1:
+            return full.pop()
         raise BadInput(f"{unknown('metric', name, set(names))} (nas evaluate adds one to a search)")
 
     def metric(self, name: str) -> Metric:

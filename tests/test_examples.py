@@ -1,0 +1,41 @@
+import math
+import shutil
+
+import pytest
+from searching import EXAMPLES
+
+import nas
+from nas.spec import load_spec
+
+
+@pytest.fixture
+def example(inline, here, monkeypatch):
+    """Runs an example's spec, made shorter."""
+
+    def run(name, **changes):
+        monkeypatch.chdir(shutil.copytree(EXAMPLES / name, here / name))
+        spec = load_spec(here / name / "spec.toml").changed(
+            {"proxy.tokens": "12k", "proxy.seeds": 1} | changes
+        )
+        return nas.search(spec, trials=2, progress=False).trials()
+
+    return run
+
+
+def test_an_objective(example):
+    trial = example("objective")[1]
+    assert trial.metrics["weights"].value == trial.params.total / 2e6 <= 0.08
+    assert trial.metrics["outliers"].value > 1
+
+
+def test_a_space(example):
+    baseline, trial = example("space", **{"space.every": 2})
+    assert [layer.window for layer in trial.shape.layers[:2]] == [None, 16] and trial.state == "complete"
+    assert baseline.shape.stock
+
+
+def test_an_outside_trainer(example):
+    for trial in example("trainer", **{"proxy.rungs": 1}):
+        loss = trial.metrics["loss"]
+        assert (loss.unit, loss.source) == ("nats", "proxy") and loss.value < math.log(256) - 1
+        assert trial.metrics["loss.perplexity"].value == pytest.approx(math.exp(loss.value))
