@@ -38,7 +38,7 @@ class Forecaster:
         self._last = max(len(problem.rungs) - 1, 0)
         self._facts: dict[str, Mapping[str, float]] = {}
         self._models = {
-            each.name: Surrogate(problem.rungs if each.fidelity and self._last else [1])
+            each.name: Surrogate(problem.rungs if each.fidelity and self._last else [1], each.cost == "timed")
             for each in problem.criteria
         }
         self._failures = Surrogate([1])

@@ -12,19 +12,22 @@ PRIORS = {
     "trend": (0.15, 1.0),  # variance of a linear trend
     "bend": (0.5, 1.0),  # variance of smooth departures from it
     "reach": (3.0, 0.5),  # their length scale
-    "quirk": (0.01, 1.2),  # variance that is a shape's own, at all of its rungs
-    "noise": (0.01, 1.2),  # variance that is one reading's own
-    "drift": (0.08, 1.0),  # decay of the correlation between rungs, for each e-fold of tokens
+    "quirk": (0.02, 1.2),  # variance that is a shape's own, at all of its rungs
+    "noise": (0.03, 1.2),  # variance that is one reading's own
+    "drift": (0.1, 1.0),  # decay of the correlation between rungs, for each e-fold of tokens
     "growth": (1.0, 0.2),  # how much wider shapes lie apart with an e-fold fewer tokens
 }
+# Timings follow a shape's size far more closely than a training run's outcome does.
+STEADY = {"quirk": (0.002, 1.2), "noise": (0.002, 1.2)}
 RELEVANCE = (1.0, 0.6)  # of each feature
 # Each rung has a level of its own, of which next to nothing is assumed.
 LEVEL = 25.0
 
 
-def prior(features: int) -> tuple[Array, Array]:
+def prior(features: int, steady: bool = False) -> tuple[Array, Array]:
     """The mean and the deviation of the hyperparameters' logarithms."""
-    medians, deviations = np.array([*PRIORS.values(), *[RELEVANCE] * features]).T
+    priors = PRIORS | STEADY if steady else PRIORS
+    medians, deviations = np.array([*priors.values(), *[RELEVANCE] * features]).T
     return np.log(medians), deviations
 
 
@@ -48,7 +51,7 @@ class RungKernel(Kernel):  # type: ignore[misc]
     @property
     def bounds(self) -> Array:
         mean, deviation = prior(len(self.logs) - len(PRIORS))
-        return np.column_stack([mean - 4 * deviation, mean + 4 * deviation])
+        return np.column_stack([mean - 5 * deviation, mean + 4 * deviation])
 
     def is_stationary(self) -> bool:
         return False

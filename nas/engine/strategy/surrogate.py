@@ -27,7 +27,8 @@ class Prediction(NamedTuple):
 
 
 class Surrogate:
-    def __init__(self, rungs: Sequence[int]) -> None:
+    def __init__(self, rungs: Sequence[int], steady: bool = False) -> None:
+        self._steady = steady
         self._shortfalls = np.log(rungs[-1] / np.array(rungs))
         self._logs: Array | None = None
         self._refit_at = 0.0
@@ -48,7 +49,7 @@ class Surrogate:
         return Prediction(levels[max(levels)] + unit * mean, unit * deviation, unit * revealed)
 
     def _fit(self, rows: Array, values: Array) -> GaussianProcessRegressor:
-        mean, deviation = prior(rows.shape[1] - 1)
+        mean, deviation = prior(rows.shape[1] - 1, self._steady)
 
         def most_probable(
             unlikelihood: Callable[[Array], tuple[float, Array]], start: Array, bounds: Array
