@@ -1,0 +1,135 @@
+"""Print what the runs in results/proxy_runs.csv say about the proxy. It trains nothing.
+
+    python benchmarks/proxy_report.py
+
+Intervals are 90% ones, from resampling the shapes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+
+import numpy as np
+from proxy_runs import (
+    EFFICIENCY_TOKENS,
+    FIDELITY_SHAPES,
+    FULL,
+    LONG_SEEDS,
+    PLAIN_SCALES,
+    RUNGS,
+    SHORT_SEEDS,
+    SMALL_SWEPT,
+    SWEEP_SCALES,
+    SWEEP_TOKENS,
+    SWEPT,
+    Run,
+    losses,
+    shapes,
+)
+from scipy.stats import rankdata
+
+LOSSES = losses()
+RESAMPLES = 2000
+
+
+def measured(recipe: str, tokens: int, seeds: Sequence[int], names: Sequence[str] = FIDELITY_SHAPES):
+    """Losses by seed and shape, NaN where a run is still missing."""
+    return np.array(
+        [[LOSSES.get(Run(name, recipe, tokens, seed), np.nan) for name in names] for seed in seeds]
+    )
+
+
+def rank_correlation(short, long) -> float:
+    """Spearman's, of each seed's short runs with the long ones, averaged over the seeds."""
+    return float(np.corrcoef(rankdata(long), rankdata(short, axis=1))[0, 1:].mean())
+
+
+def in_better_half(short, long) -> float:
+    better = np.argsort(long)[: len(long) // 2]
+    return rank_correlation(short[:, better], long[better])
+
+
+def given_up(short, long) -> float:
+    return float(long[short.argmin(axis=1)].mean() - long.min())
+
+
+def corrected_for_depth(short, long):
+    """Each shape's long loss, as a line in short loss and 1 / depth predicts it when fitted to the others."""
+    shallowness = [1 / shapes()[name].shape.depth for name in FIDELITY_SHAPES]
+    predicted = np.full_like(short, np.nan)
+    if not np.isnan(short.sum() + long.sum()):
+        for seed, index in np.ndindex(short.shape):
+            features = np.column_stack([np.ones_like(long), short[seed], shallowness])
+            line = np.linalg.lstsq(np.delete(features, index, 0), np.delete(long, index))[0]
+            predicted[seed, index] = features[index] @ line
+    return predicted
+
+
+def with_interval(statistic: Callable[..., float], short, long, digits: int) -> str:
+    picks = np.random.default_rng(0).integers(len(long), size=(RESAMPLES, len(long)))
+    low, high = np.nanquantile([statistic(short[:, pick], long[pick]) for pick in picks], [0.05, 0.95])
+    return f"{statistic(short, long):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(row), "|")
+
+
+def fidelity() -> None:
+    long = {"muon": measured("muon", FULL, LONG_SEEDS), "plain": measured("plain", FULL, LONG_SEEDS[:1])}
+    comparisons = [("muon, 1/1", "muon, another seed", long["muon"][1:], long["muon"][:1])]
+    for recipe, target in [("muon", "muon"), ("plain", "plain"), ("muon", "plain"), ("plain", "muon")]:
+        for tokens, seeds in SHORT_SEEDS.items():
+            short = measured(recipe, tokens, seeds if recipe == "muon" else seeds[:1])
+            comparisons.append((f"{recipe}, 1/{FULL // tokens}", target, short, long[target]))
+    comparisons.append(("plain, 1/1", "muon", long["plain"], long["muon"]))
+    for tokens, seeds in SHORT_SEEDS.items():
+        short = corrected_for_depth(measured("muon", tokens, seeds), long["muon"].mean(0))
+        comparisons.append((f"muon, 1/{FULL // tokens}, corrected for depth", "muon", short, long["muon"]))
+    rows = []
+    for name, target, short, runs in comparisons:
+        truth, cells = runs.mean(0), ["not run"] * 3
+        if not np.isnan(short.sum() + truth.sum()):
+            statistics = [(rank_correlation, 2), (in_better_half, 2), (given_up, 3)]
+            cells = [with_interval(each, short, truth, digits) for each, digits in statistics]
+        rows.append([name, target, *cells])
+    header = ["Runs", "Judged by long runs of", "Rank correlation", "In the better half", "Loss given up"]
+    print_table("Fidelity", header, rows)
+    truth = long["muon"].mean(0)
+    print(f"\nLong runs: {truth.min():.3f} to {truth.max():.3f}, standard deviation {truth.std(ddof=1):.3f}.")
+    print(f"A shape picked at random gives up {truth.mean() - truth.min():.3f}.")
+    for tokens, seeds in [(RUNGS[0], SHORT_SEEDS[RUNGS[0]]), (FULL, LONG_SEEDS)]:
+        noise = measured("muon", tokens, seeds).var(0, ddof=1).mean() ** 0.5
+        print(f"Seed noise at {tokens:,} tokens: {noise:.4f}.")
+
+
+def learning_rates() -> None:
+    rows = []
+    for recipe, name in product(("muon", "adamw"), SWEPT):
+        found = [LOSSES.get(Run(name, recipe, SWEEP_TOKENS, lr_scale=each), np.nan) for each in SWEEP_SCALES]
+        best = "not bracketed"
+        if np.isfinite(found).all() and np.argmin(found) == 1:
+            square, linear, _ = np.polyfit(np.log(SWEEP_SCALES), found, 2)
+            best = f"{math.exp(-linear / (2 * square)):.2f}"
+        rows.append([recipe, name, *(f"{loss:.3f}" for loss in found), best])
+    header = ["Recipe", "Shape", *(f"x {each:g}" for each in SWEEP_SCALES), "Best scale, by a parabola"]
+    print_table("Learning rates", header, rows)
+
+
+def efficiency() -> None:
+    rows = []
+    for name in SMALL_SWEPT:
+        plain = [LOSSES.get(Run(name, "plain", FULL, lr_scale=each), np.nan) for each in PLAIN_SCALES]
+        muon = [LOSSES.get(Run(name, "muon", tokens), np.nan) for tokens in EFFICIENCY_TOKENS]
+        rows.append([name, *(f"{loss:.3f}" for loss in plain + muon)])
+    header = [f"plain, rate x {each:g}" for each in PLAIN_SCALES]
+    header += [f"muon, 1/{FULL // tokens}" for tokens in EFFICIENCY_TOKENS]
+    print_table("Token efficiency", ["Shape", *header], rows)
+
+
+if __name__ == "__main__":
+    fidelity()
+    learning_rates()
+    efficiency()
