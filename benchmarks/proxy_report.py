@@ -28,6 +28,9 @@ from proxy_runs import (
 )
 from scipy.stats import rankdata
 
+from nas.engine.strategy.features import Features
+from nas.engine.strategy.surrogate import Surrogate
+
 LOSSES = losses()
 RESAMPLES = 2000
 
@@ -53,16 +56,19 @@ def given_up(short, long) -> float:
     return float(long[short.argmin(axis=1)].mean() - long.min())
 
 
-def corrected_for_depth(short, long):
-    """Each shape's long loss, as a line in short loss and 1 / depth predicts it when fitted to the others."""
-    shallowness = [1 / shapes()[name].shape.depth for name in FIDELITY_SHAPES]
-    predicted = np.full_like(short, np.nan)
+def predicted(short, tokens: int, long):
+    """What the search's model expects of each shape, given all short runs and the other shapes' long ones."""
+    drawn = [shapes()[name].shape for name in FIDELITY_SHAPES]
+    features, count = Features(drawn)(drawn), len(drawn)
+    expected = np.full_like(short, np.nan)
     if not np.isnan(short.sum() + long.sum()):
         for seed, index in np.ndindex(short.shape):
-            features = np.column_stack([np.ones_like(long), short[seed], shallowness])
-            line = np.linalg.lstsq(np.delete(features, index, 0), np.delete(long, index))[0]
-            predicted[seed, index] = features[index] @ line
-    return predicted
+            rows = np.vstack([features, np.delete(features, index, 0)])
+            values = np.log(np.concatenate([short[seed], np.delete(long, index)]))
+            rungs = [0] * count + [1] * (count - 1)
+            found = Surrogate([tokens, FULL]).predict(rows, rungs, values, features[[index]])
+            expected[seed, index] = found.mean[0]
+    return expected
 
 
 def with_interval(statistic: Callable[..., float], short, long, digits: int) -> str:
@@ -86,8 +92,8 @@ def fidelity() -> None:
             comparisons.append((f"{recipe}, 1/{FULL // tokens}", target, short, long[target]))
     comparisons.append(("plain, 1/1", "muon", long["plain"], long["muon"]))
     for tokens, seeds in SHORT_SEEDS.items():
-        short = corrected_for_depth(measured("muon", tokens, seeds), long["muon"].mean(0))
-        comparisons.append((f"muon, 1/{FULL // tokens}, corrected for depth", "muon", short, long["muon"]))
+        short = predicted(measured("muon", tokens, seeds), tokens, long["muon"].mean(0))
+        comparisons.append((f"muon, 1/{FULL // tokens}, and the search's model", "muon", short, long["muon"]))
     rows = []
     for name, target, short, runs in comparisons:
         truth, cells = runs.mean(0), ["not run"] * 3

@@ -32,6 +32,7 @@ from nas.units import digest
 
 RUNS = Path(__file__).parent / "results" / "proxy_runs.csv"
 SHAPES = RUNS.with_name("proxy_shapes.jsonl")
+SCRATCH = Path(tempfile.gettempdir()) / "nas-proxy-runs"
 
 FULL = 2**20
 RUNGS = (FULL // 16, FULL // 4, FULL)
@@ -70,7 +71,7 @@ def fidelity() -> Iterator[Run]:
 
 
 def rates() -> Iterator[Run]:
-    for shape, recipe, scale in product(SWEPT, ("muon", "adamw"), SWEEP_SCALES):
+    for recipe, shape, scale in product(("muon", "adamw"), SWEPT, SWEEP_SCALES):
         yield Run(shape, recipe, SWEEP_TOKENS, lr_scale=scale)
 
 
@@ -81,11 +82,11 @@ def efficiency() -> Iterator[Run]:
 
 
 def table() -> Iterator[Run]:
-    return (Run(shape, "muon", tokens) for shape, tokens in product(DRAWN, RUNGS))
+    return (Run(shape, "muon", tokens) for tokens, shape in product(RUNGS, DRAWN))
 
 
 EXPERIMENTS: dict[str, Callable[[], Iterator[Run]]] = {
-    each.__name__: each for each in (efficiency, fidelity, rates, table)
+    each.__name__: each for each in (rates, efficiency, table, fidelity)
 }
 
 
@@ -128,6 +129,7 @@ def train_once(run: Run, corpus: Corpus) -> float:
     from plain_adamw import plain_recipe
 
     from nas.training.basis import steps_for
+    from nas.training.checkpoint import Checkpoint
     from nas.training.recipes import new_model, optimizers_for
     from nas.training.run import train_model
 
@@ -140,7 +142,12 @@ def train_once(run: Run, corpus: Corpus) -> float:
         optimizers = optimizers_for(model, replace(proxy, recipe=run.recipe))
     # Losses of the swept shapes are compared across lengths, so all are on the longest runs' windows.
     validated_as = FULL if run.shape in SWEPT else run.tokens
-    return train_model(model, optimizers, corpus, proxy, steps, run.seed, validated_as=validated_as).loss
+    # A longer run goes on from a shorter one, to the same result, but plain's warm-up depends on its length.
+    identity = digest([RECIPE_VERSION, run._replace(tokens=0)])
+    saved = None if run.recipe == "plain" else Checkpoint(SCRATCH / f"{identity}.pt", identity)
+    return train_model(
+        model, optimizers, corpus, proxy, steps, run.seed, validated_as=validated_as, checkpoint=saved
+    ).loss
 
 
 def measure(run: Run, corpus: Corpus) -> None:
@@ -157,13 +164,12 @@ def measure(run: Run, corpus: Corpus) -> None:
 
 
 def work_through(runs: Iterator[Run], corpus: Corpus) -> None:
-    locks = Path(tempfile.gettempdir()) / "nas-proxy-runs"
-    locks.mkdir(exist_ok=True)
-    with FileLock(locks / "shapes"):
+    SCRATCH.mkdir(exist_ok=True)
+    with FileLock(SCRATCH / "shapes"):
         shapes()
     for run in runs:
         try:
-            with FileLock(locks / digest(run), timeout=0):
+            with FileLock(SCRATCH / digest(run), timeout=0):
                 if run not in losses():
                     measure(run, corpus)
         except Timeout:

@@ -74,7 +74,7 @@ def training(shape: Shape, proxy: Proxy) -> tuple[Work, Work]:
     others = [each for each in weights if all(each is not matrix for matrix in hidden)]
     optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(others, lr=1e-3, fused=True)]
     if hidden:
-        optimizers.append(Muon(hidden, lr=3e-3))
+        optimizers.append(Muon([(each, [len(each)]) for each in hidden], lr=3e-3))
 
     def theirs() -> None:
         tokens = batch()
@@ -83,7 +83,8 @@ def training(shape: Shape, proxy: Proxy) -> tuple[Work, Work]:
         torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
         for optimizer in optimizers:
             optimizer.step()
-            optimizer.zero_grad()
+        for weight in weights:
+            weight.grad = None
 
     return ours, theirs
 

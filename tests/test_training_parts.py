@@ -21,7 +21,7 @@ from nas.training import fit, loss, new_model
 from nas.training.basis import steps_for
 from nas.training.batches import batch_rows, rows_in
 from nas.training.history import History
-from nas.training.muon import MOMENTUM, WEIGHT_DECAY, Muon, orthogonalise
+from nas.training.muon import MOMENTUM, ROW_MEMORY, WEIGHT_DECAY, Muon, orthogonalise
 from nas.training.recipes import MAX_GRAD_NORM, optimizers_for, schedule, steady_steps
 from nas.training.trainer import BALANCE_WEIGHT, Trainer
 from nas.training.windows import TrainingWindows, validation_windows
@@ -130,18 +130,33 @@ def test_orthogonalising_keeps_directions_and_evens_out_their_sizes(size):
     assert not orthogonalise(torch.zeros(1, *size)).any()
 
 
-def test_muon_agrees_with_pytorch_up_to_its_bfloat16():
+def test_stacked_muon_steps_each_matrix_as_it_would_alone():
     torch.manual_seed(0)
-    ours = [torch.zeros(size) for size in [(8, 24), (24, 8), (8, 24), (2, 24, 8)]]
-    theirs = [torch.zeros(size) for size in [(8, 24), (24, 8), (8, 24), (24, 8), (24, 8)]]
-    optimizers = Muon(ours, 0.1), torch.optim.Muon(theirs, 0.1, WEIGHT_DECAY, MOMENTUM)
+    weights = [
+        (torch.randn(size), rows)
+        for size, rows in [((16, 8), [8, 4, 4]), ((8, 8), [8]), ((2, 24, 8), [12, 12])]
+    ]
+
+    def matrices(tensors):
+        pairs = zip(tensors, weights, strict=True)
+        parts = (part for tensor, (_, rows) in pairs for part in tensor.split(rows, -2))
+        return [matrix for part in parts for matrix in (part if part.ndim == 3 else [part])]
+
+    plain = [[each.clone(), 0, 0] for each in matrices(weight for weight, _ in weights)]
+    optimizer = Muon(weights, 0.1)
     for _ in range(3):
-        gradients = [torch.randn_like(weight) for weight in ours]
-        for weight, gradient in zip(ours + theirs, gradients + gradients[:3] + [*gradients[3]], strict=True):
-            weight.grad = gradient.clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close([*ours[:3], *ours[3]], theirs, rtol=0, atol=0.01)
+        for weight, _ in weights:
+            weight.grad = torch.randn_like(weight) * torch.rand(weight.size(-2), 1)
+        optimizer.step()
+        for state, gradient in zip(plain, matrices(weight.grad for weight, _ in weights), strict=True):
+            matrix, velocity, squares = state
+            velocity = MOMENTUM * velocity + (1 - MOMENTUM) * gradient
+            update = orthogonalise((MOMENTUM * velocity + (1 - MOMENTUM) * gradient)[None])[0]
+            squares = ROW_MEMORY * squares + (1 - ROW_MEMORY) * update.square().mean(1, keepdim=True)
+            even = update / squares.sqrt()
+            even *= update.norm() / even.norm() * max(1, len(matrix) / 8) ** 0.5
+            state[:] = matrix * (1 - 0.1 * WEIGHT_DECAY) - 0.1 * even, velocity, squares
+    torch.testing.assert_close(matrices(weight for weight, _ in weights), [matrix for matrix, *_ in plain])
 
 
 @pytest.mark.parametrize("recipe", ["muon", "adamw"])

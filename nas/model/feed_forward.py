@@ -17,8 +17,14 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(layer.d_ff, writes, bias=not gated)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.up(x)
-        out: Tensor = self.down(_swiglu(hidden) if self.gated else F.gelu(hidden, approximate="tanh"))
+        if not self.gated:
+            hidden = F.gelu(self.up(x), approximate="tanh")
+        elif x.requires_grad and x.is_cpu:  # two products cost less there than joining the gradients of one
+            gate, value = (F.linear(x, half) for half in self.up.weight.chunk(2))
+            hidden = F.silu(gate) * value
+        else:
+            hidden = _swiglu(self.up(x))
+        out: Tensor = self.down(hidden)
         return out
 
 

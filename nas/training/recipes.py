@@ -20,7 +20,9 @@ from nas.training.muon import Muon
 
 Role = Literal["embedding", "input", "output", "router", "head", "tied_gain", "gain", "bias"]
 
-MUON_RATE = 0.025
+MUON_RATE = 0.03
+# Attention starts out nearly even, and so has no random pattern to unlearn.
+QUERY_KEY_SCALE = 0.3
 # AdamW's rates. Those of the second table are divided by the number of inputs.
 RATES: dict[Role, float] = {"embedding": 0.075, "gain": 0.02, "bias": 0.02}
 RATES_OVER_INPUTS: dict[Role, float] = {
@@ -69,6 +71,9 @@ def new_model(shape: Shape, proxy: Proxy, seed: int) -> Decoder:
                     weight.fill_(1)
                 case "output" | "tied_gain" | "bias":
                     weight.zero_()
+        for block in model.blocks:
+            layer = block.layer
+            block.attention.qkv.weight[: (layer.heads + layer.kv_heads) * layer.head_dim] *= QUERY_KEY_SCALE
     return model
 
 
@@ -81,13 +86,22 @@ def _fill_orthogonal(weight: Tensor, rms: float, generator: torch.Generator) -> 
     tall.copy_(basis * signs[..., None, :] * (rms * tall.size(-2) ** 0.5))
 
 
+def _joined_rows(shape: Shape, name: str, weight: Tensor) -> list[int]:
+    """The rows of each matrix that a block's weight holds."""
+    _, index, *parts = name.split(".")
+    layer = shape.layers[int(index)]
+    if "qkv" in parts:
+        return [heads * layer.head_dim for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
+    return [layer.d_ff] * (weight.size(-2) // layer.d_ff) if "up" in parts else [weight.size(-2)]
+
+
 def optimizers_for(model: Decoder, proxy: Proxy) -> list[Optimizer]:
-    hidden: list[Tensor] = []
+    hidden: list[tuple[Tensor, list[int]]] = []
     by_rate: defaultdict[float, list[Tensor]] = defaultdict(list)
     for name, weight in model.named_parameters():
         role = _role(name, model.shape.tied)
         if proxy.recipe == "muon" and role in ("input", "output"):
-            hidden.append(weight)
+            hidden.append((weight, _joined_rows(model.shape, name, weight)))
         elif role in RATES:
             by_rate[RATES[role]].append(weight)
         else:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # Stored losses and checkpoints are reused only under the same version: change it whenever results change.
-RECIPE_VERSION = "2"
+RECIPE_VERSION = "3"
 
 
 @dataclass(frozen=True)
