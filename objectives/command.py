@@ -38,7 +38,8 @@ def _check(options: Mapping[str, Any]) -> list[str]:
             else "was not found"
         )
         raise nas.BadInput(f"the program {argv[0]!r} {cause} (there is no shell: give each word separately)")
-    return [each for each in argv if os.path.isfile(each)]  # noqa: PTH113 (Path raises on an over-long word)
+    words = [part for word in argv for part in (word, word.partition("=")[2])]  # also --config=FILE
+    return [each for each in words if os.path.isfile(each)]  # noqa: PTH113 (Path raises on an over-long word)
 
 
 @nas.objective(expensive=True, options={"argv": [], "env": {}, "pass_env": [], "settings": {}}, check=_check)

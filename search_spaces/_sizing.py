@@ -116,6 +116,8 @@ class _Plan:
         for name in ("kv_ratio", "ff_taper", "multiple", "head_dim", "experts", "active_experts"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise BadInput(f"space.{name}: must be above zero, not {value}")
+        if self.head_dim is not None and self.head_dim % 2:
+            raise BadInput(f"space.head_dim: the head size must be even, not {self.head_dim}")
         if self.depth > MAX_LAYERS:
             raise BadInput(f"space.depth: a shape has at most {MAX_LAYERS:,} layers, not {self.depth:,}")
 
@@ -178,6 +180,10 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
     Unless it is a knob, the width is the one that best fits the drawn d_ff. Then d_ff takes up what
     rounding left, as far as the spec allows: a fixed or listed value stays, a ranged one stays in range.
     """
+    if not (0 < values.get("ratio", 1) <= 1 and 0 < values.get("turn", 0.5) < 1):
+        raise BadInput("space.ratio must be above 0 and at most 1, and space.turn between 0 and 1")
+    if isinstance(sizes := budget.knobs.get("head_dim"), Range):
+        values = {**values, "head_dim": _head_size(values["head_dim"], sizes)}
     continuous = {"width", "d_ff", "ff_ratio", "size", "turn", "ratio"}
     plan = _Plan(budget, **{name: value for name, value in values.items() if name not in continuous})
     if not plan.possible:
@@ -196,6 +202,13 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
         if budget.least <= budget.size(shape) <= budget.params and _keeps_d_ff(shape, plan, values):
             return shape
     return None
+
+
+def _head_size(drawn: int, sizes: Range) -> int:
+    """The nearest head size in the range that divides by 8, or failing that by 2."""
+    step = 8 if sizes.high - sizes.low >= 8 else 2
+    allowed = range(math.ceil(sizes.low / step) * step, int(sizes.high) + 1, step)
+    return min(allowed, key=lambda size: abs(size - drawn))
 
 
 def _drawn_ratio(values: Mapping[str, Any], d_model: int) -> float:

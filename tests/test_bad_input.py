@@ -17,6 +17,11 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine w
     ("text", "words"),
     [
         ("[budget]\nparms = 1", ["budget", "parms", "did you mean 'params'"]),
+        ("\n", ["spec.toml is empty"]),
+        ("```toml\nseed = 1\n```", ["line 1", "Markdown fence"]),
+        ("[space]\nratio = [0.5, 1.01]", ["space.ratio"]),
+        ("[space]\ndepth = [1, 1025]", ["space.depth", "1,024"]),
+        ('[serving]\ntimings = "gone.json"', ["gone.json", "does not exist"]),
         ("trials = 3", ["did you mean 'run.trials'"]),
         ("[space]\ndepht = 3", ["did you mean 'space.depth'"]),
         ("[profile.x]\nthread = 3", ["profile.x", "did you mean 'threads'"]),

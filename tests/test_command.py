@@ -107,7 +107,7 @@ def test_named_loss_and_latency_it_replaces_the_built_in_ones(inline, here):
     trial = search.pick(where="latency <= 0.0015s")
     assert {name: (each.unit, each.n) for name, each in trial.metrics.items() if "." not in name} == {
         "loss": ("nats", 2),
-        "latency": ("ms", 2),
+        "latency": ("ms", 3),
     }
     runs = [
         (each["tokens"], each["seed"], each["metrics"]["before"])

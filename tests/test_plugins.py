@@ -1,7 +1,9 @@
+import json
 import math
 import random
 import sys
 import textwrap
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ from searching import PLUGIN, cli, cli_json, toy_spec
 from shapes import uniform
 
 import nas
+from nas.engine.sandbox import Sandbox
 from nas.plugins import registry
 from nas.plugins.fingerprint import code_fingerprint
 from nas.plugins.registry import Registry
@@ -106,6 +109,64 @@ def test_failing_alike_stops_early_and_goes_on_once_mended(inline, here):
     assert nas.resume("toy", progress=False).summary()["counts"]["complete"] == 9
 
 
+def test_failures_are_taken_again_when_asked_or_mended_in_the_spec(inline, here):
+    @nas.objective(expensive=True)
+    def fragile(candidate):
+        if candidate.shape.depth > 1 and not (here / "mended").exists():
+            raise OSError("no space left")
+        return candidate.shape.depth / candidate.options["scale"]
+
+    spec = {"name": "s", "objectives": [fragile], "space": listed(1, 2)}
+    assert nas.search(spec, progress=False).summary()["counts"]["failed"] == 2
+    spec["objective"] = {"fragile": {"scale": 1}}
+    assert nas.search(spec, progress=False).summary()["counts"]["failed"] == 1
+    with pytest.raises(nas.BadInput, match="taken"):
+        nas.search(spec | {"objective": {"fragile": {"scale": 2}}}, progress=False)
+    (here / "mended").touch()
+    assert nas.resume("s", progress=False).summary()["counts"]["failed"] == 1
+    assert nas.resume("s", retry=True, progress=False).summary()["counts"]["complete"] == 2
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_a_slow_objective_of_the_shape_is_not_asked_about_the_whole_space(inline, monkeypatch, works):
+    monkeypatch.setattr("nas.engine.screen._POOL_SECONDS", 0)
+    asked = []
+
+    @nas.objective
+    def slow(candidate):
+        return 1 / works
+
+    real = Sandbox.measure
+    monkeypatch.setattr(Sandbox, "measure", lambda *each: asked.append(each) or real(*each))
+    with nullcontext() if works else pytest.raises(nas.NasError, match="failed alike"):
+        assert (
+            len(
+                nas.search(
+                    {"objectives": [slow], "run": {"sampler": "random"}}, trials=5, progress=False
+                ).trials()
+            )
+            == 5
+        )
+    assert len(asked) < 20
+
+
+def test_old_values_stay_if_their_replacement_fails(inline, here):
+    search = nas.search(toy_spec(space=listed(1, 2, 3)), progress=False)
+    before = search.trials().to_dict()
+    (here / "toy.py").write_text(PLUGIN.replace("candidate.seed", "candidate.sede"))
+    with pytest.raises(nas.NasError, match="sede"):
+        search.evaluate("quality", replace=True, progress=False)
+    assert search.trials().to_dict() == before and len(search.summary()["front"]) == 3
+
+
+def test_a_plugins_prints_stay_out_of_the_results(inline, here):
+    (here / "spec.json").write_text(json.dumps(toy_spec(space=listed(1))))
+    (here / "toy.py").write_text(
+        "print('loading')\n" + PLUGIN.replace("    luck =", "    print(1)\n    luck =")
+    )
+    assert len(cli_json("search", "spec.json")["trials"]) == 1
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "said"),
     [
@@ -133,9 +194,22 @@ import neighbour
 
 RATE, UNUSED, LOCK = 2, 5, threading.Lock()
 
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(depth):
+        return 2 * function(depth)
+    return wrapper
+
+class Table:
+    _BASE = 7
+    @functools.cached_property
+    def base(self):
+        return self._BASE + 0
+
 @functools.cache
+@doubled
 def helper(depth):
-    return RATE * depth + neighbour.offset()
+    return RATE * depth + neighbour.offset() + Table().base
 
 @nas.objective
 def cost(candidate):
@@ -153,18 +227,23 @@ def cost(candidate):
         ("= 2, 5", "= 3, 5", True),
         ("RATE * depth", "RATE + depth", True),
         ("return 1", "return 2", True),
+        ("FAR = 4", "FAR = 5", True),
+        ("2 * function", "3 * function", True),
+        ("_BASE = 7", "_BASE = 8", True),
+        ("_BASE + 0", "_BASE + 1", True),
     ],
 )
 def test_the_fingerprint_follows_the_code_that_is_used(here, monkeypatch, old, new, matters):
     monkeypatch.setattr(sys, "path", list(sys.path))
     prints = []
     for change in (("", ""), (old, new)):
-        (here / "neighbour.py").write_text("def offset(): return 1".replace(*change))
+        (here / "neighbour.py").write_text("import distant\ndef offset(): return 1".replace(*change))
+        (here / "distant.py").write_text("FAR = 4".replace(*change))
         (here / "plugin.py").write_text(SOURCE.replace(*change))
         prints.append(
             code_fingerprint(Registry([here / "plugin.py"]).find("objective", "cost").plugin.function)
         )
-    del sys.modules["neighbour"]
+    del sys.modules["neighbour"], sys.modules["distant"]
     assert (prints[0] != prints[1]) == matters
 
 

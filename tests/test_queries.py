@@ -123,4 +123,4 @@ def test_queries_load_neither_torch_nor_ray(search):
         "for command in ('--help', 'list', 'objectives', 'spaces'): app([command], standalone_mode=False)\n"
         "sys.exit(str({'torch', 'ray', 'optuna'} & set(sys.modules)))"
     )
-    assert run("-c", script, NAME, program=sys.executable).stderr == "set()\n"
+    assert run("-c", script, NAME, program=sys.executable).stderr.splitlines()[-1] == "set()"

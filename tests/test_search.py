@@ -208,3 +208,24 @@ def test_a_dry_run_stores_nothing(inline, here):
     assert all(phase["seconds"] > 0 for phase in forecast["phases"].values())
     assert "Confirming" in cli("search", "spec.json", "--dry-run").stdout
     assert [path.name for path in here.iterdir()] == ["spec.json"]
+
+
+def test_a_baseline_above_the_cap_is_only_for_comparison(inline):
+    spec = {"baseline": "gpt2", "objectives": ["params"], "objective": {"params": {"goal": "max"}}}
+    front = nas.search(spec, budget="60M", trials=3, progress=False).front()
+    assert front[0].params.total <= 60_000_000 and front[0].against_baseline["params"]["verdict"] == "worse"
+    assert "above the budget" in front.warnings[0]
+
+
+def test_an_outside_trainer_gets_equal_flops_as_tokens(inline):
+    @nas.objective(expensive=True, fidelity=True)
+    def spent(candidate):
+        return candidate.tokens * candidate.proxy_shape.flops_per_token(candidate.proxy.context)
+
+    listed = {"kind": "list", "shapes": [uniform(depth).to_dict() for depth in range(1, 19)]}
+    trials = nas.search(
+        {"objectives": [spent], "space": listed, "proxy": {"equal": "flops"}}, progress=False
+    ).trials()
+    assert [trial.metrics["spent"].value for trial in trials] == pytest.approx(
+        [trials[0].metrics["spent"].value] * 18, rel=1e-4
+    )

@@ -8,7 +8,7 @@ import typer
 import nas
 from nas.cli.options import Db, Format, FormatOption, Name, Where, pairs
 from nas.cli.output import print_csv, print_json, print_table
-from nas.cli.tables import print_front, print_trial, print_trials
+from nas.cli.tables import print_front, print_notes, print_trial, print_trials
 
 
 def list_searches(db: Db = None, format: FormatOption = Format.table) -> None:
@@ -98,7 +98,9 @@ def pick(
 ) -> None:
     """Pick one shape from the front, by score."""
     weighed = None if weights is None else pairs("--weights", weights.split(","), "loss=2,latency=1")
-    _print_one(nas.load(name, db=db).pick(where, weighed), format)
+    search = nas.load(name, db=db)
+    _print_one(search.pick(where, weighed), format)
+    print_notes(search.front(where, [*search.spec.objectives, *(weighed or ())]).warnings, sys.stderr)
 
 
 def delete(name: Name, db: Db = None) -> None:

@@ -43,11 +43,12 @@ def search(
 def resume(
     name: Name,
     trials: Annotated[int | None, typer.Option(help="Extend the search to this many in all.")] = None,
+    retry: Annotated[bool, typer.Option("--retry", help="Take the measurements that failed again.")] = False,
     db: Db = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Go on with a search that was interrupted, or extend it."""
-    _print_result(nas.resume(name, trials=trials, db=db), format)
+    _print_result(nas.resume(name, trials=trials, retry=retry, db=db), format)
 
 
 def evaluate(

@@ -2,8 +2,9 @@
 
 import math
 import shlex
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from nas.cli.options import Format
 from nas.cli.output import print_csv, print_json, print_table
@@ -22,6 +23,7 @@ def print_front(front: "Trials", format: Format) -> None:
         print_json(front.to_dict())
     elif format is Format.csv:
         print_csv([trial.to_row() for trial in front])
+        print_notes(front.warnings if front else (), sys.stderr)
     elif front.recommended is not None:
         _print_front(front, front.recommended)
     if not front:
@@ -38,7 +40,7 @@ def print_trials(trials: "Trials") -> None:
         figures = (_figure(trial.metrics.get(name)) for name in names)
         rows.append([trial.id, trial.state, summary(trial.shape), *figures, ", ".join(map(str, notes))])
     print_table(["Trial", "State", "Shape", *names, "Notes"], rows, right=[0, *range(3, 3 + len(names))])
-    _print_warnings(trials.warnings)
+    print_notes(trials.warnings)
 
 
 def print_trial(trial: "Trial") -> None:
@@ -75,7 +77,7 @@ def print_trial(trial: "Trial") -> None:
         ["Metric", "Value", "90% interval", "Source", "n", "vs baseline", "Ties with"], rows, right=[1, 4]
     )
     unsure = ["Not confirmed by repeats."] * (trial.state == "complete" and not trial.confirmed)
-    _print_warnings(unsure + [f"Borderline on {limit}." for limit in trial.borderline])
+    print_notes(unsure + [f"Borderline on {limit}." for limit in trial.borderline])
     for failure in trial.failures:
         story = failure["traceback"] or failure["error"]
         print(f"\n{failure['metric']}, seed {failure['seed']}: {story.rstrip()}")
@@ -109,7 +111,7 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
         print("Trials in brackets are not on the front.")
     if front.reused:
         print(f"{front.reused} measurements were reused from earlier searches.")
-    _print_warnings(front.warnings)
+    print_notes(front.warnings)
     print(
         f"\nRecommended: trial {recommended.id}, {summary(recommended.shape)}, "
         f"{format_count(recommended.params.total)} parameters"
@@ -151,6 +153,6 @@ def _change(trial: "Trial", name: str) -> str:
     return f"~{change}" if against["verdict"] == "tie" else change
 
 
-def _print_warnings(warnings: Sequence[str]) -> None:
+def print_notes(warnings: Sequence[str], file: TextIO | None = None) -> None:
     for warning in warnings:
-        print(f"Note: {warning}")
+        print(f"Note: {warning}", file=file)

@@ -35,17 +35,21 @@ def _progress(standings: Standings, objectives: Sequence[str]) -> Iterator[str]:
         yield f"The search is {search.state}, so this front is not final."
     elif search.reason:
         yield f"The search ended early: {search.reason}."
+    if objection := search.inputs["baseline_objection"]:
+        yield f"The baseline is only for comparison, and cannot be on the front: {objection}."
     complete = [trial for trial in search.trials if trial.state == "complete"]
     for name in objectives:
         if lacking := [trial for trial in complete if standings.mean(trial, name) is None]:
             yield f"Left out for want of {name}: {_ids(lacking)}. `nas evaluate --all` measures them."
     for name in search.metrics:
-        failures = [
-            (trial, each.outcome) for trial in search.trials for each in trial.readings if each.metric == name
-        ]
-        if failed := {trial.id: (trial, outcome) for trial, outcome in failures if outcome.state == "failed"}:
-            trials, outcomes = zip(*failed.values(), strict=True)
-            yield f"{name} failed on {_ids(trials)}: {outcomes[0].error}"
+        errors: dict[int, str | None] = {}
+        for trial in search.trials:
+            # An infeasible trial is a result, not a gap.
+            for each in trial.readings if trial.state != "infeasible" else ():
+                if each.metric == name and not each.ok:
+                    errors.setdefault(trial.id, each.outcome.error)
+        if errors:
+            yield f"{name} failed on {_ids([search.trials[id - 1] for id in errors])}: {errors[min(errors)]}"
 
 
 def _noise(standings: Standings, objectives: Sequence[str], front: Sequence[TrialRecord]) -> Iterator[str]:

@@ -42,6 +42,8 @@ def evaluate(
         for key in ("cpus_per_trial", "gpus_per_trial", "workers")
         if key in table["run"]
     }
+    for settings in (table["serving"], *table["profile"].values()):
+        settings.pop("timings", None)  # this machine is the one to be timed
     for each in names:
         if options:
             table["objective"].setdefault(each.objective, {}).update(options)

@@ -1,16 +1,16 @@
 """Showing progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nas.engine.events import Progress
+from nas.engine.events import Notify, Progress
 
 # True shows progress, False hides it, and a function is given each event.
-Watcher = bool | Callable[[Progress], None]
+Watcher = bool | Notify
 
 
 @contextmanager
-def watching(watcher: Watcher) -> Iterator[Callable[[Progress], None]]:
+def watching(watcher: Watcher) -> Iterator[Notify]:
     if not isinstance(watcher, bool):
         yield watcher
         return

@@ -3,7 +3,7 @@
 import itertools
 import shlex
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nas.client.handle import PathLike, Search
 from nas.client.progress import Watcher, watching
-from nas.engine.events import Progress
+from nas.engine.events import Notify, Progress
 from nas.errors import BadInput
 from nas.plugins import Objective
 from nas.plugins.registry import define
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from nas.engine.plan import Plan
 
 SpecLike = Spec | Mapping[str, Any] | PathLike | None
-Notify = Callable[[Progress], None]
 
 
 def search(
@@ -50,26 +49,39 @@ def search(
         plan = _plan(stated, folder, notify)
         record = _create(store, plan, fresh)
         _require_unchanged(plan, record)
-        if record.state != "finished":
-            _drive(store, record, plan, None, notify)
+        if fresh and not record.fresh:
+            raise BadInput(
+                f"--fresh starts a new search, and {record.name!r} exists; choose another with --name"
+            )
+        mended = record.spec != stated.changed({"name": record.name})
+        if record.state != "finished" or mended:
+            _drive(store, record, plan, None, mended, notify)
     return Search(record.name, store)
 
 
 def resume(
-    name: str, *, trials: int | None = None, db: PathLike | None = None, progress: Watcher = True
+    name: str,
+    *,
+    trials: int | None = None,
+    retry: bool = False,
+    db: PathLike | None = None,
+    progress: Watcher = True,
 ) -> Search:
-    """Go on with a search, or extend it to `trials` in all, which also renews its time and compute."""
+    """Go on with a search, or extend it to `trials` in all, which also renews its time and compute.
+
+    `retry` takes the measurements that failed again.
+    """
     store = Store(db)
     record = store.load(name)
     if trials is not None:
         record.spec.changed({"run.trials": trials})
         if trials < min(record.trials_wanted, len(record.trials)):
             raise BadInput(f"--trials is the number in all, and {name!r} has {len(record.trials)} already")
-    if record.state != "finished" or trials is not None:
+    if record.state != "finished" or trials is not None or retry:
         with watching(progress) as notify:
             plan = _plan(record.spec, Path(record.folder), notify)
             _require_unchanged(plan, record)
-            _drive(store, record, plan, trials, notify)
+            _drive(store, record, plan, trials, retry, notify)
     return Search(name, store)
 
 
@@ -160,7 +172,7 @@ def _create(store: Store, plan: "Plan", fresh: bool) -> SearchRecord:
             folder=str(plan.setting.folder),
             inputs=plan.inputs,
             environment=environment(),
-            trials_wanted=plan.spec.run.trials,
+            trials_wanted=plan.trials,
             fresh=fresh,
             notes=list(corpus.notes) if corpus else [],
             created=datetime.now(UTC),
@@ -174,10 +186,10 @@ def _create(store: Store, plan: "Plan", fresh: bool) -> SearchRecord:
 
 
 def _require_same(spec: Spec, record: SearchRecord) -> None:
-    from nas.engine.changes import differences
+    from nas.engine.changes import spec_changes
 
-    if changes := list(differences(record.spec.to_dict(), spec.to_dict())):
-        longer = len(changes) == 1 and spec.run.trials != record.spec.run.trials
+    if changes := spec_changes(spec, record):
+        longer = len(changes) == 1 and spec.run.trials not in (None, record.spec.run.trials)
         hint = f"nas resume {shlex.quote(record.name)} --trials {spec.run.trials}"
         raise BadInput(
             f"name: {record.name!r} is taken by another spec ({'; '.join(changes[:3])}). "
@@ -196,12 +208,14 @@ def _require_unchanged(plan: "Plan", record: SearchRecord) -> None:
         )
 
 
-def _drive(store: Store, record: SearchRecord, plan: "Plan", trials: int | None, notify: Notify) -> None:
+def _drive(
+    store: Store, record: SearchRecord, plan: "Plan", trials: int | None, retry: bool, notify: Notify
+) -> None:
     from nas.engine.launch import Order, launch
 
     notify(Progress("Starting", line=f"Search {record.name!r}, stored in {store.database}"))
     try:
-        launch(Order(store.location, record.name, plan, trials), notify)
+        launch(Order(store.location, record.name, plan, trials, retry), notify)
     except KeyboardInterrupt as interruption:
         elsewhere = [] if store.database.url == database_url(None) else ["--db", str(store.database)]
         command = shlex.join(["nas", "resume", record.name, *elsewhere])

@@ -38,7 +38,7 @@ class Agenda(Protocol):
 class SearchAgenda:
     def __init__(self, plan: Plan, journal: Journal, screen: Screen) -> None:
         self._plan, self._journal, self._search = plan, journal, journal.search
-        self._stages = Stages(plan, self._search)
+        self._screen, self._stages = screen, Stages(plan, self._search)
         self._stopping = Stopping(plan, journal)
         self._confirmation = Confirmation(plan, self._search)
         self._history = History(plan, journal, self._stages)
@@ -87,20 +87,20 @@ class SearchAgenda:
         if not stages:
             return []
         job = one_job(stages[0][1])
-        if self._drains_a_device(job[0].instrument):
+        if self._disrupts(job[0].instrument):
             return [work for _, stage in stages for work in stage if work.instrument is job[0].instrument]
         return job
 
-    def _drains_a_device(self, instrument: Instrument) -> bool:
-        """Whether running this timing makes several workers wait, so that it is better done in batches."""
-        shared = any(0 < each.resources.get("GPU", 0) < 1 for each in self._plan.of_cost("expensive"))
-        return instrument.metric.cost == "timed" and (
-            instrument.alone or (shared and "GPU" in instrument.resources)
+    def _disrupts(self, instrument: Instrument) -> bool:
+        """Whether a timing makes workers wait or start anew, so that it is better done in batches."""
+        unlike = any(each.resources != instrument.resources for each in self._plan.of_cost("expensive"))
+        return (
+            instrument.metric.cost == "timed" and bool(instrument.resources) and (instrument.alone or unlike)
         )
 
     def _step(self) -> bool:
         """Let the strategy start or promote trials. False if it has nothing to do now."""
-        batched = any(map(self._drains_a_device, self._plan.instruments.values()))
+        batched = any(map(self._disrupts, self._plan.instruments.values()))
         for count in range(self._plan.capacity.workers if batched else 1):
             starts_left = self._starts_left()
             step = self._strategy.step(self._history.observed(self._under_way), starts_left)
@@ -141,6 +141,8 @@ class SearchAgenda:
                     f"after {format_count(self._plan.rungs[rung - 1])} tokens" if rung > 0 else "untrained"
                 )
                 self._settle(trial, ("stopped", f"{after}: {reason}"))
+        if self._exhausted and not self._screen.ran_out:
+            return "an objective is too slow to screen more shapes with; mark it expensive"
         if self._exhausted and not self._plan.domain.listed:
             return f"the space ran out after {len(self._search.trials)} shapes"
         return self._stopping.ended or self._stopping.reason

@@ -23,7 +23,7 @@ class LiveCandidate:
     def __init__(self, request: Request) -> None:
         self._request = request
         self.shape = request.shape
-        self.tokens = request.tokens or request.setting.tokens
+        self._tokens = request.tokens or request.setting.tokens
         self.seed = request.seed
         self.serving = request.instrument.serving
         self.proxy = request.setting.proxy
@@ -46,6 +46,17 @@ class LiveCandidate:
     @cached_property
     def proxy_shape(self) -> Shape:
         return self._request.setting.proxy_shape(self.shape)
+
+    @property
+    def tokens(self) -> int:
+        if self.proxy.equal != "flops":
+            return self._tokens
+        setting = self._request.setting
+        anchor, ours = (
+            each.flops_per_token(self.proxy.context)
+            for each in (setting.proxy_shape(setting.reference), self.proxy_shape)
+        )
+        return max(1, round(self._tokens * anchor / ours))
 
     @cached_property
     def workdir(self) -> Path:
@@ -101,7 +112,7 @@ class LiveCandidate:
         from nas.engine.weights import trained_proxy
 
         self._require("trained", attribute)
-        return trained_proxy(self._request.setting, self.shape, self.tokens, self.seed)
+        return trained_proxy(self._request.setting, self.shape, self._tokens, self.seed)
 
     def _require(self, needs: str, attribute: str) -> None:
         if self._request.instrument.needs != needs:

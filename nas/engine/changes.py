@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nas.engine.plan import Plan
+from nas.pareto.names import MetricName
 from nas.plugins.metric import Metric
+from nas.spec import Spec
 from nas.store import SearchRecord
 
 _INPUTS = {"data": "the corpus", "space": "the space's code or files", "baseline": "the baseline"}
@@ -22,6 +24,22 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
                 f"{prefix}{key} was {'not set' if was is None else was}, and is "
                 f"{'not set' if now is None else now}"
             )
+
+
+def spec_changes(spec: Spec, search: SearchRecord) -> list[str]:
+    """How the spec differs from the stored one, apart from mending an objective that has failed.
+
+    Its time limit may change, and so may the rest of its table if it has never given a value.
+    """
+    readings = [
+        (MetricName.parse(each.metric).objective, each) for trial in search.trials for each in trial.readings
+    ]
+    failed = {name for name, each in readings if each.outcome.state == "failed"}
+    worked = {name for name, each in readings if each.ok}
+    mendable = tuple(f"objective.{name}.{'timeout ' * (name in worked)}" for name in failed)
+    return [
+        each for each in differences(search.spec.to_dict(), spec.to_dict()) if not each.startswith(mendable)
+    ]
 
 
 def metric_changes(old: Metric, new: Metric) -> list[str]:

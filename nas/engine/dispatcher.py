@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from nas.engine.agenda import Agenda
-from nas.engine.events import Progress, describe
+from nas.engine.events import Notify, Progress, describe
 from nas.engine.plan import Plan
 from nas.engine.request import Instrument, Request
 from nas.engine.stages import Work
+from nas.engine.stopping import FAILURES_TO_STOP
 from nas.errors import NasError
 from nas.plugins.metric import Outcome
 from nas.shape import Shape
 from nas.store import Journal, Reading
-
-FAILURES_TO_STOP = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Dispatcher:
         journal: Journal,
         agenda: Agenda,
         instant: Callable[[Instrument, Shape], Outcome],
-        notify: Callable[[Progress], None],
+        notify: Notify,
     ) -> None:
         self._plan, self._journal, self._agenda = plan, journal, agenda
         self._instant, self._notify = instant, notify
@@ -79,7 +78,8 @@ class Dispatcher:
         if (timings := self._plan.timings.get(instrument.name)) is not None:
             outcomes, repeat = timings.outcomes.get(shape.id, ()), work.seed - self._plan.spec.seed
             missing = Outcome(
-                "infeasible", error=f"this shape is not among those timed in {timings.path.name}"
+                "infeasible",
+                error=f"not among the shapes in {timings.path.name}; `nas evaluate` on that device times it",
             )
             return _reading(work, outcomes[repeat] if repeat < len(outcomes) else missing)
         if not self._journal.search.fresh:

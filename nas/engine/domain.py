@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,12 +10,12 @@ from typing import Any
 
 from nas.engine.request import within
 from nas.errors import BadInput
-from nas.plugins import Budget, Draw, Knob, Space
+from nas.plugins import Budget, Draw, Knob, Range, Space
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.knobs import as_knob
 from nas.plugins.parcel import Parcel, describe_failure
 from nas.plugins.registry import Registry
-from nas.plugins.spaces import draws, resolve_knobs
+from nas.plugins.spaces import build_valid, draws, resolve_knobs
 from nas.shape import Layer, Shape, load_shape
 from nas.spec import Spec
 from nas.spec.schema import MAX_PARAMS
@@ -35,6 +36,16 @@ class Domain:
     reference: Shape
     fingerprint: dict[str, str]
     listed: bool
+
+    @property
+    def size(self) -> int:
+        """How many combinations its listable knobs have."""
+        return math.prod(len(knob.options or [None]) for knob in self.knobs.values())
+
+    @property
+    def baseline_objection(self) -> str | None:
+        """Why the baseline may not be on the front. Being small is no reason."""
+        return replace(self.budget, tolerance=1.0).objection(self.baseline) if self.baseline else None
 
     @classmethod
     def around(cls, reference: Shape) -> "Domain":
@@ -62,6 +73,9 @@ def make_domain(spec: Spec, folder: Path, registry: Registry, vocab: int) -> Dom
             first = next(draws(space, budget, seed=0), None)
             if first is None:
                 raise BadInput(_impossible(spec, space, budget))
+            for name, knob in knobs.items():  # a bad value is refused now, not when it is first drawn
+                for value in (knob.low, knob.high) if isinstance(knob, Range) else knob.options:
+                    build_valid(space, first.values | {name: value}, budget)
             usual = space if hasattr(space, "baseline") else registry.find("space", "aspect").plugin()
             baseline = budget.baseline or usual.baseline(
                 budget if usual is space else replace(budget, knobs={})

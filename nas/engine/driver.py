@@ -5,7 +5,7 @@ It is a process of its own, since Ray allows one Tuner in a process and needs it
 
 import shutil
 import traceback
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -14,23 +14,29 @@ from nas.engine.agenda import Agenda, SearchAgenda
 from nas.engine.capacity import Capacity
 from nas.engine.dispatcher import Dispatcher, Job
 from nas.engine.evaluation import EvaluationAgenda
-from nas.engine.events import Progress
+from nas.engine.events import Notify
 from nas.engine.launch import Order
+from nas.engine.plan import Plan
 from nas.engine.pool import embedded_ray
 from nas.engine.sandbox import Sandbox
 from nas.engine.screen import Screen
 from nas.errors import NasError
-from nas.store import Journal, Store
+from nas.plugins.metric import Metric
+from nas.store import Journal, Store, TrialRecord
 from nas.store.records import SearchState
 
 
-def drive(order: Order, notify: Callable[[Progress], None]) -> None:
+def drive(order: Order, notify: Notify) -> None:
     journal = Journal(Store(order.database), order.name)
     search = journal.search
+    setting = replace(order.plan.setting, files=journal.store.files(search), fresh=search.fresh)
+    order = replace(order, plan=replace(order.plan, setting=setting))
     before: tuple[SearchState, str | None] = (search.state, search.reason)
     ending: tuple[SearchState, str | None] = ("interrupted", None)
     try:
-        ending = "finished", _run(order, journal, notify)
+        with closing(Sandbox()) as sandbox:
+            screen = Screen(order.plan, sandbox, order.trials or search.trials_wanted)
+            ending = "finished", (_evaluate if order.evaluate else _search)(order, journal, screen, notify)
         _prune(journal)
     except Exception as error:
         ending = "failed", str(error) if isinstance(error, NasError) else traceback.format_exc()
@@ -39,28 +45,61 @@ def drive(order: Order, notify: Callable[[Progress], None]) -> None:
         journal.close(*(before if order.evaluate else ending))
 
 
-def _run(order: Order, journal: Journal, notify: Callable[[Progress], None]) -> str | None:
-    search, front = journal.search, set(journal.search.front)
-    setting = replace(order.plan.setting, files=journal.store.files(search), fresh=search.fresh)
-    plan = replace(order.plan, setting=setting)
+def _search(order: Order, journal: Journal, screen: Screen, notify: Notify) -> str | None:
+    plan, search = order.plan, journal.search
     for instrument in plan.instruments.values():
-        if order.evaluate or not search.has_values(instrument.name):
-            journal.define(instrument.metric)
+        if order.retry or not search.has_values(instrument.name):
+            _redefine(journal, instrument.metric, retried=search.trials)
     if order.trials is not None:
         journal.update(trials_wanted=order.trials, seconds=0.0, compute=0.0)
+    journal.update(
+        state="running",
+        reason=None,
+        spec=plan.spec.changed({"name": search.name}),
+        inputs=plan.inputs,
+        folder=str(plan.setting.folder),
+    )
+    return _work_through(SearchAgenda(plan, journal, screen), plan, journal, screen, notify)
 
-    with closing(Sandbox()) as sandbox:
-        agenda: Agenda
-        screen = Screen(plan, sandbox)
-        if order.evaluate:
-            agenda = EvaluationAgenda(plan, search, front, order.everything)
-        else:
-            journal.update(state="running", reason=None, inputs=plan.inputs, folder=str(setting.folder))
-            agenda = SearchAgenda(plan, journal, screen)
-        dispatcher = Dispatcher(plan, journal, agenda, screen.outcome, notify)
-        if (first := dispatcher.next_job()) is not None:  # many searches need no worker, and so no Ray
-            run_on_pool(dispatcher, plan.capacity, first)
-        return agenda.finish()
+
+def _evaluate(order: Order, journal: Journal, screen: Screen, notify: Notify) -> None:
+    """Values that are being replaced come back unless new ones take their place."""
+    plan, search = order.plan, journal.search
+    agenda = EvaluationAgenda(plan, search, order.everything)
+    replaced = [
+        (search.metrics[name], search.readings_of(name))
+        for name, each in plan.instruments.items()
+        if search.has_values(name) and search.metrics[name].setup != each.metric.setup
+    ]
+    try:
+        for instrument in plan.instruments.values():
+            _redefine(journal, instrument.metric, retried=agenda.trials)
+        _work_through(agenda, plan, journal, screen, notify)
+        for metric, _ in replaced:
+            if not search.has_values(metric.name):
+                raise NasError(f"every new measurement of {metric.name} failed, so its old values stay")
+    except BaseException:
+        for metric, readings in replaced:
+            journal.define(metric, readings)
+        raise
+
+
+def _redefine(journal: Journal, metric: Metric, retried: Sequence[TrialRecord]) -> None:
+    """Let go of another setup's readings, and these trials' failed ones, so that they are taken again."""
+    old, again = journal.search.metrics.get(metric.name), {trial.id for trial in retried}
+    stored = journal.search.readings_of(metric.name) if old and old.setup == metric.setup else {}
+    kept = {
+        trial: [each for each in readings if each.outcome.state != "failed" or trial not in again]
+        for trial, readings in stored.items()
+    }
+    journal.define(metric, kept)
+
+
+def _work_through(agenda: Agenda, plan: Plan, journal: Journal, screen: Screen, notify: Notify) -> str | None:
+    dispatcher = Dispatcher(plan, journal, agenda, screen.outcome, notify)
+    if (first := dispatcher.next_job()) is not None:  # many searches need no worker, and so no Ray
+        run_on_pool(dispatcher, plan.capacity, first)
+    return agenda.finish()
 
 
 def run_on_pool(dispatcher: Dispatcher, capacity: Capacity, first: Job) -> None:
@@ -71,10 +110,10 @@ def run_on_pool(dispatcher: Dispatcher, capacity: Capacity, first: Job) -> None:
 
 
 def _prune(journal: Journal) -> None:
-    """Delete the checkpoints of all but the front and the baseline."""
+    """Delete the checkpoints of all but the front and the baseline. A failure's files may explain it."""
     search = journal.search
     for trial in search.trials:
-        if trial.id not in search.front and not trial.baseline:
+        if trial.id not in search.front and not trial.baseline and all(each.ok for each in trial.readings):
             shutil.rmtree(journal.store.files(search) / trial.shape.id, ignore_errors=True)
 
 

@@ -13,15 +13,19 @@ class EvaluationAgenda:
 
     phase = "Measuring"
 
-    def __init__(self, plan: Plan, search: SearchRecord, front: Collection[int], everything: bool) -> None:
+    def __init__(self, plan: Plan, search: SearchRecord, everything: bool) -> None:
         complete = [trial for trial in search.trials if trial.state == "complete"]
         self._work = []
         for each in plan.instruments.values():
             cheap = each.metric.cost != "expensive"
             for repeat in range(each.metric.repeats):
                 for trial in complete:
-                    if cheap or trial.baseline or trial.id in front or (everything and not repeat):
+                    if cheap or trial.baseline or trial.id in search.front or (everything and not repeat):
                         self._work.append(Work(trial, each, each.metric.tokens, plan.spec.seed + repeat))
+
+    @property
+    def trials(self) -> list[TrialRecord]:
+        return [work.trial for work in self._work]
 
     def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
         taken = {work.key for work in busy}

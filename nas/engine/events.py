@@ -1,6 +1,6 @@
 """What a running search tells whoever is watching."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nas.shape.summary import summary
@@ -18,6 +18,9 @@ class Progress:
     running: int = 0
     front: int = 0
     line: str | None = None
+
+
+Notify = Callable[[Progress], None]
 
 
 def describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Reading]) -> str | None:

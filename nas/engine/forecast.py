@@ -22,13 +22,11 @@ def forecast(plan: Plan) -> dict[str, Any]:
     with closing(Sandbox()) as sandbox:
         screen = Screen(plan, sandbox)
         shapes = [draw.shape for draw in screen.more(_COUNTED)]
-        all_counted = not screen.more(1)
+        all_counted = screen.ran_out
     if not shapes:
         screen.require_any()
     domain, capacity = plan.domain, plan.capacity
-    trials = min(
-        plan.spec.run.trials, len(shapes) + (domain.baseline is not None) if all_counted else math.inf
-    )
+    trials = min(plan.trials, len(shapes) + (domain.baseline is not None) if all_counted else math.inf)
     rate = _tokens_per_second(plan)
     on_host = capacity.job_memory if plan.setting.proxy.device == "cpu" else 0
     return {

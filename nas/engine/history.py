@@ -22,7 +22,8 @@ class History:
 
     def observed(self, under_way: Callable[[TrialRecord], bool]) -> list[Observed]:
         standings, history = Standings(self._search), []
-        for trial in self._search.trials:
+        barred = self._plan.domain.baseline_objection is not None
+        for trial in (each for each in self._search.trials if not (each.baseline and barred)):
             state: Any = trial.state
             if state in ("queued", "running", "stopped"):
                 state = "running" if under_way(trial) else "waiting"

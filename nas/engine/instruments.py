@@ -24,7 +24,7 @@ TIMED_REPEATS = 3
 # What an objective that knows nothing of its purpose, such as `command`, takes on with a built-in one's name.
 _ROLES: dict[str, dict[str, Any]] = {
     "loss": {"unit": "nats", "fidelity": True, "noisy": True},
-    "latency": {"unit": "ms", "noisy": True, "exclusive": True},
+    "latency": {"unit": "ms", "expensive": False, "noisy": True, "exclusive": True},
 }
 
 
@@ -117,6 +117,10 @@ def _options(name: MetricName, objective: Objective, given: Mapping[str, Any]) -
 
 def make_instrument(spec: Spec, registry: Registry, chosen: Chosen, setting: Setting) -> Instrument:
     objective, found, cost = chosen.objective, chosen.found, chosen.cost
+    if objective.fidelity and objective.needs != "trained" and setting.proxy.equal == "time":
+        raise BadInput(
+            f'proxy.equal: {chosen.name} is not the built-in trainer, so it cannot get "time"; try "flops"'
+        )
     serving = chosen.serving.resolve(gpu=bool(machine.gpus()))
     resources = {} if cost == "instant" else _resources(spec, objective, serving, setting)
     repeats = 1 if not objective.noisy else spec.proxy.seeds if objective.expensive else TIMED_REPEATS
@@ -129,6 +133,7 @@ def make_instrument(spec: Spec, registry: Registry, chosen: Chosen, setting: Set
         version=_version(chosen, setting.folder),
         conditions=_conditions(chosen, serving, setting),
         tokens=setting.tokens if objective.expensive else None,
+        noisy=objective.noisy,
         repeats=repeats,
         fields={key: {"unit": each[0], "goal": each[1]} for key, each in objective.metrics.items()},
     )
@@ -152,7 +157,7 @@ def _resources(spec: Spec, objective: Objective, serving: Serving, setting: Sett
     cpus, gpus = float(spec.run.cpus_per_trial), spec.run.gpus_per_trial
     if gpus is None:
         gpus = float(setting.proxy.device == "cuda")
-    if objective.needs in ("model", "export"):
+    if objective.needs in ("model", "export") or (objective.exclusive and not objective.expensive):
         # Never a share: a GPU that is also training would be timed wrongly.
         cpus, gpus = max(cpus, serving.threads), float(serving.device == "cuda")
     elif not objective.expensive:
@@ -200,4 +205,6 @@ def _conditions(chosen: Chosen, serving: Serving, setting: Setting) -> dict[str,
         if setting.proxy.equal == "time":
             training["hardware"] = machine.device(setting.proxy.device).name
         conditions |= {"training": training} if conditions else training
+    if objective.resources:
+        conditions["resources"] = dict(objective.resources)
     return conditions | ({"options": chosen.options} if chosen.options else {})

@@ -1,10 +1,9 @@
 """Starting a driver and watching it until it ends."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from nas.engine.child import Child
-from nas.engine.events import Progress
+from nas.engine.events import Notify, Progress
 from nas.engine.plan import Plan
 from nas.errors import NasError
 
@@ -19,11 +18,12 @@ class Order:
     name: str
     plan: Plan
     trials: int | None = None
+    retry: bool = False
     evaluate: bool = False
     everything: bool = False
 
 
-def launch(order: Order, notify: Callable[[Progress], None]) -> None:
+def launch(order: Order, notify: Notify) -> None:
     """Returns when the work is done. On Ctrl-C, the driver is let finish its last write."""
     driver, ended = Child("nas.engine.driver", _GRACE_SECONDS), False
     try:

@@ -9,10 +9,10 @@ from nas import data
 from nas.engine import machine
 from nas.engine.capacity import Capacity, make_capacity
 from nas.engine.domain import Domain, make_domain
-from nas.engine.events import Progress
+from nas.engine.events import Notify, Progress
 from nas.engine.instruments import Chosen, choose, make_instrument
 from nas.engine.request import Instrument, Request, Setting
-from nas.engine.timings import Timings, read_timings
+from nas.engine.timings import Timings, as_timed, read_timings
 from nas.errors import BadInput, unknown
 from nas.pareto.names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
@@ -23,12 +23,11 @@ from nas.spec import Spec
 from nas.spec.schema import DataSpec
 
 BYTE_VOCAB = 256
+DEFAULT_TRIALS = 16
 RUNG_FACTOR = 4
 DEFAULT_RUNGS = 3
 # Shorter runs than this say too little about the final loss to be worth a rung.
 LEAST_RUNG_STEPS = 48
-
-Notify = Callable[[Progress], None]
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,10 @@ class Plan:
         names = [*self.spec.objectives, *(limit.name for limit in self.limits)]
         parsed = map(MetricName.parse, names)
         return list(dict.fromkeys(str(name) for name in parsed if name.base in self.instruments))
+
+    @property
+    def trials(self) -> int:
+        return self.spec.run.trials or (self.domain.size if self.domain.listed else DEFAULT_TRIALS)
 
     def instrument(self, name: str) -> Instrument:
         return self.instruments[MetricName.parse(name).base]
@@ -76,6 +79,7 @@ class Plan:
             "data": corpus and corpus.fingerprint,
             "space": self.domain.fingerprint,
             "baseline": baseline and baseline.id,
+            "baseline_objection": self.domain.baseline_objection,
             "training": self.setting.training_conditions,
             "reference": self.setting.reference.to_dict(),
         }
@@ -115,11 +119,12 @@ def make_plan(
 
     instruments, timings = {}, {}
     for each in chosen:
-        instrument = make_instrument(spec, registry, each, setting)
-        if each.serving.timings is not None and instrument.metric.cost == "timed":
-            timings[instrument.name] = found = read_timings(
-                folder / each.serving.timings, instrument, each.serving
-            )
+        path = folder / each.serving.timings if each.serving.timings else None
+        instrument = make_instrument(
+            spec, registry, replace(each, serving=as_timed(path, each.serving)) if path else each, setting
+        )
+        if path and each.cost == "timed":
+            timings[instrument.name] = found = read_timings(path, instrument)
             instrument = replace(instrument, metric=found.metric, resources={})
         instruments[instrument.name] = instrument
     _check_contexts(setting, list(instruments.values()))

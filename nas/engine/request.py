@@ -1,7 +1,8 @@
 """A request for one measurement, with all that a worker needs to take it."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, chdir, nullcontext
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,8 @@ class Request:
     seed: int
 
 
-def within(folder: Path) -> AbstractContextManager[object]:
-    """Work in the spec's folder, where plug-ins' relative paths start, if it is still there."""
-    return chdir(folder) if folder.is_dir() else nullcontext()
+@contextmanager
+def within(folder: Path) -> Iterator[None]:
+    """Run plug-in code in the spec's folder, if it is still there, with its prints on standard error."""
+    with chdir(folder) if folder.is_dir() else nullcontext(), redirect_stdout(sys.stderr):
+        yield

@@ -1,13 +1,12 @@
 """The shapes worth proposing: valid ones that meet the limits which cost nothing to check."""
 
-import itertools
 import math
-import time
 from collections.abc import Iterator, Mapping
 
 from nas.engine.plan import Plan
 from nas.engine.request import Instrument, within
 from nas.engine.sandbox import Sandbox
+from nas.engine.stopping import FAILURES_TO_STOP
 from nas.engine.strategy.problem import Criterion, Problem
 from nas.errors import BadInput
 from nas.pareto.names import MetricName
@@ -23,11 +22,11 @@ POOL = 300
 # The space counts as used up when the limits rule out this many shapes in a row.
 MOST_RULED_OUT = 3_000
 # A slow or hanging plug-in makes the pool smaller, not the wait longer.
-_POOL_SECONDS = 10
+_POOL_SECONDS = 5
 
 
 class Screen:
-    def __init__(self, plan: Plan, sandbox: Sandbox) -> None:
+    def __init__(self, plan: Plan, sandbox: Sandbox, trials: int | None = None) -> None:
         self._plan, self._sandbox = plan, sandbox
         self._space = plan.domain.space.open()
         self._names = [name for name in plan.criteria if plan.cost(name) == "instant"]
@@ -38,24 +37,36 @@ class Screen:
         bases = {MetricName.parse(name).base for name in plan.criteria}
         self._carried = [timings for name, timings in plan.timings.items() if name in bases]
         self._passing = self._draws()
+        self._trials, self._given, self._failures, self._seconds = trials or plan.trials, 0, 0, 0.0
+        self.ran_out = False
 
     def outcome(self, instrument: Instrument, shape: Shape) -> Outcome:
         """An instant objective's outcome, which is worked out only once."""
         key = (instrument.name, shape.id)
         if key not in self._outcomes:
-            self._outcomes[key] = self._sandbox.measure(
-                self._plan.request(instrument, shape, None, self._plan.spec.seed)
-            )
+            request = self._plan.request(instrument, shape, None, self._plan.spec.seed)
+            outcome = self._outcomes[key] = self._sandbox.measure(request)
+            self._seconds += outcome.seconds
+            self._failures += outcome.state == "failed"
         return self._outcomes[key]
 
     def more(self, count: int) -> list[Draw]:
-        found, end = [], time.monotonic() + _POOL_SECONDS
+        """The next shapes. Once screening has been slow, only twice as many as the search needs."""
+        found: list[Draw] = []
         with within(self._plan.setting.folder):
-            for draw in itertools.islice(self._passing, count):
-                found.append(draw)
-                if time.monotonic() > end:
-                    break
+            while len(found) < count and not (self.ran_out or self._enough()):
+                if (draw := next(self._passing, None)) is None:
+                    self.ran_out = True
+                else:
+                    found.append(draw)
+                    self._given += 1
         return found
+
+    def _enough(self) -> bool:
+        only_failed = (
+            any(name not in self._worst for name in self._names) and self._failures >= FAILURES_TO_STOP
+        )
+        return self._seconds > _POOL_SECONDS and (only_failed or self._given >= 2 * self._trials)
 
     def require_any(self) -> None:
         """Refuse a spec that leaves nothing to propose."""

@@ -8,6 +8,7 @@ from nas.store import Journal, Standings
 STARTING_SHARE = 0.6
 LEAST_GAIN = 0.005
 LEAST_UNCOUNTED = 100
+FAILURES_TO_STOP = 3
 
 
 class Stopping:
@@ -33,7 +34,7 @@ class Stopping:
     def _spent(self, share: float) -> str | None:
         for key, used in (("time", self._journal.seconds), ("compute", self._journal.search.compute)):
             if (limit := getattr(self._run, key)) is not None and used >= share * limit:
-                return f"run.{key} was used up"
+                return f"run.{key} was used up" if share == 1 else f"run.{key} left room for no more shapes"
         return None
 
     def _stalled(self) -> str | None:

@@ -1,12 +1,11 @@
 """Timing a sample of a space on this device, with no Ray and no database, for a search elsewhere."""
 
 import tempfile
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from nas.engine.events import Progress
+from nas.engine.events import Notify, Progress
 from nas.engine.instruments import choose
 from nas.engine.plan import make_plan
 from nas.engine.request import within
@@ -23,9 +22,7 @@ from nas.spec import Spec
 PASSES = 2
 
 
-def survey(
-    spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Callable[[Progress], None]
-) -> int:
+def survey(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Notify) -> int:
     """Time the baseline and `count` drawn shapes, write the file, and say how many it holds."""
     if to.exists() or not to.parent.is_dir():
         raise BadInput(
@@ -55,7 +52,7 @@ def survey(
             outcome = sandbox.measure(plan.request(each, shape, None, spec.seed + turn))
             problem = None if outcome.state == "ok" else f"{each.name} of shape {shape.id}: {outcome.error}"
             if problem is None:
-                results[shape.id].setdefault(each.metric.objective, []).append(outcome)
+                results[shape.id].setdefault(MetricName.parse(each.name).objective, []).append(outcome)
             elif shape is plan.domain.reference:
                 raise NasError(f"{problem}\n{outcome.traceback or ''}".rstrip())
             notify(Progress("Timing", done, len(work), line=problem))

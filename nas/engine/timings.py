@@ -10,11 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from nas.engine.request import Instrument
 from nas.errors import BadInput
+from nas.pareto.names import MetricName
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
 from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
-from nas.spec import ServingSpec
+from nas.spec import ServingSpec, validate
 from nas.text import read_json
 
 FORMAT = 1
@@ -66,7 +67,8 @@ def write_timings(
     file = _File(
         aspect_nas_timings=FORMAT,
         objectives={
-            each.objective: _Setup(version=each.version, conditions=each.conditions) for each in metrics
+            MetricName.parse(each.name).objective: _Setup(version=each.version, conditions=each.conditions)
+            for each in metrics
         },
         shapes=[
             _Entry(
@@ -82,20 +84,21 @@ def write_timings(
     path.write_text(json.dumps(file.model_dump()), encoding="utf-8")
 
 
-def read_timings(path: Path, instrument: Instrument, serving: ServingSpec) -> Timings:
+def as_timed(path: Path, serving: ServingSpec) -> ServingSpec:
+    """The settings, with what they leave to the machine as the timed device had it."""
+    timed = next(iter(_read(path).objectives.values()), _Setup(version={}, conditions={})).conditions
+    given = {key: value for key, value in serving.given().items() if value != "auto"}
+    return validate(ServingSpec, {key: timed.get(key) for key in ("device", "dtype", "kv_dtype")} | given)
+
+
+def read_timings(path: Path, instrument: Instrument) -> Timings:
     """The file's timings for an instrument, if they were taken as the spec says they should be."""
     file, metric = _read(path), instrument.metric
-    if metric.objective not in file.objectives:
-        raise BadInput(
-            f"{path} has no timings of {metric.objective}; run `nas time` with this spec on the device"
-        )
-    setup = file.objectives[metric.objective]
-    # What the spec leaves to the machine is whatever the timed device made of it.
-    free = {"device", "dtype", "kv_dtype"} - {
-        key for key, value in serving.given().items() if value != "auto"
-    }
-    wanted = {key: value for key, value in asdict(instrument.serving).items() if key not in free}
-    wanted |= {"options": metric.conditions.get("options")}
+    name = MetricName.parse(metric.name).objective
+    if name not in file.objectives:
+        raise BadInput(f"{path} has no timings of {name}; run `nas time` with this spec on the device")
+    setup = file.objectives[name]
+    wanted = asdict(instrument.serving) | {"options": metric.conditions.get("options")}
     for key, value in wanted.items():
         if key in metric.conditions and setup.conditions.get(key) != value:
             raise BadInput(
@@ -103,7 +106,7 @@ def read_timings(path: Path, instrument: Instrument, serving: ServingSpec) -> Ti
                 "run `nas time` with this spec on the device"
             )
     if setup.version != metric.version:
-        raise BadInput(f"{path} was timed with another version of {metric.objective}; time the shapes again")
+        raise BadInput(f"{path} was timed with another version of {name}; time the shapes again")
 
     draws, outcomes = [], {}
     for number, entry in enumerate(file.shapes, 1):
@@ -111,7 +114,7 @@ def read_timings(path: Path, instrument: Instrument, serving: ServingSpec) -> Ti
             shape = Shape.from_dict(entry.shape)
         except BadInput as error:
             raise BadInput(f"{path}: shape {number}: {error}") from None
-        if readings := entry.readings.get(metric.objective):
+        if readings := entry.readings.get(name):
             outcomes[shape.id] = [Outcome("ok", **reading.model_dump()) for reading in readings]
             draws += [] if entry.knobs is None else [Draw(entry.knobs, shape)]
     repeats = min(map(len, outcomes.values()), default=1)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, quantiles
 from typing import Literal
 
 import torch
@@ -34,9 +34,12 @@ DTYPES = {
 SECONDS = 0.3
 # Rounds are grouped, since neighbours are alike and would make the interval too narrow.
 GROUPS = 5
-# A turn is short, so that both models meet the same machine, and yet has several steps if they are quick.
-_TURN_SECONDS = 0.004
-_MAX_TURN_STEPS = 16
+# A turn is short, so that both models meet the same machine. Its first step finds the caches cold.
+_TURN_STEPS = 3
+# A step this long has too many weights for any cache, and takes a turn by itself.
+_LONG_STEP_SECONDS = 0.02
+# On a restless machine, timing goes on for up to this many times as long, until the ratio is this sure.
+_PATIENCE, _STANDARD_ERROR = 4, 0.005
 _WARM_UP_STEPS = 3
 
 
@@ -79,25 +82,32 @@ def time_against(
         steps = [serving_step(each, serving, phase) for each in (model, reference)]
         clock = _clock(serving)
         slowest = max(min(clock(step) for _ in range(_WARM_UP_STEPS)) for step in steps)
-        count = min(max(1, round(_TURN_SECONDS / slowest)), _MAX_TURN_STEPS)
-
-        def turn(step: Step) -> float:
-            step()  # untimed: the other model has just had the processor's caches
-            return min(clock(step) for _ in range(count))  # an interruption can only add time
-
-        # In a fixed order, the turns can fall into step with the system's time slices.
-        order = random.Random(0)
-        rounds: list[tuple[float, float]] = []
-        end = time.perf_counter() + seconds
-        while len(rounds) < GROUPS or time.perf_counter() < end:
-            taken = {index: turn(steps[index]) for index in order.sample([0, 1], 2)}
-            rounds.append((taken[0], taken[1]))
+        rounds = _rounds(steps, clock, _TURN_STEPS if slowest < _LONG_STEP_SECONDS else 1, seconds)
 
     ratios = [ours / theirs for ours, theirs in rounds]
     reference_ms = 1000 * median(theirs for _, theirs in rounds)
     edges = [len(ratios) * group // GROUPS for group in range(GROUPS + 1)]
     samples = [reference_ms * median(ratios[edges[group] : edges[group + 1]]) for group in range(GROUPS)]
     return Timing(reference_ms * median(ratios), samples, reference_ms, len(rounds))
+
+
+def _rounds(
+    steps: list[Step], clock: Callable[[Step], float], count: int, seconds: float
+) -> list[list[float]]:
+    """Each model's time in each round: that of its fastest step, since an interruption can only add time."""
+    order = random.Random(0)  # in a fixed order, the turns can fall into step with the system's time slices
+    rounds: list[list[float]] = []
+    spent = 0.0
+    for stretch in range(1, _PATIENCE + 1):
+        while len(rounds) < GROUPS * stretch or spent < seconds * stretch:
+            turns = {index: [clock(steps[index]) for _ in range(count)] for index in order.sample([0, 1], 2)}
+            rounds.append([min(turns[0]), min(turns[1])])
+            spent += sum(turns[0]) + sum(turns[1])
+        low, middle, high = quantiles([ours / theirs for ours, theirs in rounds], n=4)
+        # The standard error of a median is about its sample's interquartile range over the root of its size.
+        if (high - low) / middle / len(rounds) ** 0.5 < _STANDARD_ERROR or not seconds:
+            break
+    return rounds
 
 
 def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:

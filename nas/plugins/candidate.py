@@ -25,7 +25,10 @@ class Candidate(Protocol):
 
     @property
     def tokens(self) -> int:
-        """How long to train: the rung's tokens with `fidelity=True`, and otherwise the last rung's."""
+        """How long to train: the rung's tokens with `fidelity=True`, and otherwise the last rung's.
+
+        Under equal FLOPs they are this shape's share.
+        """
 
     @property
     def seed(self) -> int:

@@ -52,14 +52,11 @@ class _Walk:
         if isinstance(value, partial):
             return self.describe((value.func, value.args, value.keywords))
         if isinstance(value, ModuleType):
-            file = getattr(value, "__file__", None)
-            return (
-                file_fingerprint(Path(file))
-                if file and self._is_users(value.__name__, value)
-                else value.__name__
-            )
-        if callable(value):
-            value = inspect.unwrap(value)
+            return self._module(value)
+        if callable(value) and (wrapped := getattr(value, "__wrapped__", None)) is not None:
+            # A wrapper takes the name of what it wraps, so only its globals tell whose it is.
+            own = isinstance(value, FunctionType) and self._is_users(value.__globals__["__name__"], value)
+            return [self._definition(value) if own else None, self.describe(wrapped)]
         if isinstance(value, FunctionType | type):
             return self._definition(value) if self._is_users(value.__module__, value) else value.__qualname__
         if hasattr(value, "tobytes"):
@@ -67,6 +64,20 @@ class _Walk:
         if self._is_users(type(value).__module__, type(value)):
             return self.describe((type(value), getattr(value, "__dict__", None)))
         return re.sub(r" at 0x\w+|_nas_plugin_\w+", "", repr(value))
+
+    def _module(self, module: ModuleType) -> Any:
+        """A module of the user's is its whole file, and the modules that it uses in turn."""
+        folders = getattr(module, "__path__", None)
+        file = getattr(module, "__file__", None)
+        if not (self._is_users(module.__name__, module) if file else folders):
+            return module.__name__
+        homes = (
+            each if isinstance(each, ModuleType) else inspect.getmodule(each)
+            for each in list(vars(module).values())
+        )
+        used = sorted({each for each in homes if each is not None}, key=lambda each: each.__name__)
+        ours = [each for each in used if hasattr(each, "__path__") or self._is_users(each.__name__, each)]
+        return [file and file_fingerprint(Path(file)), self.describe(tuple(ours))]
 
     def _is_users(self, module: str, value: Any) -> bool:
         package = module.partition(".")[0]
@@ -79,7 +90,11 @@ class _Walk:
 
     def _definition(self, value: FunctionType | type) -> Any:
         if isinstance(value, type):
-            members = {name: item for name, item in vars(value).items() if name[0] != "_" or _code_of(item)}
+            members = {
+                name: item
+                for name, item in vars(value).items()
+                if not name.startswith(("__", "_abc")) or _code_of(item)
+            }
             return self.describe(
                 (value.__bases__, [(name, _code_of(item) or item) for name, item in members.items()])
             )
@@ -96,7 +111,9 @@ class _Walk:
 
 def _code_of(member: Any) -> Any:
     """The function behind a method or a property."""
-    inner = getattr(member, "__func__", None) or getattr(member, "fget", None) or member
+    inner = next(
+        (getattr(member, name) for name in ("__func__", "fget", "func") if hasattr(member, name)), member
+    )
     return inner if isinstance(inner, FunctionType) else None
 
 
@@ -109,7 +126,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _body(function: FunctionType) -> Any:
     try:
-        node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        node = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
     except (OSError, SyntaxError, IndexError):
         return _bytecode(function.__code__)  # typed at a prompt, so there is no source
     if not isinstance(node, ast.FunctionDef):

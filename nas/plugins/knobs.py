@@ -3,9 +3,12 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from nas.errors import BadInput, unknown
+from nas.units import parse_quantity
 
 Value = bool | int | float | str
 
@@ -81,14 +84,25 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def _spelled_number(value: Any) -> Any:
+    """The number in a text such as `4k`, or `3e-1`, which YAML leaves as text; anything else as it is."""
+    with suppress(BadInput):
+        if isinstance(value, str):
+            number = parse_quantity(value, "")
+            return int(number) if number.is_integer() else number
+    return value
+
+
 def as_knob(written: object) -> Knob:
     """A knob from the way a spec writes it: one value, a pair, or `{choices = [...]}`."""
     if isinstance(written, Range | Choice):
         return written
     if isinstance(written, Mapping) and set(written) == {"choices"}:
         return Choice(written["choices"])
-    if isinstance(written, list | tuple) and len(written) == 2 and all(map(_is_number, written)):
-        return Range(*written)
+    if isinstance(written, list | tuple) and len(written) == 2:
+        low, high = map(_spelled_number, written)
+        if _is_number(low) and _is_number(high):
+            return Range(low, high)
     if isinstance(written, Value):
         return Choice([written])
     raise BadInput(f"write one value, a range like [2, 8], or {{choices = [...]}}, not {written!r}")
@@ -113,7 +127,7 @@ def _cast(value: Value, default: Knob) -> Value:
         if type(value) not in {type(example) for example in examples}:
             raise BadInput(f"{value!r} is not a value like {examples[0]!r}")
         return value
-    if isinstance(value, str | bool):
+    if isinstance(value := _spelled_number(value), str | bool):
         raise BadInput(f"{value!r} is not a number")
     if isinstance(default, Range) and default.log and value <= 0:
         raise BadInput(f"must be above zero, not {value}")

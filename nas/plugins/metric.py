@@ -25,6 +25,7 @@ class Metric:
     version: dict[str, Any]
     conditions: dict[str, Any]
     tokens: int | None = None
+    noisy: bool = False
     repeats: int = 1
     fields: dict[str, dict[str, str]] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ import linecache
 import pickle
 import sys
 import traceback
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
@@ -47,7 +48,8 @@ class SourceFile:
         if (folder := str(Path(self.path).parent)) not in sys.path:
             sys.path.append(folder)  # last, so that it can import its neighbours but they hide no library
         try:
-            exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
+            with redirect_stdout(sys.stderr):  # standard output is for results
+                exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
         except (Exception, SystemExit) as error:
             del sys.modules[self.module]
             raise BadInput(f"the plug-in cannot be loaded: {describe_failure(error, self.path)}") from error

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from nas.errors import BadInput, unknown
 from nas.plugins.budget import Budget
 from nas.plugins.knobs import Knob, Value, as_knob, conform
+from nas.plugins.parcel import describe_failure
 from nas.shape import Shape
 
 # A space with at most this many combinations of knobs is listed in full.
@@ -57,7 +58,12 @@ def resolve_knobs(space: Space, budget: Budget) -> dict[str, Knob]:
 
 def build_valid(space: Space, values: Mapping[str, Value], budget: Budget) -> Shape | None:
     """The space's shape for these values, if it has one that meets the budget."""
-    shape = space.build(dict(values), budget)
+    try:
+        shape = space.build(dict(values), budget)
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"the space failed to build {dict(values)}: {describe_failure(error)}") from error
     if shape is not None and not isinstance(shape, Shape):
         raise BadInput(f"a space's build must return a Shape or None, not {type(shape).__name__}")
     return shape if shape is not None and budget.objection(shape) is None else None

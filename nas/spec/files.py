@@ -27,13 +27,30 @@ def load_spec(path: Path) -> Spec:
         raise BadInput(f"{path} is nested too deeply to be a spec") from None
     try:
         _check_size(data)
-        return validate(Spec, {} if data is None else data)
+        return validate(Spec, data)
     except BadInput as error:
         raise BadInput("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
 
 
+def _read(path: Path) -> str:
+    if not (text := read_text(path, MAX_BYTES)).strip():
+        raise BadInput(f"{path} is empty; for the default search, name no spec")
+    return text
+
+
+def _pasted(text: str, number: int) -> str | None:
+    """What copying from a web page or a word processor may have done to this line, or the one before."""
+    lines = "\n".join(text.split("\n")[max(number - 2, 0) : number])
+    slips = {
+        "```": "remove the Markdown fence",
+        "\u00a0": "replace the non-breaking space with a plain one",
+        "[\u2018\u2019\u201c\u201d]": 'use plain double quotes (")',
+    }
+    return next((cure for slip, cure in slips.items() if re.search(slip, lines)), None)
+
+
 def _read_toml(path: Path) -> Any:
-    text = read_text(path, MAX_BYTES)
+    text = _read(path)
     try:
         return tomllib.loads(text)
     except ValueError as error:
@@ -42,8 +59,8 @@ def _read_toml(path: Path) -> Any:
             raise BadInput(f"{path}: not valid TOML: {error}") from None
         line = text.split("\n")[int(found[1]) - 1].strip()
         cause = str(error).replace(found[0], "")
-        if re.search("[\u2018\u2019\u201c\u201d]", line):
-            cause = 'use plain double quotes (")'
+        if cure := _pasted(text, int(found[1])):
+            cause = cure
         elif re.search(r'"[^"]*\\[^"]*"', line):
             cause = "write a path with forward slashes, or in single quotes"
         elif (
@@ -76,14 +93,17 @@ for _tag in ("int", "timestamp"):
 
 
 def _read_yaml(path: Path) -> Any:
-    text = read_text(path, MAX_BYTES)
+    text = _read(path)
     try:
-        return yaml.load(text, _Loader)
+        data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{path}{line}: not valid YAML: {error.problem}") from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise BadInput(
+            f"{path}, line {line}: not valid YAML: {_pasted(text, line) or error.problem}"
+        ) from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    return {} if data is None else data
 
 
 def _check_size(data: object) -> None:

@@ -28,8 +28,10 @@ MAX_TRIALS = 100_000
 
 
 def _name(name: str) -> str:
-    if not 1 <= len(name) <= 100 or not name.isprintable() or "/" in name or name != name.strip():
-        raise BadInput("use 1 to 100 printable characters, with no slash and no space at either end")
+    if not 1 <= len(name) <= 100 or name != name.strip():
+        raise BadInput("use 1 to 100 characters, with no space at either end")
+    if bad := [each for each in name if each == "/" or not each.isprintable()]:
+        raise BadInput(f"remove {bad[0]!r}: a name has no slash and no invisible character")
     return name
 
 
@@ -165,7 +167,7 @@ class ObjectiveSpec(OpenSection):
 
 
 class RunSpec(Section):
-    trials: Annotated[Size, Field(le=MAX_TRIALS)] = 16
+    trials: Annotated[Size, Field(le=MAX_TRIALS)] | None = None
     time: Seconds | None = None
     compute: Seconds | None = None
     patience: Size | None = None

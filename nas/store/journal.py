@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
@@ -46,8 +46,9 @@ class Journal:
 
     def update(self, **changes: Any) -> None:
         """Change fields of the search itself."""
+        row = {name: value.to_dict() if name == "spec" else value for name, value in changes.items()}
         with self._writing() as connection:
-            connection.execute(t.searches.update().filter_by(id=self.search.id), changes)
+            connection.execute(t.searches.update().filter_by(id=self.search.id), row)
         vars(self.search).update(changes)
         if "seconds" in changes:
             self._clock = time.monotonic()
@@ -80,23 +81,18 @@ class Journal:
             connection.execute(update, {"state": trial.state, "reason": trial.reason})
             self._write_front(connection)
 
-    def define(self, metric: Metric) -> None:
-        """Add a metric, or define it anew. Failed readings, and all those of another setup, are let go."""
-        search, old = self.search, self.search.metrics.get(metric.name)
-        keep = old is not None and old.setup == metric.setup
+    def define(self, metric: Metric, readings: Mapping[int, Sequence[Reading]]) -> None:
+        """Add a metric or define it anew, with just these of its stored readings, by trial."""
+        search = self.search
         search.metrics[metric.name] = metric
         with self._writing() as connection:
             connection.execute(t.metrics.delete().filter_by(search_id=search.id, name=metric.name))
-            connection.execute(
-                t.metrics.insert(), metric_row(search, metric, list(search.metrics).index(metric.name))
-            )
+            position = list(search.metrics).index(metric.name)
+            connection.execute(t.metrics.insert(), metric_row(search, metric, position))
+            connection.execute(t.readings.delete().filter_by(search_id=search.id, metric=metric.name))
             for trial in search.trials:
-                for reading in [
-                    each for each in trial.readings if each.metric == metric.name and not (keep and each.ok)
-                ]:
-                    link = {"search_id": search.id, "trial_id": trial.id, "metric": metric.name}
-                    connection.execute(t.readings.delete().filter_by(measurement_id=reading.id, **link))
-                    trial.readings.remove(reading)
+                trial.readings = [each for each in trial.readings if each.metric != metric.name]
+                trial.readings += [self._link(connection, trial, each) for each in readings.get(trial.id, ())]
             self._write_front(connection)
 
     def close(self, state: SearchState, reason: str | None) -> None:
@@ -125,7 +121,6 @@ class Journal:
                 t.measurements.insert().returning(t.measurements.c.id), row
             ).scalar_one()
             reading = replace(reading, id=stored, outcome=replace(reading.outcome, details={}))
-        if not reading.reused:
             self.search.compute += reading.outcome.seconds
         link = {
             "trial_id": trial.id,

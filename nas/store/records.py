@@ -67,5 +67,8 @@ class SearchRecord:
     trials: list[TrialRecord] = field(default_factory=list)
     front: set[int] = field(default_factory=set)
 
+    def readings_of(self, metric: str) -> dict[int, list[Reading]]:
+        return {trial.id: [each for each in trial.readings if each.metric == metric] for trial in self.trials}
+
     def has_values(self, metric: str) -> bool:
         return any(each.metric == metric and each.ok for trial in self.trials for each in trial.readings)

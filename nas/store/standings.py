@@ -179,7 +179,10 @@ class Standings:
     def eligible(self, names: Sequence[str], where: Sequence[Condition] = ()) -> list[TrialRecord]:
         conditions = [*self.limits, *where]
         measured = self.measured([*names, *(each.name for each in conditions)])
-        return [trial for trial in measured if not self.broken(trial, conditions)]
+        barred = self.search.inputs["baseline_objection"] is not None
+        return [
+            trial for trial in measured if not (self.broken(trial, conditions) or (trial.baseline and barred))
+        ]
 
     def front(self, names: Sequence[str] | None = None, where: Sequence[Condition] = ()) -> list[TrialRecord]:
         """Of the complete trials that meet the limits and `where`, those that no other beats."""
@@ -194,5 +197,6 @@ class Standings:
         return trials[best(self.points(trials, names), list(weights.values()), self.points(front, names))]
 
     def confirmed(self, trial: TrialRecord, names: Sequence[str]) -> bool:
-        """Whether each of these values has been repeated as often as the spec asks."""
-        return all(len(self.final(trial, name)) >= self.metric(name).repeats for name in names)
+        """Whether each noisy value has been repeated, and as often as the spec asks."""
+        noisy = (name for name in names if self.metric(name).noisy)
+        return all(len(self.final(trial, name)) >= max(self.metric(name).repeats, 2) for name in noisy)
