@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nas import testing as testing
+    from nas.client import Check as Check
     from nas.client import Search as Search
     from nas.client import Trial as Trial
     from nas.client import Trials as Trials
@@ -20,10 +21,12 @@ if TYPE_CHECKING:
     from nas.client import search as search
     from nas.client import searches as searches
     from nas.client import time_shapes as time_shapes
+    from nas.engine.strategy import ShapeSampler as ShapeSampler
     from nas.errors import BadInput as BadInput
     from nas.errors import Infeasible as Infeasible
     from nas.errors import NasError as NasError
     from nas.errors import NoMatch as NoMatch
+    from nas.errors import StillRunning as StillRunning
     from nas.plugins import Budget as Budget
     from nas.plugins import Candidate as Candidate
     from nas.plugins import Choice as Choice
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "nas.client": [
+        "Check",
         "Search",
         "Trial",
         "Trials",
@@ -57,7 +61,8 @@ _EXPORTS = {
         "searches",
         "time_shapes",
     ],
-    "nas.errors": ["BadInput", "Infeasible", "NasError", "NoMatch"],
+    "nas.engine.strategy": ["ShapeSampler"],
+    "nas.errors": ["BadInput", "Infeasible", "NasError", "NoMatch", "StillRunning"],
     "nas.plugins": [
         "Budget",
         "Candidate",

@@ -16,10 +16,47 @@ class BadInput(NasError, ValueError):
     exit_status = 2
 
 
+class NotFound(BadInput):
+    """There is no such search or trial."""
+
+
+class Taken(BadInput):
+    """The name belongs to another spec."""
+
+
+class NotHere(BadInput):
+    """This machine lacks what the spec needs, though another may have it."""
+
+
+class Busy(NasError):
+    """Another process is running the search."""
+
+
+class Unreachable(NasError):
+    """The database or the service cannot be used at the moment."""
+
+
 class NoMatch(NasError, LookupError):
     """No trial meets the query."""
 
     exit_status = 3
+
+
+class StillRunning(NasError):
+    """Waiting timed out, and the search goes on."""
+
+    exit_status = 4
+
+
+# By the names that they have in the service's problem details.
+KINDS: dict[str, type[NasError]] = {
+    "bad-input": BadInput,
+    "not-found": NotFound,
+    "taken": Taken,
+    "busy": Busy,
+    "unreachable": Unreachable,
+    "no-match": NoMatch,
+}
 
 
 class Infeasible(Exception):

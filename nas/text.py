@@ -47,12 +47,16 @@ def read_text(path: Path, limit: int = 16 * 2**20) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """A small JSON file's value. A repeated key is refused: the parser would silently keep the last."""
-    text = read_text(path)
+    """A small JSON file's value."""
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: Path | str, depth: int = _MAX_DEPTH) -> Any:
+    """A repeated key is refused: the parser would silently keep the last. Errors name `path`."""
     if not text.strip():
         raise BadInput(f"{path} is empty; it should hold JSON")
     try:
-        _check_structure(text, path)
+        _check_structure(text, path, depth)
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}: {json_problem(error)}") from None
@@ -121,14 +125,14 @@ def decode(file: io.BufferedIOBase, encoding: str, path: Path) -> Iterator[str]:
         yield text.replace("\ufeff", "")
 
 
-def _check_structure(text: str, path: Path) -> None:
+def _check_structure(text: str, path: Path | str, depth: int) -> None:
     open_keys: list[set[str]] = []
     for token in _JSON_TOKEN.finditer(text):
         problem = None
         if token[0] in "[{":
             open_keys.append(set())
-            if len(open_keys) > _MAX_DEPTH:
-                problem = f"nested more than {_MAX_DEPTH} levels deep; flatten it"
+            if len(open_keys) > depth:
+                problem = f"nested more than {depth} levels deep; flatten it"
         elif token[0] in "]}":
             del open_keys[-1:]
         elif token["colon"] and open_keys:

@@ -42,7 +42,6 @@ class InlinePool:
     def __init__(self, monkeypatch):
         self.jobs, self.interrupt_after = [], None
         monkeypatch.setattr(launch, "launch", driver.drive)
-        monkeypatch.setattr("nas.client.evaluating.launch", driver.drive)
         monkeypatch.setattr(driver, "run_on_pool", self.run)
         monkeypatch.setattr(Sandbox, "measure", lambda _, request: measure(request))
 

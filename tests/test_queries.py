@@ -38,7 +38,7 @@ def test_the_json_forms(search):
     assert (quality["source"], quality["n"], quality["conditions"]["tokens"]) == ("proxy", 3, 64_000)
     assert (size["source"], size["low"], size["unit"]) == ("exact", None, "bytes")
     assert len(cli_json("trials", NAME)["trials"]) == 20
-    assert cli_json("pick", NAME)["id"] == front["recommended"]
+    assert cli_json("pick", NAME)["id"] == front["recommended"]["id"]
     assert cli_json("show", NAME)["counts"]["complete"] == 20
     assert cli_json("list")["searches"][0]["state"] == "finished"
     assert len(cli_json("show", NAME, "--trial", trial["id"])["measurements"]) == 6

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nas.cli import plugins, queries, running, shape
+from nas.cli import plugins, queries, running, serving, shape
 from nas.errors import NasError
 
 INTERRUPTED = 130
@@ -55,11 +55,16 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
 _COMMANDS: dict[str, Callable[..., None]] = {
     "search": running.search,
     "resume": running.resume,
+    "wait": running.wait,
+    "cancel": running.cancel,
     "list": queries.list_searches,
     "show": queries.show,
     "trials": queries.trials,
     "front": queries.front,
     "pick": queries.pick,
+    "check": queries.check,
+    "report": queries.report,
+    "study": queries.study,
     "delete": queries.delete,
     "evaluate": running.evaluate,
     "time": running.time_shapes,
@@ -67,6 +72,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "shape": shape.shape,
     "objectives": plugins.objectives,
     "spaces": plugins.spaces,
+    "serve": serving.serve,
+    "worker": serving.worker,
 }
 for _name, _command in _COMMANDS.items():
     app.command(_name)(_reporting(_command))

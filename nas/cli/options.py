@@ -22,6 +22,14 @@ Db = Annotated[
     str | None,
     typer.Option("--db", metavar="URL_OR_PATH", help="The database; by default NAS_DB, or ./nas.db."),
 ]
+Server = Annotated[
+    str | None,
+    typer.Option("--server", metavar="URL", help="A service, in place of a database; or NAS_SERVER."),
+]
+Joint = Annotated[
+    list[str] | None,
+    typer.Option("--with", metavar="OTHER", help="Take the front over this search too. Repeatable."),
+]
 FormatOption = Annotated[
     Format, typer.Option("--format", case_sensitive=False, help="How to print the result.")
 ]

@@ -1,19 +1,23 @@
 """Commands that read or remove stored searches."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Name, Where, pairs
+from nas.cli.options import Db, Format, FormatOption, Joint, Name, Server, Where
 from nas.cli.output import print_csv, print_json, print_table
 from nas.cli.tables import print_front, print_notes, print_trial, print_trials
 
 
-def list_searches(db: Db = None, format: FormatOption = Format.table) -> None:
+def list_searches(db: Db = None, server: Server = None, format: FormatOption = Format.table) -> None:
     """List the stored searches."""
-    summaries = [search.summary() for search in nas.searches(db=db)]
+    from nas.client.backend import connect
+    from nas.client.handle import summaries_of
+
+    summaries = summaries_of(connect(db, server))
     if format is Format.json:
         print_json({"searches": summaries, "next": None})
     elif format is Format.csv:
@@ -34,10 +38,11 @@ def show(
         int | None, typer.Option(metavar="ID", help="Show one trial, with its raw measurements in JSON.")
     ] = None,
     db: Db = None,
+    server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Show a search's state and conditions, or one of its trials."""
-    search = nas.load(name, db=db)
+    search = nas.load(name, db=db, server=server)
     if trial is not None:
         _print_one(search.trial(trial), format, measurements=search.measurements(trial))
         return
@@ -57,15 +62,20 @@ def show(
             ("Limits", ", ".join(summary["spec"]["limits"]) or "none"),
             ("Measurements", f"{summary['measurements']}, of which {summary['reused']} reused"),
             ("Time", f"{summary['seconds']:.0f} s, and {summary['compute_seconds']:.0f} s on the workers"),
-            ("Machine", ", ".join([f"{machine['cores']} cores of {machine['cpu']}", *machine["gpus"]])),
+            (
+                "Machine",
+                ", ".join([f"{machine['cores']} cores of {machine['cpu']}", *machine["gpus"]])
+                if machine
+                else "",
+            ),
             *((metric, _conditions(each)) for metric, each in summary["metrics"].items()),
         ]
         print_table(["", ""], rows)
 
 
-def trials(name: Name, db: Db = None, format: FormatOption = Format.table) -> None:
+def trials(name: Name, db: Db = None, server: Server = None, format: FormatOption = Format.table) -> None:
     """List every trial of a search."""
-    found = nas.load(name, db=db).trials()
+    found = nas.load(name, db=db, server=server).trials()
     if format is Format.json:
         print_json(found.to_dict())
     elif format is Format.csv:
@@ -80,11 +90,18 @@ def front(
     objectives: Annotated[
         str | None, typer.Option(metavar="A,B", help="Other metrics to take the front over.")
     ] = None,
+    ranks: Annotated[
+        int, typer.Option(help="How many fronts: the best, the best of the rest, and so on.")
+    ] = 1,
+    joint: Joint = None,
     db: Db = None,
+    server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Show the Pareto front."""
-    print_front(nas.load(name, db=db).front(where, objectives), format)
+    print_front(
+        nas.load(name, db=db, server=server).front(where, objectives, ranks=ranks, joint=joint), format
+    )
 
 
 def pick(
@@ -93,20 +110,85 @@ def pick(
     weights: Annotated[
         str | None, typer.Option(metavar="A=2,B=1", help="Metrics left out weigh nothing.")
     ] = None,
+    best: Annotated[
+        str | None, typer.Option(metavar="A", help="The best in this metric, whatever the others.")
+    ] = None,
+    knee: Annotated[bool, typer.Option("--knee", help="Where the front bends most.")] = False,
+    joint: Joint = None,
     db: Db = None,
+    server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Pick one shape from the front, by score."""
-    weighed = None if weights is None else pairs("--weights", weights.split(","), "loss=2,latency=1")
-    search = nas.load(name, db=db)
-    _print_one(search.pick(where, weighed), format)
-    print_notes(search.front(where, [*search.spec.objectives, *(weighed or ())]).warnings, sys.stderr)
+    from nas.client.query import parse_weights
+
+    weighed = parse_weights(weights)
+    search = nas.load(name, db=db, server=server)
+    _print_one(search.pick(where, weighed, best=best, knee=knee, joint=joint), format)
+    names = [*search.spec.objectives, *(weighed or ()), *filter(None, [best])]
+    print_notes(search.front(where, names, joint=joint).warnings, sys.stderr)
 
 
-def delete(name: Name, db: Db = None) -> None:
+def check(
+    name: Name,
+    where: Where = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="OTHER", help="An earlier search not to fall behind.")
+    ] = None,
+    tolerance: Annotated[str, typer.Option(help="How much of its hypervolume may be lost.")] = "5%",
+    db: Db = None,
+    server: Server = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """A gate for pipelines. Exits with 0 if it passes, 3 if it fails, and 4 if it is inconclusive."""
+    found = nas.load(name, db=db, server=server).check(where, against, tolerance)
+    if format is Format.json:
+        print_json(found.to_dict())
+    elif format is Format.csv:
+        print_csv(found.findings)
+    else:
+        print_table(["Check", "Verdict", "Reason"], [list(each.values()) for each in found.findings])
+        print(f"\n{name}: {found.verdict}")
+    raise typer.Exit({"pass": 0, "fail": 3, "inconclusive": 4}[found.verdict])
+
+
+def report(
+    name: Name,
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, NAME.html.")] = None,
+    db: Db = None,
+    server: Server = None,
+) -> None:
+    """Write the dashboard's views of a search as one HTML file."""
+    print(nas.load(name, db=db, server=server).report(to))
+
+
+def study(
+    name: Name,
+    to: Annotated[str, typer.Option(metavar="URL_OR_PATH", help="The Optuna storage to write to.")],
+    db: Db = None,
+    server: Server = None,
+) -> None:
+    """Copy a search into an Optuna study, which optuna-dashboard opens."""
+    count = len(nas.load(name, db=db, server=server).to_optuna(to).get_trials(deepcopy=False))
+    print(f"Wrote the study {name!r}, with {count} trials.", file=sys.stderr)
+
+
+def delete(name: Name, db: Db = None, server: Server = None) -> None:
     """Remove a search, its checkpoints, and the measurements that no other search uses."""
-    nas.delete(name, db=db)
+    nas.delete(name, db=db, server=server)
     print(f"Deleted {name!r}.", file=sys.stderr)
+
+
+def print_state(search: "nas.Search", format: Format) -> None:
+    """What a command prints that only starts or stops something."""
+    summary = search.summary()
+    if format is Format.json:
+        print_json(summary)
+    elif format is Format.csv:
+        print_csv([_row(summary)])
+    else:
+        print(search.name)
+        print(f"The search is {summary['state']}.", file=sys.stderr)
 
 
 def _print_one(trial: "nas.Trial", format: Format, **more: object) -> None:

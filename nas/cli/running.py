@@ -7,14 +7,20 @@ from typing import Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Name, Plugins, pairs
+from nas.cli.options import Db, Format, FormatOption, Name, Plugins, Server, pairs
 from nas.cli.output import print_csv, print_json, print_table
+from nas.cli.queries import print_state
 from nas.cli.tables import print_front
 from nas.shape.summary import summary
 from nas.units import format_count, format_quantity
 
 SpecFile = Annotated[
     Path | None, typer.Argument(metavar="[SPEC]", help="A TOML, YAML or JSON file. Every key has a default.")
+]
+
+
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Print the name at once; `nas wait` gives the result.")
 ]
 
 
@@ -28,27 +34,59 @@ def search(
         bool, typer.Option("--dry-run", help="Show the space, memory and time, and stop.")
     ] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Reuse no stored measurement.")] = False,
+    detach: Detach = False,
     db: Db = None,
+    server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Run a search, and print its Pareto front."""
     if dry_run:
-        _print_forecast(nas.dry_run(spec, budget=budget, data=data, trials=trials), format)
-    else:
-        _print_result(
-            nas.search(spec, name=name, budget=budget, data=data, trials=trials, fresh=fresh, db=db), format
+        _print_forecast(
+            nas.dry_run(spec, budget=budget, data=data, trials=trials, db=db, server=server), format
         )
+    else:
+        started = nas.search(
+            spec,
+            name=name,
+            budget=budget,
+            data=data,
+            trials=trials,
+            fresh=fresh,
+            detach=detach,
+            db=db,
+            server=server,
+        )
+        (print_state if detach else _print_result)(started, format)
 
 
 def resume(
     name: Name,
     trials: Annotated[int | None, typer.Option(help="Extend the search to this many in all.")] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Take the measurements that failed again.")] = False,
+    detach: Detach = False,
     db: Db = None,
+    server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Go on with a search that was interrupted, or extend it."""
-    _print_result(nas.resume(name, trials=trials, retry=retry, db=db), format)
+    resumed = nas.resume(name, trials=trials, retry=retry, detach=detach, db=db, server=server)
+    (print_state if detach else _print_result)(resumed, format)
+
+
+def wait(
+    name: Name,
+    timeout: Annotated[str | None, typer.Option(metavar="30m", help="Then exit with status 4.")] = None,
+    db: Db = None,
+    server: Server = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Wait for a search that runs elsewhere, and print its Pareto front."""
+    _print_result(nas.load(name, db=db, server=server).wait(timeout), format)
+
+
+def cancel(name: Name, db: Db = None, server: Server = None, format: FormatOption = Format.table) -> None:
+    """Stop a search, wherever it runs. Finished trials are kept."""
+    print_state(nas.load(name, db=db, server=server).cancel(), format)
 
 
 def evaluate(
@@ -70,10 +108,11 @@ def evaluate(
         bool, typer.Option("--replace", help="Drop values from another version or device.")
     ] = False,
     db: Db = None,
+    server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Add a measurement to a stored search, and print the front with it included."""
-    front = nas.load(name, db=db).evaluate(
+    front = nas.load(name, db=db, server=server).evaluate(
         objective,
         plugins=plugin or (),
         options=pairs("--option", option or (), "hops=3"),
@@ -105,10 +144,13 @@ def export(
     weights: Annotated[bool, typer.Option("--weights", help="The trained proxy's, not fresh ones.")] = False,
     config_only: Annotated[bool, typer.Option("--config-only", help="Write no weights.")] = False,
     db: Db = None,
+    server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Write a shape as a Hugging Face model folder."""
-    exported = nas.load(name, db=db).export(to, trial, weights=weights, config_only=config_only)
+    exported = nas.load(name, db=db, server=server).export(
+        to, trial, weights=weights, config_only=config_only
+    )
     if format is Format.json:
         print_json(vars(exported))
     elif format is Format.csv:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption
+from nas.cli.options import Db, Format, FormatOption, Server
 from nas.cli.output import console, print_csv, print_json, print_table
 from nas.errors import BadInput
 from nas.shape import PRESETS, Explanation, Shape, Sizing, explain, load_shape
@@ -57,6 +57,7 @@ def shape(
     dtype: Annotated[str, typer.Option(help=f"Of the weights: {', '.join(DTYPE_BYTES)}.")] = "bfloat16",
     kv_dtype: Annotated[str | None, typer.Option(help="Of the KV cache.", show_default="--dtype")] = None,
     db: Db = None,
+    server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Explain shapes side by side: parameters, FLOPs, memory, and what published work says of them."""
@@ -86,7 +87,7 @@ def shape(
     def told(each: Shape, uniform: Shape | None = None) -> Explanation:
         return explain(each, context=context, batch=batch, dtype=dtype, kv_dtype=kv_dtype, uniform=uniform)
 
-    named = [(source, told(_load(source, db))) for source in sources or ()]
+    named = [(source, told(_load(source, db, server))) for source in sources or ()]
     if sizing is not None:
         name = f"{sizing.depth} x {sizing.width} {sizing.schedule}"
         named.append((name, told(sizing.shape(), sizing.uniform())))
@@ -123,11 +124,11 @@ def _sizing(flags: dict[str, Any], context: int) -> Sizing | None:
     return sizing
 
 
-def _load(source: str, db: str | None) -> Shape:
+def _load(source: str, db: str | None, server: str | None) -> Shape:
     trial = re.fullmatch(r"(.+):([0-9]{1,18})", source)
     if trial is None or os.path.lexists(source):
         return load_shape(source)
-    return nas.load(trial[1], db=db).shape(int(trial[2]))
+    return nas.load(trial[1], db=db, server=server).shape(int(trial[2]))
 
 
 def _record(name: str, told: Explanation) -> dict[str, Any]:

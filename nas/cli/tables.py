@@ -45,7 +45,7 @@ def print_trials(trials: "Trials") -> None:
 
 def print_trial(trial: "Trial") -> None:
     print(
-        f"Trial {trial.id}: {summary(trial.shape)}; {trial.params.total:,} parameters; "
+        f"Trial {trial.id} of {trial.search!r}: {summary(trial.shape)}; {trial.params.total:,} parameters; "
         f"{trial.reason or trial.state}"
     )
     if not trial.stock:
@@ -85,11 +85,14 @@ def print_trial(trial: "Trial") -> None:
 
 def _print_front(front: "Trials", recommended: "Trial") -> None:
     names = [objective["name"] for objective in front.objectives]
-    others = {each.id: each for each in (front.best_stock, front.baseline) if each and not each.on_front}
+    others = {
+        _label(each, front): each for each in (front.best_stock, front.baseline) if each and not each.rank
+    }
     shown = [*front, *(each for each in others.values() if each.state == "complete")]
     rows = []
     for trial in shown:
-        label = f"{'*' * (trial.id == recommended.id)}{trial.id}" if trial.on_front else f"({trial.id})"
+        label = _label(trial, front)
+        label = f"{'*' * (trial == recommended)}{label}" if trial.on_front else f"({label})"
         cells = (
             "\n".join(filter(None, [_figure(trial.metrics.get(name)), _change(trial, name)]))
             for name in names
@@ -97,7 +100,8 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
         rows.append(
             [label, summary(trial.shape).replace(", ", "\n", 1), *cells, ", ".join(_notes(trial, front))]
         )
-    print(f"Pareto front of {front.search!r}: {len(front)} shape{'s' * (len(front) > 1)}\n")
+    count = sum(trial.on_front for trial in front)
+    print(f"Pareto front of {front.search!r}: {count} shape{'s' * (count > 1)}\n")
     header = [f"{name}\n{recommended.metrics[name].source}" for name in names]
     print_table(["Trial", "Layers x width", *header, "Notes"], rows, right=[0, *range(2, 2 + len(names))])
 
@@ -107,20 +111,24 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
         print(f"± is a 90% interval ({'; '.join(f'{name}: {kind}' for name, kind in kinds.items())}).")
     if any(trial.against_baseline for trial in shown):
         print("Percentages are against the baseline, and ~ marks a tie with it.")
-    if len(shown) > len(front):
+    if len(shown) > count:
         print("Trials in brackets are not on the front.")
     if front.reused:
         print(f"{front.reused} measurements were reused from earlier searches.")
     print_notes(front.warnings)
     print(
-        f"\nRecommended: trial {recommended.id}, {summary(recommended.shape)}, "
+        f"\nRecommended: trial {_label(recommended, front)}, {summary(recommended.shape)}, "
         f"{format_count(recommended.params.total)} parameters"
     )
     if not recommended.stock:
         stock = front.best_stock
         print(
             "It needs custom code. "
-            + (f"The best stock shape is trial {stock.id}." if stock else "No stock shape qualifies.")
+            + (
+                f"The best stock shape is trial {_label(stock, front)}."
+                if stock
+                else "No stock shape qualifies."
+            )
         )
     print(
         f"To weigh the objectives your way: nas pick {shlex.quote(front.search)} --weights "
@@ -128,9 +136,13 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
     )
 
 
+def _label(trial: "Trial", front: "Trials") -> str:
+    return str(trial.id) if trial.search == front.search else f"{trial.search}:{trial.id}"
+
+
 def _notes(trial: "Trial", front: "Trials") -> list[str]:
     notes = ["baseline"] * trial.baseline + ["custom code"] * (not trial.stock)
-    notes += ["best stock"] * (front.best_stock is not None and trial.id == front.best_stock.id)
+    notes += ["best stock"] * (trial == front.best_stock) + [f"front {trial.rank}"] * ((trial.rank or 0) > 1)
     notes += ["unconfirmed"] * (not trial.confirmed) + [f"borderline {limit}" for limit in trial.borderline]
     return notes + [f"{name} ties {' '.join(map(str, ids))}" for name, ids in trial.ties.items()]
 

@@ -2,10 +2,11 @@
 
 from nas.client.catalogue import list_objectives, list_spaces
 from nas.client.handle import Search, delete, load, searches
-from nas.client.results import Trial, Trials
+from nas.client.results import Check, Trial, Trials
 from nas.client.running import dry_run, resume, search, time_shapes
 
 __all__ = [
+    "Check",
     "Search",
     "Trial",
     "Trials",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nas.client.handle import PathLike
+from nas.client.backend import PathLike
 from nas.errors import BadInput
 from nas.plugins import Budget
 from nas.plugins.knobs import as_knob

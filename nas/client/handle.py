@@ -1,114 +1,125 @@
 """A stored search, and the questions that it answers. None of them loads PyTorch, Ray or a plug-in."""
 
-import math
-import os
-from collections import Counter
+import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
-from nas.client.caveats import caveats, nearest_miss
-from nas.client.progress import Watcher
-from nas.client.results import Presenter, Trial, Trials
-from nas.errors import BadInput, NoMatch
-from nas.pareto.where import Condition, parse_conditions
+from nas.client.backend import PAGE, Backend, PathLike, connect
+from nas.client.portable import name_of
+from nas.client.progress import Watcher, watching
+from nas.client.query import Query, listed, only
+from nas.client.results import Check, Trial, Trials
+from nas.client.waiting import see_through
+from nas.errors import BadInput, NotFound
+from nas.pareto.names import MetricName
 from nas.plugins import Objective
 from nas.shape import Shape
 from nas.spec import Spec
-from nas.store import SearchRecord, Standings, Store, TrialRecord
-from nas.store.records import TrialState
+from nas.units import parse_duration, parse_fraction
 
 if TYPE_CHECKING:
+    import optuna
+
     from nas.export import Exported
 
-PathLike = str | os.PathLike[str]
-Where = str | Iterable[str] | None
+Texts = str | Iterable[str] | None
+
+_CANCEL_SECONDS = 60
 
 
 class Search:
-    """A search in a database. Every call reads it anew, so a running one can be watched."""
+    """A search in a database or on a service. Every call reads it anew, so a running one can be watched."""
 
-    def __init__(self, name: str, store: Store) -> None:
-        self.name, self._store = name, store
+    def __init__(self, name: str, backend: Backend) -> None:
+        self.name, self._backend = name, backend
 
     def __repr__(self) -> str:
-        return f"<Search {self.name!r} in {self._store.database}>"
+        return f"<Search {self.name!r} in {self._backend}>"
 
     @property
     def state(self) -> str:
-        return self._store.load(self.name).state
+        return str(self.summary()["state"])
 
     @property
     def spec(self) -> Spec:
-        return self._store.load(self.name).spec
+        return Spec.model_validate(self.summary()["spec"])
 
     def summary(self) -> dict[str, Any]:
         """The search's state, spec, counts of trials, metrics and environment."""
-        search = self._store.load(self.name)
-        standings, states = Standings(search), Counter(trial.state for trial in search.trials)
-        readings = [reading for trial in search.trials for reading in trial.readings]
-        return {
-            "name": search.name,
-            "state": search.state,
-            "spec": search.spec.to_dict(),
-            "counts": {state: states[state] for state in get_args(TrialState)},
-            "reason": search.reason,
-            "created": search.created.isoformat(timespec="seconds"),
-            "trials_wanted": search.trials_wanted,
-            "front": sorted(search.front),
-            "measurements": len(readings),
-            "reused": sum(reading.reused for reading in readings),
-            "seconds": search.seconds,
-            "compute_seconds": search.compute,
-            "data_fingerprint": search.inputs["data"],
-            "metrics": {
-                name: asdict(metric) | {"noise": noise.sd if (noise := standings.noise(name)).dof else None}
-                for name, metric in search.metrics.items()
-            },
-            "environment": search.environment,
-        }
+        return self._backend.summary(self.name)
 
-    def front(self, where: Where = None, objectives: str | Sequence[str] | None = None) -> Trials:
+    def front(
+        self, where: Texts = None, objectives: Texts = None, *, ranks: int = 1, joint: Texts = None
+    ) -> Trials:
         """Of the complete trials that meet the spec's limits and `where`, those that no other beats.
 
-        If there are none, the first warning names the nearest miss.
+        If there are none, the first warning names the nearest miss. `ranks` adds the next-best fronts.
+        `joint` names other searches to take the front over too; BadInput says why if they do not compare.
         """
-        return _answer(self._store.load(self.name), where, objectives, only_front=True)
+        return self._backend.front(
+            self.name, Query(listed(where), listed(objectives, ","), listed(joint), ranks)
+        )
 
-    def trials(self) -> Trials:
-        """Every trial, in the order proposed."""
-        return _answer(self._store.load(self.name), None, None, only_front=False)
-
-    def trial(self, id: int) -> Trial:
-        search = self._store.load(self.name)
-        standings = Standings(search)
-        return Presenter(standings, standings.objectives, ()).trial(_find(search, id))
-
-    def shape(self, id: int) -> Shape:
-        return _find(self._store.load(self.name), id).shape
-
-    def measurements(self, id: int) -> list[dict[str, Any]]:
-        """A trial's raw measurements, with their samples and details, such as learning curves."""
-        search = self._store.load(self.name)
-        return [
-            {"metric": each.metric, "tokens": each.tokens, "seed": each.seed, "reused": each.reused}
-            | asdict(replace(each.outcome, details=self._store.details(each)))
-            | {"conditions": search.metrics[each.metric].conditions}
-            for each in _find(search, id).readings
-        ]
-
-    def pick(self, where: Where = None, weights: Mapping[str, float] | None = None) -> Trial:
+    def pick(
+        self,
+        where: Texts = None,
+        weights: Mapping[str, float] | None = None,
+        *,
+        best: str | None = None,
+        knee: bool = False,
+        joint: Texts = None,
+    ) -> Trial:
         """The member of the front with the best score. Raises NoMatch if no trial meets `where`.
 
         Objectives weigh the same by default. Once `weights` is given, those left out weigh nothing.
+        Or ask for the `best` in one metric, or for the `knee`.
         """
-        standings = Standings(self._store.load(self.name))
-        conditions, weighed = _conditions(standings, where), _weights(standings, weights)
-        presenter = Presenter(standings, list(weighed), conditions)
-        if not presenter.front:
-            raise NoMatch(nearest_miss(standings, list(weighed), conditions))
-        return presenter.trial(standings.choose(presenter.front, weighed, presenter.front))
+        query = Query(listed(where), joint=listed(joint), weights=only(best, weights), knee=knee)
+        return self._backend.pick(self.name, query)
+
+    def trials(self) -> Trials:
+        """Every trial, in the order proposed."""
+        page = self._backend.trials(self.name, None, PAGE, ())
+        trials = list(page)
+        while page.next is not None:
+            page = self._backend.trials(self.name, page.next, PAGE, ())
+            trials += page
+        return replace(page, trials=trials)
+
+    def trial(self, id: int) -> Trial:
+        return self._backend.trial(self.name, self._checked(id))
+
+    def shape(self, id: int) -> Shape:
+        return self._backend.shape(self.name, self._checked(id))
+
+    def measurements(self, id: int) -> list[dict[str, Any]]:
+        """A trial's raw measurements, with their samples and details, such as learning curves."""
+        return self._backend.measurements(self.name, self._checked(id))
+
+    def check(self, where: Texts = None, against: str | None = None, tolerance: float | str = "5%") -> Check:
+        """Whether the search is finished and sound, and some trial surely meets the limits and `where`.
+
+        With `against`, also whether its front has lost at most `tolerance` of that search's hypervolume.
+        """
+        return self._backend.check(self.name, Query(listed(where)).where, against, parse_fraction(tolerance))
+
+    def wait(self, timeout: float | str | None = None, *, progress: Watcher = True) -> "Search":
+        """Return once the search is finished, or raise why it is not. After `timeout`, StillRunning."""
+        seconds = None if timeout is None else parse_duration(timeout)
+        with watching(progress) as notify:
+            see_through(self._backend, self.name, notify, queued=False, timeout=seconds)
+        return self
+
+    def cancel(self) -> "Search":
+        """Stop the search, wherever it runs, and wait up to a minute for that. Finished trials are kept."""
+        self._backend.cancel(self.name)
+        end = time.monotonic() + _CANCEL_SECONDS
+        while self.summary()["active"] and time.monotonic() < end:
+            time.sleep(0.2)
+        return self
 
     def evaluate(
         self,
@@ -127,12 +138,19 @@ class Search:
         unless `all_trials` is set. `serving` defines the profile of a name like `latency@laptop`.
         `replace` drops a metric's stored values if its code, options or conditions have changed.
         """
-        from nas.client.evaluating import evaluate
-
         wanted = [objective] if isinstance(objective, str | Objective) else objective
-        names = evaluate(
-            self._store, self.name, wanted, plugins, options, serving, all_trials, replace, progress
-        )
+        names = [str(MetricName.parse(name_of(each))) for each in wanted]
+        asked = {
+            "objectives": names,
+            "plugins": list(map(self._backend.path, plugins)),
+            "options": dict(options or {}),
+            "serving": dict(serving or {}),
+            "all_trials": all_trials,
+            "replace": replace,
+        }
+        with watching(progress) as notify:
+            if self._backend.run(self.name, {"evaluate": asked}, notify, detach=False):
+                see_through(self._backend, self.name, notify, queued=True)
         return self.front(objectives=list(dict.fromkeys([*self.spec.objectives, *names])))
 
     def export(
@@ -145,77 +163,55 @@ class Search:
         from nas.client.exporting import export
 
         chosen = self.pick() if trial is None else self.trial(trial)
-        return export(self._store, self.name, chosen, self.front().warnings, Path(to), weights, config_only)
+        context = self.spec.serving.resolve(gpu=False).context
+        return export(self._backend, chosen, context, self.front().warnings, Path(to), weights, config_only)
+
+    def report(self, to: PathLike | None = None) -> Path:
+        """Write the dashboard's views as one HTML file, by default named after the search."""
+        from nas.report import report_html
+
+        path = Path(re.sub(r"[^\w.-]+", "_", self.name).lstrip(".-")[:60] + ".html" if to is None else to)
+        text = report_html(self._backend.overview(self.name))
+        try:
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise BadInput(f"cannot write {path}: {error.strerror}") from None
+        return path
+
+    def to_optuna(self, storage: PathLike | None = None) -> "optuna.Study":
+        """A copy as an Optuna study: in memory, or in a SQLite file or at a URL for optuna-dashboard."""
+        from nas.client.study import to_study
+
+        return to_study(self.trials(), storage)
+
+    def _checked(self, id: int) -> int:
+        if not 0 < id < 2**31:
+            raise NotFound(f"the search {self.name!r} has no trial {id}; trials are numbered from 1")
+        return id
 
 
-def load(name: str, *, db: PathLike | None = None) -> Search:
-    """A stored search. `db` is a path or a URL; by default `NAS_DB`, or else `./nas.db`."""
-    store = Store(db)
-    store.load(name)
-    return Search(name, store)
+def load(name: str, *, db: PathLike | None = None, server: str | None = None) -> Search:
+    """A stored search. `db` is a path or a URL; by default NAS_SERVER's service, NAS_DB, or ./nas.db."""
+    backend = connect(db, server)
+    backend.summary(name)
+    return Search(name, backend)
 
 
-def searches(*, db: PathLike | None = None) -> list[Search]:
+def searches(*, db: PathLike | None = None, server: str | None = None) -> list[Search]:
     """Every stored search, the oldest first."""
-    store = Store(db)
-    return [Search(name, store) for name in store.names()]
+    backend = connect(db, server)
+    return [Search(each["name"], backend) for each in summaries_of(backend)]
 
 
-def delete(name: str, *, db: PathLike | None = None) -> None:
+def summaries_of(backend: Backend) -> list[dict[str, Any]]:
+    page = backend.searches(None, PAGE)
+    found = list(page["searches"])
+    while page["next"] is not None:
+        page = backend.searches(page["next"], PAGE)
+        found += page["searches"]
+    return found
+
+
+def delete(name: str, *, db: PathLike | None = None, server: str | None = None) -> None:
     """Remove a search, its checkpoints, and the measurements that no other search uses."""
-    Store(db).delete(name)
-
-
-def _find(search: SearchRecord, id: int) -> TrialRecord:
-    if not 1 <= id <= len(search.trials):
-        raise BadInput(
-            f"the search {search.name!r} has no trial {id}; its trials run from 1 to {len(search.trials)}"
-        )
-    return search.trials[id - 1]
-
-
-def _conditions(standings: Standings, where: Where) -> list[Condition]:
-    conditions = [
-        replace(each, name=standings.resolve(each.name, facts=True)) for each in parse_conditions(where)
-    ]
-    for each in conditions:
-        each.threshold(standings.unit(each.name))
-    return conditions
-
-
-def _weights(standings: Standings, weights: Mapping[str, float] | None) -> dict[str, float]:
-    if not weights:
-        return dict.fromkeys(standings.objectives, 1.0)
-    for name, weight in weights.items():
-        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-            raise BadInput(f"the weight of {name} must be a number from zero up, not {weight!r}")
-    if not any(weights.values()):
-        raise BadInput("at least one weight must be above zero")
-    return dict.fromkeys(standings.objectives, 0.0) | {
-        standings.resolve(name): each for name, each in weights.items()
-    }
-
-
-def _answer(
-    search: SearchRecord, where: Where, objectives: str | Sequence[str] | None, only_front: bool
-) -> Trials:
-    standings = Standings(search)
-    listed = objectives.split(",") if isinstance(objectives, str) else objectives
-    names = list(dict.fromkeys(standings.resolve(name.strip()) for name in listed or standings.objectives))
-    conditions, equal = _conditions(standings, where), dict.fromkeys(names, 1.0)
-    presenter = Presenter(standings, names, conditions)
-    front = sorted(presenter.front, key=lambda trial: standings.points([trial], names))
-    stock = standings.front(names, [*conditions, Condition("stock", "==", "true")])
-    miss = [] if front else [nearest_miss(standings, names, conditions)]
-    return Trials(
-        search=search.name,
-        objectives=[
-            {"name": name, "unit": standings.unit(name), "goal": standings.goal(name)} for name in names
-        ],
-        trials=[presenter.trial(trial) for trial in (front if only_front else search.trials)],
-        recommended=presenter.trial(standings.choose(presenter.front, equal, front)) if front else None,
-        best_stock=presenter.trial(standings.choose(stock, equal, front)) if stock else None,
-        baseline=presenter.trial(presenter.baseline) if presenter.baseline else None,
-        reused=sum(reading.reused for trial in search.trials for reading in trial.readings),
-        warnings=miss + caveats(standings, names, front),
-    )
+    connect(db, server).delete(name)

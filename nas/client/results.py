@@ -1,15 +1,13 @@
 """Trials as users see them: each figure with its interval, and what is and is not settled."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, overload
 
 from nas.pareto.estimate import Estimate
-from nas.pareto.where import Condition
 from nas.shape import Params, Shape
 from nas.shape.summary import summary
-from nas.store import Standings, TrialRecord
 
 if TYPE_CHECKING:
     import pandas
@@ -19,8 +17,11 @@ if TYPE_CHECKING:
 class Trial:
     """One shape of a search, and its metrics by name.
 
+    It is `eligible` for the front if it is complete and meets the limits and conditions.
+    `rank` is 1 on the front, 2 on the next-best one, and None if it is on none that was asked for.
     `confirmed` is whether its noisy objectives were repeated as often as the spec asks. `ties` names,
-    for each such objective, the members of the front that noise does not tell it from. `borderline`
+    for each such objective, the members of the front that noise does not tell it from; those
+    of another search are written SEARCH:ID. `borderline`
     lists the limits that lie within its intervals. `against_baseline` gives each objective's `change`,
     that as a `share` of the baseline's value, and a `verdict`: better, worse or tie.
     """
@@ -32,12 +33,18 @@ class Trial:
     metrics: Mapping[str, Estimate]
     knobs: Mapping[str, Any] | None
     baseline: bool
-    on_front: bool
+    search: str
+    eligible: bool
+    rank: int | None
     confirmed: bool
-    ties: Mapping[str, list[int]]
+    ties: Mapping[str, list[int | str]]
     borderline: list[str]
     against_baseline: Mapping[str, Mapping[str, Any]]
     failures: list[Mapping[str, Any]]
+
+    @property
+    def on_front(self) -> bool:
+        return self.rank == 1
 
     @property
     def stock(self) -> bool:
@@ -57,7 +64,15 @@ class Trial:
         first = {"id": self.id, "state": self.state, "reason": self.reason, "shape": self.shape.to_dict()}
         first |= {"stock": self.stock, "params": self.params.to_dict()}
         first |= {"metrics": {name: each.to_dict() for name, each in self.metrics.items()}}
+        first["on_front"] = self.on_front
         return first | {key: value for key, value in vars(self).items() if key not in first}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Trial":
+        metrics = {name: Estimate.from_dict(each) for name, each in data["metrics"].items()}
+        given = {each.name: data[each.name] for each in fields(cls)}
+        given.update(shape=Shape.from_dict(data["shape"]), metrics=metrics)
+        return cls(**given)
 
     def to_row(self) -> dict[str, Any]:
         """The trial as one flat row of a table."""
@@ -74,7 +89,9 @@ class Trial:
             "params": shape.params.total,
             "stock": self.stock,
             "baseline": self.baseline,
+            "search": self.search,
             "on_front": self.on_front,
+            "rank": self.rank,
             "confirmed": self.confirmed,
         }
         for name, each in self.metrics.items():
@@ -93,7 +110,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Trials(Sequence[Trial]):
-    """A front, or all of a search's trials, with what a reader should know of them."""
+    """A front, or all of a search's trials, with what a reader should know of them.
+
+    Over HTTP it may be one page of them, and `next` then leads to the one after.
+    """
 
     search: str
     objectives: list[dict[str, str]]
@@ -103,6 +123,7 @@ class Trials(Sequence[Trial]):
     baseline: Trial | None
     reused: int
     warnings: list[str]
+    next: str | None = None
 
     @overload
     def __getitem__(self, index: int) -> Trial: ...
@@ -127,13 +148,21 @@ class Trials(Sequence[Trial]):
             "search": self.search,
             "objectives": self.objectives,
             "trials": [trial.to_dict() for trial in self.trials],
-            "next": None,
-            "recommended": self.recommended and self.recommended.id,
+            "next": self.next,
+            "recommended": self.recommended and self.recommended.to_dict(),
             "best_stock": self.best_stock and self.best_stock.to_dict(),
             "baseline": self.baseline and self.baseline.to_dict(),
             "reused": self.reused,
             "warnings": self.warnings,
         }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Trials":
+        given = {each.name: data[each.name] for each in fields(cls)}
+        for name in ("recommended", "best_stock", "baseline"):
+            given[name] = given[name] and Trial.from_dict(given[name])
+        given["trials"] = list(map(Trial.from_dict, data["trials"]))
+        return cls(**given)
 
     def to_pandas(self) -> "pandas.DataFrame":
         import pandas
@@ -141,79 +170,20 @@ class Trials(Sequence[Trial]):
         return pandas.DataFrame([trial.to_row() for trial in self.trials])
 
 
-class Presenter:
-    """Makes Trials out of records, for one set of objectives and conditions."""
+@dataclass(frozen=True)
+class Check:
+    """A gate's `verdict` (pass, fail or inconclusive), and the `findings` that it rests on.
 
-    def __init__(self, standings: Standings, objectives: Sequence[str], where: Sequence[Condition]) -> None:
-        self._standings, self._objectives = standings, objectives
-        self._conditions = [*standings.limits, *where]
-        self._names = standings.names()
-        self._estimates: dict[int, dict[str, Estimate]] = {}
-        self.front = standings.front(objectives, where)
-        self.baseline = next((trial for trial in standings.search.trials if trial.baseline), None)
+    Each finding has the `check` that it is of (search, limits or regression), a `verdict` and a `reason`.
+    It is true only if it passes.
+    """
 
-    def trial(self, record: TrialRecord) -> Trial:
-        complete, metrics = record.state == "complete", self._metrics(record)
-        return Trial(
-            id=record.id,
-            state=record.state,
-            reason=record.reason,
-            shape=record.shape,
-            metrics=metrics,
-            knobs=record.values,
-            baseline=record.baseline,
-            on_front=any(record is each for each in self.front),
-            confirmed=complete and self._standings.confirmed(record, self._objectives),
-            ties=self._ties(record) if complete else {},
-            borderline=[str(each) for each in self._conditions if _straddles(metrics.get(each.name), each)],
-            against_baseline=self._against_baseline(record) if complete else {},
-            failures=[
-                {
-                    "metric": each.metric,
-                    "seed": each.seed,
-                    "error": each.outcome.error,
-                    "traceback": each.outcome.traceback,
-                }
-                for each in record.readings
-                if not each.ok
-            ],
-        )
+    search: str
+    verdict: str
+    findings: list[dict[str, str]]
 
-    def _metrics(self, record: TrialRecord) -> dict[str, Estimate]:
-        if record.id not in self._estimates:
-            found = ((name, self._standings.estimate(record, name)) for name in self._names)
-            self._estimates[record.id] = {name: each for name, each in found if each is not None}
-        return self._estimates[record.id]
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
 
-    def _ties(self, record: TrialRecord) -> dict[str, list[int]]:
-        ours = self._metrics(record)
-        ties = {
-            name: [
-                each.id
-                for each in self.front
-                if each is not record and ours[name].ties(self._metrics(each)[name])
-            ]
-            for name in self._objectives
-            if name in ours and ours[name].low is not None
-        }
-        return {name: ids for name, ids in ties.items() if ids}
-
-    def _against_baseline(self, record: TrialRecord) -> dict[str, dict[str, Any]]:
-        if self.baseline is None or self.baseline is record or self.baseline.state != "complete":
-            return {}
-        ours, theirs, found = self._metrics(record), self._metrics(self.baseline), {}
-        for name in (each for each in self._objectives if each in ours and each in theirs):
-            change = ours[name].value - theirs[name].value
-            better = (change < 0) == (self._standings.goal(name) == "min")
-            found[name] = {
-                "change": change,
-                "share": change / abs(theirs[name].value) if theirs[name].value else None,
-                "verdict": "tie" if ours[name].ties(theirs[name]) else "better" if better else "worse",
-            }
-        return found
-
-
-def _straddles(estimate: Estimate | None, condition: Condition) -> bool:
-    if estimate is None or estimate.low is None or estimate.high is None:
-        return False
-    return estimate.low < condition.threshold(estimate.unit) < estimate.high
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))

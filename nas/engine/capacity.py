@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nas.engine import machine
 from nas.engine.request import Instrument, Setting
-from nas.errors import BadInput
+from nas.errors import BadInput, NotHere
 from nas.spec import Spec
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
@@ -29,7 +29,7 @@ class Capacity:
 def make_capacity(spec: Spec, setting: Setting, instruments: Sequence[Instrument]) -> Capacity:
     pool = {"CPU": float(machine.cores()), "GPU": float(len(machine.gpus()))}
     if spec.run.gpus_per_trial and not pool["GPU"]:
-        raise BadInput(
+        raise NotHere(
             "run.gpus_per_trial: PyTorch finds no GPU on this machine; remove the key to use the CPU"
         )
     working = [each for each in instruments if each.resources]
@@ -55,7 +55,7 @@ def make_capacity(spec: Spec, setting: Setting, instruments: Sequence[Instrument
 def _check_resources(instrument: Instrument, pool: Mapping[str, float]) -> None:
     name, gpus = instrument.name, instrument.resources.get("GPU", 0)
     if instrument.needs in ("model", "export") and instrument.serving.device == "cuda" and not pool["GPU"]:
-        raise BadInput(
+        raise NotHere(
             f"serving.device: {name} needs a GPU, and PyTorch finds none on this machine. "
             'Set device = "cpu", or time the shapes on that device with `nas time`'
         )
@@ -65,7 +65,7 @@ def _check_resources(instrument: Instrument, pool: Mapping[str, float]) -> None:
         raise BadInput(f"{name} asks for {gpus:g} GPUs; above one, ask for whole ones")
     for key, amount in instrument.resources.items():
         if amount > pool.get(key, 0):
-            raise BadInput(
+            raise NotHere(
                 f"{name} needs {amount:g} {key}, and this machine has {pool.get(key, 0):g}; "
                 "lower run.cpus_per_trial, run.gpus_per_trial, serving.threads or the objective's resources"
             )
@@ -87,7 +87,7 @@ def _memory(instrument: Instrument, setting: Setting) -> int:
     else:
         return 0
     if least > (device := machine.device(kind)).memory:
-        raise BadInput(
+        raise NotHere(
             f"budget.params: measuring {instrument.name} at {format_count(shape.params.total)} "
             "parameters takes "
             f"{format_quantity(least, 'bytes')}, and {device.name} has "

@@ -1,13 +1,15 @@
 """Refusing to mix new measurements with stored ones that they could not be compared with."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nas.engine.plan import Plan
 from nas.pareto.names import MetricName
 from nas.plugins.metric import Metric
 from nas.spec import Spec
 from nas.store import SearchRecord
+
+if TYPE_CHECKING:
+    from nas.engine.plan import Plan
 
 _INPUTS = {"data": "the corpus", "space": "the space's code or files", "baseline": "the baseline"}
 
@@ -31,11 +33,10 @@ def spec_changes(spec: Spec, search: SearchRecord) -> list[str]:
 
     Its time limit may change, and so may the rest of its table if it has never given a value.
     """
-    readings = [
-        (MetricName.parse(each.metric).objective, each) for trial in search.trials for each in trial.readings
-    ]
-    failed = {name for name, each in readings if each.outcome.state == "failed"}
-    worked = {name for name, each in readings if each.ok}
+    failed, worked = (
+        {MetricName.parse(name).objective for name in names}
+        for names in (search.tally.failures, search.tally.valued)
+    )
     mendable = tuple(f"objective.{name}.{'timeout ' * (name in worked)}" for name in failed)
     return [
         each for each in differences(search.spec.to_dict(), spec.to_dict()) if not each.startswith(mendable)
@@ -52,9 +53,9 @@ def metric_changes(old: Metric, new: Metric) -> list[str]:
     return [f"{new.name}: {each}" for each in changes or ["it is another objective"]]
 
 
-def plan_changes(plan: Plan, search: SearchRecord) -> list[str]:
+def plan_changes(plan: "Plan", search: SearchRecord) -> list[str]:
     """What has changed since the search ran. An objective that has never given a value may change."""
-    if not search.trials:
+    if not search.tally.trials:
         return []
     inputs = [
         f"{what} has changed" for key, what in _INPUTS.items() if plan.inputs[key] != search.inputs[key]

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from nas.engine.agenda import Agenda
@@ -59,6 +59,15 @@ class Dispatcher:
             [(work, _reading(work, outcome)) for work, outcome in zip(job.work, outcomes, strict=True)]
         )
 
+    def _alike(self, reading: Reading) -> Reading:
+        """Ratios to a reference and plain values cannot be averaged."""
+        tally = self._journal.search.tally
+        referenced = reading.metric in tally.references
+        if reading.ok and reading.metric in tally.valued and referenced != bool(reading.outcome.reference):
+            error = "returned a reference with some values, and none with others"
+            return replace(reading, outcome=Outcome("failed", error=error), reused=False, id=None)
+        return reading
+
     def _job(self, work: Sequence[Work]) -> Job:
         for trial in {each.trial.id: each.trial for each in work if each.trial.state == "queued"}.values():
             self._journal.record(trial, [], partial(self._agenda.verdict, running=True))
@@ -92,7 +101,7 @@ class Dispatcher:
 
     def _record(self, results: Sequence[tuple[Work, Reading]]) -> None:
         for trial in {work.trial.id: work.trial for work, _ in results}.values():
-            readings = [reading for work, reading in results if work.trial is trial]
+            readings = [self._alike(reading) for work, reading in results if work.trial is trial]
             running = any(work.trial is trial for work in self._busy.values())
             self._journal.record(trial, readings, partial(self._agenda.verdict, running=running))
             self._report(describe(self._journal.search, trial, readings))
@@ -108,6 +117,8 @@ class Dispatcher:
 
     def _stop_if_broken(self, name: str) -> None:
         """Stop when an objective has only ever failed, and always in the same way."""
+        if self._journal.search.has_values(name):
+            return
         outcomes = [
             each.outcome
             for trial in self._journal.search.trials

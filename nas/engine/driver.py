@@ -5,52 +5,76 @@ It is a process of its own, since Ray allows one Tuner in a process and needs it
 
 import shutil
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
+from nas.engine import machine
 from nas.engine.agenda import Agenda, SearchAgenda
 from nas.engine.capacity import Capacity
 from nas.engine.dispatcher import Dispatcher, Job
 from nas.engine.evaluation import EvaluationAgenda
-from nas.engine.events import Notify
-from nas.engine.launch import Order
+from nas.engine.events import Notify, Progress
+from nas.engine.orders import Order
 from nas.engine.plan import Plan
 from nas.engine.pool import embedded_ray
 from nas.engine.sandbox import Sandbox
 from nas.engine.screen import Screen
 from nas.errors import NasError
 from nas.plugins.metric import Metric
-from nas.store import Journal, Store, TrialRecord
-from nas.store.records import SearchState
+from nas.store import Journal, Store, TrialRecord, queue
 
 
-def drive(order: Order, notify: Notify) -> None:
-    journal = Journal(Store(order.database), order.name)
+def drive(database: str, name: str, order: Order, notify: Notify) -> None:
+    carry_out(Journal(Store(database, pooled=True), name), lambda _: order, notify)
+
+
+def carry_out(journal: Journal, make_order: Callable[[Notify], Order], watcher: Notify) -> None:
+    """Close the journal whatever happens. A search that has run before keeps its state until it goes on."""
     search = journal.search
-    setting = replace(order.plan.setting, files=journal.store.files(search), fresh=search.fresh)
-    order = replace(order, plan=replace(order.plan, setting=setting))
-    before: tuple[SearchState, str | None] = (search.state, search.reason)
-    ending: tuple[SearchState, str | None] = ("interrupted", None)
+    searching = not search.inputs
+
+    def notify(event: Progress) -> None:
+        journal.progress = {key: value for key, value in vars(event).items() if key != "line"}
+        watcher(event)
+
     try:
+        order = make_order(notify)
+        searching = not order.evaluate
+        setting = replace(order.plan.setting, files=journal.store.files(search), fresh=search.fresh)
+        order = replace(order, plan=replace(order.plan, setting=setting))
         with closing(Sandbox()) as sandbox:
-            screen = Screen(order.plan, sandbox, order.trials or search.trials_wanted)
-            ending = "finished", (_evaluate if order.evaluate else _search)(order, journal, screen, notify)
+            screen = Screen(order.plan, sandbox, order.trials or search.trials_wanted or order.plan.trials)
+            reason = (_search if searching else _evaluate)(order, journal, screen, notify)
         _prune(journal)
-    except Exception as error:
-        ending = "failed", str(error) if isinstance(error, NasError) else traceback.format_exc()
+    except Exception as failure:
+        error = failure if isinstance(failure, NasError) else NasError(traceback.format_exc())
+        journal.close("failed" if searching else None, str(error), error)
         raise
-    finally:
-        journal.close(*(before if order.evaluate else ending))
+    except BaseException:
+        if not journal.cancelled:
+            journal.close("interrupted" if searching else None, None, over=False)
+            raise
+        journal.close("cancelled" if searching else None, None, queue.cancellation(search.name))
+        raise queue.cancellation(search.name) from None
+    journal.close("finished" if searching else None, reason)
 
 
 def _search(order: Order, journal: Journal, screen: Screen, notify: Notify) -> str | None:
-    plan, search = order.plan, journal.search
+    plan, search, corpus = order.plan, journal.search, order.plan.setting.corpus
+    if not search.trials:
+        journal.update(
+            trials_wanted=search.trials_wanted or plan.trials,
+            environment=machine.environment(),
+            notes=list(corpus.notes) if corpus else [],
+            tokenizer=corpus.tokenizer_json() if corpus else None,
+        )
     for instrument in plan.instruments.values():
         if order.retry or not search.has_values(instrument.name):
             _redefine(journal, instrument.metric, retried=search.trials)
-    if order.trials is not None:
+    # A job that starts again after a crash has had its time renewed already.
+    if order.trials is not None and (order.trials != search.trials_wanted or journal.was_finished):
         journal.update(trials_wanted=order.trials, seconds=0.0, compute=0.0)
     journal.update(
         state="running",
@@ -123,7 +147,8 @@ def serve(connection: Connection) -> None:
             connection.send(message)
 
     try:
-        drive(connection.recv(), notify)
+        database, name, order = connection.recv()
+        drive(database, name, order, notify)
     except Exception as error:
         notify(error if isinstance(error, NasError) else NasError(traceback.format_exc()))
     else:

@@ -9,6 +9,7 @@ from nas.engine.stages import Stages
 from nas.engine.strategy.problem import Observed
 from nas.pareto.names import MetricName
 from nas.store import Journal, Standings, TrialRecord
+from nas.store.tally import Tallier
 
 # Of each metric: enough to warm the sampler up without slowing it down.
 MOST_BORROWED = 600
@@ -53,7 +54,8 @@ class History:
         for base in {MetricName.parse(name).base for name in self._names}:
             for shape, reading in journal.store.alike(self._plan.instruments[base].metric, MOST_BORROWED):
                 trials.setdefault(shape.id, TrialRecord(0, shape, None)).readings.append(reading)
-        standings = Standings(replace(self._search, trials=list(trials.values())))
+        theirs = replace(self._search, trials=list(trials.values()))
+        standings = Standings(replace(theirs, tally=Tallier(theirs).tally()))
         borrowed = []
         for trial in sorted(trials.values(), key=lambda each: each.shape.id):
             # Shapes of another size would teach the sampler more about size than about shape.

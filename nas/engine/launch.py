@@ -1,33 +1,20 @@
 """Starting a driver and watching it until it ends."""
 
-from dataclasses import dataclass
-
 from nas.engine.child import Child
 from nas.engine.events import Notify, Progress
-from nas.engine.plan import Plan
+from nas.engine.orders import Order
 from nas.errors import NasError
 
-_GRACE_SECONDS = 20
+GRACE_SECONDS = 20
 
 
-@dataclass(frozen=True)
-class Order:
-    """Run the search, perhaps extended to `trials`; or `evaluate` its trials with the plan's metrics."""
-
-    database: str
-    name: str
-    plan: Plan
-    trials: int | None = None
-    retry: bool = False
-    evaluate: bool = False
-    everything: bool = False
-
-
-def launch(order: Order, notify: Notify) -> None:
+def launch(database: str, name: str, order: Order, notify: Notify) -> None:
     """Returns when the work is done. On Ctrl-C, the driver is let finish its last write."""
-    driver, ended = Child("nas.engine.driver", _GRACE_SECONDS), False
+    driver, ended = Child("nas.engine.driver", GRACE_SECONDS), False
     try:
-        driver.connection.send(order)  # not as arguments, where others could read a password
+        driver.connection.send(
+            (database, name, order)
+        )  # not as arguments, where others could read a password
         while isinstance(message := driver.receive(), Progress):
             notify(message)
         ended = True

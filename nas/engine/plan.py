@@ -27,7 +27,7 @@ DEFAULT_TRIALS = 16
 RUNG_FACTOR = 4
 DEFAULT_RUNGS = 3
 # Shorter runs than this say too little about the final loss to be worth a rung.
-LEAST_RUNG_STEPS = 48
+LEAST_RUNG_BATCHES = 32
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,7 @@ def _rungs(spec: Spec, proxy: Proxy, domain: Domain, chosen: Sequence[Chosen]) -
         return ladder
     # Whoever lists shapes wants to see each of them trained in full.
     worthwhile = (
-        [] if domain.listed else [each for each in ladder if each >= LEAST_RUNG_STEPS * proxy.batch_tokens]
+        [] if domain.listed else [each for each in ladder if each >= LEAST_RUNG_BATCHES * proxy.batch_tokens]
     )
     return worthwhile or ladder[-1:]
 

@@ -11,6 +11,11 @@ from nas.plugins.metric import Outcome
 _GRACE_SECONDS = 4
 
 
+def _is_ours(key: str, value: str) -> bool:
+    """Credentials that an objective has no use for, and might print."""
+    return key in ("NAS_TOKEN", "RAY_AUTH_TOKEN", "PGPASSWORD") or (key == "NAS_DB" and "://" in value)
+
+
 class Sandbox:
     """The process is kept from one measurement to the next, as loading PyTorch takes seconds.
 
@@ -18,7 +23,7 @@ class Sandbox:
     """
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
-        self._env = dict(os.environ if env is None else env)
+        self._env = {key: value for key, value in (env or os.environ).items() if not _is_ours(key, value)}
         self._child: Child | None = None
 
     def measure(self, request: Request) -> Outcome:

@@ -2,7 +2,7 @@
 
 from nas.engine.plan import Plan
 from nas.pareto.dominance import hypervolume_gain
-from nas.store import Journal, Standings
+from nas.store import Journal
 
 # New shapes start only in this share of the time or compute. The rest finishes them and confirms the front.
 STARTING_SHARE = 0.6
@@ -40,10 +40,10 @@ class Stopping:
     def _stalled(self) -> str | None:
         if (patience := self._run.patience) is None:
             return None
-        standings = Standings(self._journal.search)
-        trials = standings.eligible(standings.objectives)
-        if len(trials) <= patience or len(trials) - self._trials_before < patience:
+        board = self._journal.board()
+        (rows,) = board.eligible(board.standings.objectives).nonzero()
+        if len(rows) <= patience or len(rows) - self._trials_before < patience:
             return None
-        if hypervolume_gain(standings.points(trials, standings.objectives), patience) >= LEAST_GAIN:
+        if hypervolume_gain(board.points(rows, board.standings.objectives), patience) >= LEAST_GAIN:
             return None
         return f"the last {patience} complete trials added under {LEAST_GAIN:.1%} to the hypervolume"

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
@@ -12,12 +11,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from nas.engine.kept import copies, weights_path
 from nas.engine.request import Setting
 from nas.errors import Infeasible
 from nas.model import Decoder
 from nas.shape import Shape
 from nas.training import train
-from nas.units import digest
 
 Run = tuple[Decoder, dict[str, Any]]
 
@@ -30,14 +29,9 @@ def trained_proxy(setting: Setting, shape: Shape, tokens: int, seed: int) -> Run
     return run
 
 
-def weights_path(files: Path, shape: Shape, conditions: Mapping[str, Any], tokens: int, seed: int) -> Path:
-    return files / shape.id / f"{digest([conditions, tokens, seed])}.safetensors"
-
-
-def find_proxy(path: Path, anywhere: bool) -> Run | None:
+def find_proxy(path: Path, anywhere: bool = False) -> Run | None:
     """The run at `path`, or with `anywhere` the same run in the folder of another search."""
-    others = path.parents[2].glob(f"*/{path.parent.name}/{path.name}") if anywhere else ()
-    for each in (path, *others):
+    for each in copies(path) if anywhere else [path]:
         with suppress(OSError, SafetensorError):  # missing, or cut short
             with safe_open(each, "pt") as file:
                 facts = {key: json.loads(text) for key, text in file.metadata().items()}

@@ -12,8 +12,7 @@ from nas.engine.sandbox import Sandbox
 class Worker(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         # Users' code sees their real home, not Ray's, and no GPU but those that it was given.
-        env = {key: value for key, value in os.environ.items() if key != "RAY_AUTH_TOKEN"}
-        env["HOME"] = config["home"]
+        env = {**os.environ, "HOME": config["home"]}
         if not config["resources"].get("GPU"):
             env["CUDA_VISIBLE_DEVICES"] = ""
         self._sandbox = Sandbox(env)

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache
-from statistics import fmean, variance
+from statistics import fmean
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 class Noise(NamedTuple):
@@ -13,6 +16,10 @@ class Noise(NamedTuple):
 
     sd: float = 0.0
     dof: int = 0
+
+    @classmethod
+    def of_squares(cls, total: float, dof: int) -> "Noise":
+        return cls(math.sqrt(max(total, 0) / dof), dof) if dof else cls()
 
     def of_mean(self, count: int) -> "Noise":
         return Noise(self.sd / math.sqrt(count), self.dof)
@@ -36,10 +43,14 @@ def _student(dof: int) -> float:
 def pooled(groups: Iterable[Sequence[float]]) -> Noise:
     """The noise within groups of repeats, taken to be the same in each."""
     repeated = [group for group in groups if len(group) > 1]
-    dof = sum(len(group) - 1 for group in repeated)
-    if not dof:
-        return Noise()
-    return Noise(math.sqrt(sum(variance(group) * (len(group) - 1) for group in repeated) / dof), dof)
+    return Noise.of_squares(sum(map(squares, repeated)), sum(len(group) - 1 for group in repeated))
+
+
+def squares(values: Sequence[float]) -> float:
+    """The sum of squared deviations from the mean; exactly zero if all are equal."""
+    shifted = [value - values[0] for value in values]
+    mean = sum(shifted) / len(shifted)
+    return sum((value - mean) * (value - mean) for value in shifted)
 
 
 def relative(values: Sequence[float]) -> list[float]:
@@ -67,9 +78,23 @@ class Estimate:
     error: Noise = field(default=Noise(), repr=False)
 
     def ties(self, other: "Estimate") -> bool:
-        """Whether the difference is within its own interval."""
-        dof = min((error.dof for error in (self.error, other.error) if error.dof), default=0)
-        return abs(self.value - other.value) <= Noise(math.hypot(self.error.sd, other.error.sd), dof).reach
+        return bool(tied([self], [other])[0, 0])
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "error"}
+        return vars(self) | {"error": self.error._asdict()}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Estimate":
+        return cls(**{each.name: data[each.name] for each in fields(cls)} | {"error": Noise(**data["error"])})
+
+
+def tied(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> NDArray[np.bool_]:
+    """For each pair, whether the difference is within its own interval."""
+    value, sd, factor = (np.array(part).reshape(-1, 1) for part in _parts(ours))
+    other, other_sd, other_factor = map(np.array, _parts(theirs))
+    return np.asarray(np.abs(value - other) <= np.maximum(factor, other_factor) * np.hypot(sd, other_sd))
+
+
+def _parts(estimates: Sequence[Estimate]) -> tuple[list[float], ...]:
+    factors = [Noise(1, each.error.dof).reach for each in estimates]
+    return [each.value for each in estimates], [each.error.sd for each in estimates], factors

@@ -24,7 +24,7 @@ class MetricName(NamedTuple):
     @property
     def base(self) -> str:
         """The name of what is measured to get this value."""
-        return str(self._replace(field=None))
+        return f"{self.objective}@{self.profile}" if self.profile else self.objective
 
     def __str__(self) -> str:
         return (

@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from nas.errors import BadInput
 from nas.shape import Shape
 from nas.units import parse_quantity
 
-MAX_LENGTH = 2_000
+MAX_LENGTH, MAX_CONDITIONS = 2_000, 50
 
 # What a condition may ask of the shape itself. Sizes that vary by layer are means.
 SHAPE_FACTS: dict[str, Callable[[Shape], float]] = {
@@ -60,13 +61,14 @@ class Condition:
         except BadInput as error:
             raise BadInput(f"in {str(self)!r}: {error}") from None
 
-    def holds(self, value: float, unit: str) -> bool:
-        return bool(_OPERATORS[self.operator](value, self.threshold(unit)))
+    def holds(self, values: Any, unit: str) -> Any:
+        """For a number, or for each of an array."""
+        return _OPERATORS[self.operator](values, self.threshold(unit))
 
-    def shortfall(self, value: float, unit: str) -> float:
-        """How far the value is from meeting the condition, as a share of the bound."""
+    def shortfall(self, values: Any, unit: str) -> Any:
+        """How far each value is from meeting the condition, as a share of the bound; negative if it does."""
         threshold = self.threshold(unit)
-        return 0.0 if self.holds(value, unit) else max(abs(value - threshold) / (abs(threshold) or 1), 1e-9)
+        return (abs(values - threshold) / (abs(threshold) or 1) + 1e-9) * (1 - 2 * self.holds(values, unit))
 
 
 def parse_conditions(texts: str | Iterable[str] | None) -> list[Condition]:
@@ -82,4 +84,6 @@ def parse_conditions(texts: str | Iterable[str] | None) -> list[Condition]:
                     'and join several with "and"'
                 )
             conditions.append(Condition(match[1], _SPELLINGS.get(match[2], match[2]), match[3].strip()))
+    if len(conditions) > MAX_CONDITIONS:
+        raise BadInput(f"give at most {MAX_CONDITIONS} conditions, not {len(conditions)}")
     return conditions

@@ -25,6 +25,11 @@ def define(kind: Kind, name: str, plugin: object) -> None:
     _collecting.get(_in_script)[kind, name] = plugin
 
 
+def scripted(kind: Kind, name: str) -> bool:
+    """Whether the name stands for something that only the running script has."""
+    return (kind, name) in _in_script and Registry().find(kind, name).address is None
+
+
 @contextmanager
 def collecting() -> Iterator[Table]:
     """Keep what is defined meanwhile apart, so that one spec's plug-ins do not turn up in the next."""
@@ -103,9 +108,9 @@ class Registry:
         if (kind, name) in self._in_files:
             return self._in_files[kind, name]
         installed = _load_installed(kind, name) if name in _installed(kind) else None
-        scripted = _collecting.get(_in_script).get((kind, name))
-        if scripted is not None and (installed is None or scripted is not installed.plugin):
-            return Found(scripted, "the running script")
+        own = _collecting.get(_in_script).get((kind, name))
+        if own is not None and (installed is None or own is not installed.plugin):
+            return Found(own, "the running script")
         if installed is None:
             raise unknown(kind, name, self.names(kind))
         return installed

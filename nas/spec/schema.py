@@ -21,6 +21,7 @@ from nas.errors import BadInput
 from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Runtime, Serving
 from nas.shape.shape import MAX_SIZE, Family
 from nas.spec.messages import explain
+from nas.spec.secrets import secret_in
 from nas.units import parse_count, parse_duration, parse_fraction
 
 MAX_PARAMS = 10**13
@@ -30,6 +31,8 @@ MAX_TRIALS = 100_000
 def _name(name: str) -> str:
     if not 1 <= len(name) <= 100 or name != name.strip():
         raise BadInput("use 1 to 100 characters, with no space at either end")
+    if name in (".", ".."):
+        raise BadInput("a name cannot be only a dot or two")
     if bad := [each for each in name if each == "/" or not each.isprintable()]:
         raise BadInput(f"remove {bad[0]!r}: a name has no slash and no invisible character")
     return name
@@ -113,7 +116,7 @@ class DataSpec(Section):
 
 class ProxySpec(Section):
     params: Count | None = None
-    tokens: Count = 196_608
+    tokens: Count = 131_072
     rungs: Annotated[Size, Field(le=6)] | None = None
     seeds: Annotated[Size, Field(le=100)] = 3
     context: Size = Proxy.context
@@ -204,6 +207,15 @@ class Spec(Section):
         for name in self.objectives:
             if self.objectives.count(name) > 1:
                 raise BadInput(f"objectives: {name!r} is listed twice")
+        return self
+
+    @model_validator(mode="after")
+    def _no_secret(self) -> Self:
+        if place := secret_in(self.given()):
+            raise BadInput(
+                f"{place} seems to hold a password or a token, and a spec is stored and shown. Keep it in "
+                'the environment; a command gets it with pass_env = ["NAME"]'
+            )
         return self
 
     def changed(self, changes: Mapping[str, Any]) -> "Spec":

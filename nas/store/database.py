@@ -1,19 +1,26 @@
 """Opening the database, bringing it up to date, and transactions."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 
-from nas.errors import BadInput, NasError
+from nas.errors import BadInput, NasError, Unreachable
 from nas.store.tables import REVISION, VERSION_TABLE
 
 DEFAULT = "nas.db"
 LOCK_WAIT_SECONDS = 60
+# How long a running search waits for a database that is restarting, locked or out of space.
+PATIENCE_SECONDS = 600
+_MIGRATION_LOCK = 0x6E6173
+
+T = TypeVar("T")
 
 
 def database_url(location: str | os.PathLike[str] | None) -> sa.URL:
@@ -25,45 +32,69 @@ def database_url(location: str | os.PathLike[str] | None) -> sa.URL:
         raise BadInput(
             "cannot read the database URL; give a file's path, or a URL like sqlite:///nas.db"
         ) from None
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite":
-        return url
+        raise BadInput(
+            "the database must be SQLite or PostgreSQL: give a file's path, or a postgresql:// URL"
+        )
     if url.database in (None, "", ":memory:"):
         raise BadInput("the database must be a file, since a search runs in a process of its own")
     return url.set(database=str(Path(str(url.database)).expanduser().resolve()))
 
 
 class Database:
-    """Nothing is created until the first write."""
+    """Nothing is created until the first write.
 
-    def __init__(self, location: str | os.PathLike[str] | None) -> None:
+    Unless it is `pooled`, no connection is kept: a search object in a notebook holds nothing open.
+    """
+
+    def __init__(self, location: str | os.PathLike[str] | None, pooled: bool = False) -> None:
         self.url = database_url(location)
         self.file = Path(str(self.url.database)) if self.url.get_backend_name() == "sqlite" else None
         self._current = False
+        options: dict[str, Any] = {"poolclass": sa.NullPool}
+        if pooled:
+            options = {"pool_size": 8, "max_overflow": 8, "pool_pre_ping": self.file is None}
+        if self.file is None and "connect_timeout" not in self.url.query:
+            options["connect_args"] = {"connect_timeout": 10}
         try:
-            # No pool: a search object in a notebook holds no file or connection open.
-            self.engine = sa.create_engine(self.url, poolclass=sa.NullPool)
-        except (ArgumentError, ImportError) as error:
-            raise BadInput(
-                f"cannot open {self}: {error}; install its driver, or give a file's path"
-            ) from None
+            self.engine = sa.create_engine(self.url, **options)
+        except ImportError:
+            raise BadInput(f"cannot open {self}: install psycopg, which the extra [postgres] has") from None
+        except (ArgumentError, ValueError) as error:
+            raise BadInput(f"cannot open {self}: {error}") from None
         if self.file is not None:
             sa.event.listen(self.engine, "connect", _configure_sqlite)
 
     def __str__(self) -> str:
-        return str(self.file) if self.file is not None else self.url.render_as_string(hide_password=True)
+        plain = self.url.set(drivername="postgresql").difference_update_query(["password", "sslpassword"])
+        return str(self.file) if self.file is not None else plain.render_as_string(hide_password=True)
+
+    @property
+    def now(self) -> sa.ColumnElement[float]:
+        """Seconds since 1970 on the database's clock, which all machines share."""
+        if self.file is not None:
+            return sa.literal_column("((julianday('now') - 2440587.5) * 86400)", sa.Double)
+        return sa.literal_column("date_part('epoch', clock_timestamp())", sa.Double)
+
+    def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+        """An insert that can say what to do on a conflict."""
+        return sqlite.insert(table) if self.file is not None else postgresql.insert(table)
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         """One consistent view, which blocks no writer. Ask `exists` first."""
-        with self._transaction("BEGIN") as connection:
+        begin = "BEGIN" if self.file else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+        with self._transaction(begin) as connection:
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         if not self.exists():
             self._upgrade()
-        # Taking the lock at once waits for other writers; asking for it midway would fail.
-        with self._transaction("BEGIN IMMEDIATE") as connection:
+        # Taking SQLite's lock at once waits for other writers; asking for it midway would fail.
+        with self._transaction("BEGIN IMMEDIATE" if self.file else None) as connection:
             yield connection
 
     def exists(self) -> bool:
@@ -78,6 +109,8 @@ class Database:
                     sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
                 )
         except NasError as error:
+            if self.file is None:
+                raise
             raise BadInput(f"{error}; name another with --db") from error
         if str(revision) > REVISION:
             raise BadInput(
@@ -106,20 +139,36 @@ class Database:
                 raise BadInput(f"cannot create {self}: {error.strerror}; name another with --db") from None
         config = Config()
         config.set_main_option("script_location", "nas.store:migrations")
-        with self._transaction("BEGIN IMMEDIATE") as connection:
+        lock = "BEGIN IMMEDIATE" if self.file else f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
+        with self._transaction(lock) as connection:
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
         self._current = True
 
     @contextmanager
-    def _transaction(self, sqlite_begin: str | None) -> Iterator[sa.Connection]:
+    def _transaction(self, first: str | None) -> Iterator[sa.Connection]:
         try:
             with self.engine.begin() as connection:
-                if self.file is not None and sqlite_begin:
-                    connection.exec_driver_sql(sqlite_begin)
+                if first:
+                    connection.exec_driver_sql(first)
                 yield connection
         except DBAPIError as error:
-            raise NasError(f"cannot use the database {self}: {str(error.orig).splitlines()[0]}") from error
+            kind = Unreachable if isinstance(error, OperationalError | InterfaceError) else NasError
+            raise kind(f"cannot use the database {self}: {str(error.orig).splitlines()[0]}") from error
+        except sa.exc.TimeoutError:
+            raise Unreachable(f"all connections to the database {self} are busy") from None
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Try again and again while the database is out of reach."""
+    end = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return work()
+        except Unreachable:
+            if time.monotonic() > end:
+                raise
+        time.sleep(1)
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

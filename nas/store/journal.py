@@ -1,57 +1,77 @@
 """The one way that results reach the database: through the driver that holds the search's lease."""
 
+import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from nas.errors import NasError
+from nas.errors import Busy, NasError
 from nas.plugins.metric import Metric
 from nas.shape import Shape
-from nas.store import lease
+from nas.store import lease, queue
 from nas.store import tables as t
+from nas.store.board import Board
+from nas.store.database import patiently
+from nas.store.ledger import Ledger
 from nas.store.records import Reading, SearchRecord, SearchState, TrialRecord, TrialState
-from nas.store.standings import Standings
-from nas.store.store import Store, metric_row, read_search, require_free
+from nas.store.store import Store
 
 Verdict = tuple[TrialState, str | None]
+T = TypeVar("T")
+
+HEARTBEAT_SECONDS = 1.0
 
 
 class Journal:
-    """Holds a search in memory, and writes each change together with the front that follows from it."""
+    """Holds a search in memory, and writes each change together with the front that follows from it.
 
-    def __init__(self, store: Store, name: str) -> None:
-        self.store = store
-        self._owner = lease.new_owner()
-        self._closed = threading.Event()
-        search = store.load(name)
-        with store.database.writing() as connection:
-            require_free(connection, search)
-            self.search: SearchRecord = read_search(connection, name) or search
-            claim = {"owner": self._owner, "lease_until": time.time() + lease.SECONDS}
-            connection.execute(t.searches.update().filter_by(id=search.id), claim)
-            self._requeue(connection)
+    With an `owner`, it takes over the lease that a job runner claimed. When the search is cancelled, it
+    interrupts the main thread. `progress` is stored with the next heartbeat.
+    """
+
+    def __init__(self, store: Store, name: str, owner: str | None = None) -> None:
+        self.store, self._database, self._name = store, store.database, name
+        self._owner, self._job = owner or lease.new_owner(), owner is not None
+        self.cancelled = False
+        self.progress: dict[str, Any] | None = None
+        self._closed, self._closing = threading.Event(), threading.Lock()
+        with self._database.writing() as connection:
+            row = lease.lock(self._database, connection, name)
+            if row.owner != owner or owner is None:
+                lease.require_free(row)
+            values = lease.taken(self._database, self._owner) | {"cancelled": self._job and row.cancelled}
+            self.was_finished = row.state == "finished"
+            self._row = t.searches.update().filter_by(id=row.id)
+            connection.execute(self._row.values(values))
+            connection.execute(
+                t.trials.update().filter_by(search_id=row.id, state="running").values(state="queued")
+            )
+        threading.Thread(target=self._beat, daemon=True).start()
+        self.search: SearchRecord = store.load(name)
         self._clock = time.monotonic()
-        threading.Thread(target=self._keep_lease, daemon=True).start()
+        self._rebuild(lambda _: None)
 
     @property
     def seconds(self) -> float:
         """The wall time spent on the search so far."""
         return self.search.seconds + time.monotonic() - self._clock
 
+    def board(self) -> Board:
+        return self._ledger.board()
+
     def update(self, **changes: Any) -> None:
         """Change fields of the search itself."""
         row = {name: value.to_dict() if name == "spec" else value for name, value in changes.items()}
-        with self._writing() as connection:
-            connection.execute(t.searches.update().filter_by(id=self.search.id), row)
-        vars(self.search).update(changes)
+        vars(self.search).update({name: value for name, value in changes.items() if name != "tokenizer"})
         if "seconds" in changes:
             self._clock = time.monotonic()
+        self._write(lambda connection: connection.execute(self._row, row))
 
     def add_trial(self, shape: Shape, values: dict[str, Any] | None, baseline: bool = False) -> TrialRecord:
         trial = TrialRecord(len(self.search.trials) + 1, shape, values, baseline)
@@ -62,51 +82,88 @@ class Journal:
             "baseline": baseline,
             "state": trial.state,
         }
-        with self._writing() as connection:
-            if connection.scalar(sa.select(t.shapes.c.id).filter_by(id=shape.id)) is None:
-                connection.execute(t.shapes.insert(), {"id": shape.id, "body": shape.to_dict()})
+
+        def write(connection: sa.Connection) -> None:
+            known = self._database.insert(t.shapes).on_conflict_do_nothing()
+            connection.execute(known, {"id": shape.id, "body": shape.to_dict()})
             connection.execute(t.trials.insert(), row | {"search_id": self.search.id})
-        self.search.trials.append(trial)
+
+        self._ledger.add(trial)
+        self._write(write)
         return trial
 
     def record(
-        self, trial: TrialRecord, readings: Iterable[Reading], judge: Callable[[TrialRecord], Verdict]
+        self, trial: TrialRecord, readings: Sequence[Reading], judge: Callable[[TrialRecord], Verdict]
     ) -> None:
         """Store new readings, the state that `judge` then gives the trial, and the front."""
-        with self._writing() as connection:
-            for reading in readings:
-                trial.readings.append(self._link(connection, trial, reading))
-            trial.state, trial.reason = judge(trial)
+        earlier = len(trial.readings)
+        if readings:
+            with self._ledger.changing(trial):
+                trial.readings += readings
+        self.search.compute += sum(each.outcome.seconds for each in readings if each.id is None)
+        if (verdict := judge(trial)) != (trial.state, trial.reason):
+            with self._ledger.changing(trial):
+                trial.state, trial.reason = verdict
+                trial.completed = (trial.completed or time.time()) if trial.state == "complete" else None
+
+        def write(connection: sa.Connection) -> list[Reading]:
             update = t.trials.update().filter_by(search_id=self.search.id, id=trial.id)
-            connection.execute(update, {"state": trial.state, "reason": trial.reason})
-            self._write_front(connection)
+            connection.execute(
+                update, {"state": trial.state, "reason": trial.reason, "completed": trial.completed}
+            )
+            return [self._link(connection, trial, reading) for reading in readings]
+
+        trial.readings[earlier:] = self._write(write)
 
     def define(self, metric: Metric, readings: Mapping[int, Sequence[Reading]]) -> None:
         """Add a metric or define it anew, with just these of its stored readings, by trial."""
         search = self.search
         search.metrics[metric.name] = metric
-        with self._writing() as connection:
+        for trial in search.trials:
+            trial.readings = [each for each in trial.readings if each.metric != metric.name]
+            trial.readings += readings.get(trial.id, ())
+        row = {
+            "name": metric.name,
+            "position": list(search.metrics).index(metric.name),
+            "definition": asdict(metric),
+        }
+
+        def write(connection: sa.Connection) -> None:
             connection.execute(t.metrics.delete().filter_by(search_id=search.id, name=metric.name))
-            position = list(search.metrics).index(metric.name)
-            connection.execute(t.metrics.insert(), metric_row(search, metric, position))
+            connection.execute(t.metrics.insert(), row | {"search_id": search.id})
             connection.execute(t.readings.delete().filter_by(search_id=search.id, metric=metric.name))
             for trial in search.trials:
-                trial.readings = [each for each in trial.readings if each.metric != metric.name]
-                trial.readings += [self._link(connection, trial, each) for each in readings.get(trial.id, ())]
-            self._write_front(connection)
+                for reading in readings.get(trial.id, ()):
+                    self._link(connection, trial, reading)
 
-    def close(self, state: SearchState, reason: str | None) -> None:
-        """Give up the lease. It trusts nothing in memory, which an interruption may have left half done."""
-        self._closed.set()
-        with self._writing() as connection:
-            self._requeue(connection)
-            ending = {"state": state, "reason": reason, "owner": None, "lease_until": None}
-            connection.execute(t.searches.update().filter_by(id=self.search.id), ending)
+        self._rebuild(write)
+
+    def close(
+        self, state: SearchState | None, reason: str | None, error: NasError | None = None, over: bool = True
+    ) -> None:
+        """Give up the lease, and end the job with `error` or well, unless it is not `over`.
+
+        Without a `state`, the search keeps its own. Nothing in memory is trusted, since an interruption
+        may have left it half done.
+        """
+        with self._closing:
+            self._closed.set()
+
+        def write() -> None:
+            with self._database.writing() as connection:
+                self._renew(connection, {})
+                if over and (self._job or self.cancelled):
+                    queue.end(connection, self.search.id, error)
+                asked = {} if over else {"cancelled": t.searches.c.cancelled}  # the next runner heeds it
+                ending = {} if state is None else {"state": state, "reason": reason}
+                connection.execute(self._row.values(lease.RELEASED | asked | ending))
+
+        patiently(write) if over else write()
 
     def _link(self, connection: sa.Connection, trial: TrialRecord, reading: Reading) -> Reading:
         if reading.id is None:
             metric = self.search.metrics[reading.metric]
-            row = asdict(reading.outcome) | {
+            row = vars(reading.outcome) | {
                 "key": metric.key(trial.shape, reading.tokens, reading.seed),
                 "setup": metric.setup,
                 "shape_id": trial.shape.id,
@@ -117,11 +174,8 @@ class Journal:
                 "seed": reading.seed,
                 "created": datetime.now(UTC),
             }
-            stored = connection.execute(
-                t.measurements.insert().returning(t.measurements.c.id), row
-            ).scalar_one()
+            stored = connection.scalar(t.measurements.insert().returning(t.measurements.c.id), row)
             reading = replace(reading, id=stored, outcome=replace(reading.outcome, details={}))
-            self.search.compute += reading.outcome.seconds
         link = {
             "trial_id": trial.id,
             "metric": reading.metric,
@@ -131,36 +185,73 @@ class Journal:
         connection.execute(t.readings.insert(), link | {"search_id": self.search.id})
         return reading
 
-    def _write_front(self, connection: sa.Connection) -> None:
-        search = self.search
-        front = {trial.id for trial in Standings(search).front()}
-        if gone := search.front - front:
-            connection.execute(
-                t.front.delete().filter_by(search_id=search.id).where(t.front.c.trial_id.in_(gone))
-            )
-        if new := front - search.front:
-            connection.execute(t.front.insert(), [{"search_id": search.id, "trial_id": id} for id in new])
-        search.front = front
+    def _rebuild(self, change: Callable[[sa.Connection], None]) -> None:
+        """Make the change, and work out anew all that follows from the readings."""
 
-    def _requeue(self, connection: sa.Connection) -> None:
-        running = t.trials.update().filter_by(search_id=self.search.id, state="running")
-        connection.execute(running.values(state="queued"))
+        def write(connection: sa.Connection) -> None:
+            change(connection)
+            for table in (t.front, t.columns):
+                connection.execute(table.delete().filter_by(search_id=self.search.id))
 
-    @contextmanager
-    def _writing(self) -> Iterator[sa.Connection]:
-        """A transaction that first renews the lease, and goes no further if the lease is lost."""
-        with self.store.database.writing() as connection:
-            ours = t.searches.update().filter_by(id=self.search.id, owner=self._owner)
-            renewal = {
-                "lease_until": time.time() + lease.SECONDS,
-                "seconds": self.seconds,
-                "compute": self.search.compute,
-            }
-            if not connection.execute(ours, renewal).rowcount:
-                raise NasError(f"another process has taken over the search {self.search.name!r}")
-            yield connection
+        self._ledger = Ledger(self.search)
+        self._stored_fronts: set[tuple[int, bool]] = set()
+        self._write(write)
 
-    def _keep_lease(self) -> None:
-        while not self._closed.wait(lease.SECONDS / 6):
-            with suppress(NasError), self._writing():  # the driver's next write meets the same error
-                pass
+    def _write(self, change: Callable[[sa.Connection], T]) -> T:
+        """One transaction: the change, and the tally, columns and fronts as they now are in memory."""
+        search, pages = self.search, self._ledger.take_pages()
+        fronts = {(id, False) for id in search.front} | {(id, True) for id in search.stock_front}
+        row = {"seconds": self.seconds, "compute": search.compute, "tally": vars(search.tally)}
+        results: list[T] = []
+
+        def attempt() -> None:
+            with self._database.writing() as connection:
+                # The connection may have broken between the last attempt's commit and the news of it.
+                if (
+                    results
+                    and connection.scalar(sa.select(t.searches.c.revision).filter_by(id=search.id))
+                    > search.revision
+                ):
+                    self._renew(connection, {})
+                    return
+                self._renew(connection, row | {"revision": search.revision + 1})
+                results.append(change(connection))
+                if pages:
+                    insert = self._database.insert(t.columns)
+                    numbers = {"numbers": insert.excluded.numbers}
+                    connection.execute(
+                        insert.on_conflict_do_update(index_elements=t.columns.primary_key, set_=numbers),
+                        pages,
+                    )
+                for statement, members in (
+                    (_LEAVE_FRONT, self._stored_fronts - fronts),
+                    (t.front.insert(), fronts - self._stored_fronts),
+                ):
+                    if members:
+                        keys = [
+                            {"search_id": search.id, "trial_id": id, "stock_only": stock}
+                            for id, stock in members
+                        ]
+                        connection.execute(statement, keys)
+
+        patiently(attempt)
+        search.revision, self._stored_fronts = search.revision + 1, fronts
+        return results[-1]
+
+    def _renew(self, connection: sa.Connection, values: dict[str, Any]) -> bool:
+        """Every transaction starts so, and goes no further if the lease is lost. True if it is cancelled."""
+        ours = self._row.filter_by(owner=self._owner).values(lease_until=self._database.now + lease.SECONDS)
+        if (cancelled := connection.scalar(ours.returning(t.searches.c.cancelled), values)) is None:
+            raise Busy(f"another process has taken over the search {self._name!r}")
+        return bool(cancelled)
+
+    def _beat(self) -> None:
+        while not self.cancelled and not self._closed.wait(HEARTBEAT_SECONDS):
+            with suppress(NasError), self._database.writing() as connection:  # the next write meets the error
+                self.cancelled = self._renew(connection, {"progress": self.progress})
+        with self._closing:
+            if not self._closed.is_set():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+_LEAVE_FRONT = t.front.delete().where(*(column == sa.bindparam(column.name) for column in t.front.c))

@@ -30,7 +30,7 @@ class Reading:
 
 @dataclass
 class TrialRecord:
-    """`values` are its knobs; the baseline has none."""
+    """`values` are its knobs; the baseline has none. `completed` is in seconds since 1970."""
 
     id: int
     shape: Shape
@@ -38,7 +38,49 @@ class TrialRecord:
     baseline: bool = False
     state: TrialState = "queued"
     reason: str | None = None
+    completed: float | None = None
     readings: list[Reading] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What queries need to know of all of a search's trials, so that they read only those that they show.
+
+    `valued` are the metrics that have given a value, and `fields` their further values.
+    By a value's name: `measured` counts the complete trials that have it, `squares` holds the summed
+    squared deviations of its repeats with their degrees of freedom, and `references` the median, the
+    relative standard deviation and the number of its reference readings.
+    `failures`, by metric, and `warnings`, by text, give a `count` of trials, their `ids` if they are few,
+    and the first `text`. `largest_proxy` and `kv_ratios` are of the shapes that were trained.
+    """
+
+    counts: dict[str, int] = field(default_factory=dict)
+    measurements: int = 0
+    reused: int = 0
+    baseline: int | None = None
+    valued: list[str] = field(default_factory=list)
+    fields: dict[str, list[str]] = field(default_factory=dict)
+    measured: dict[str, int] = field(default_factory=dict)
+    squares: dict[str, tuple[float, int]] = field(default_factory=dict)
+    references: dict[str, tuple[float, float, int]] = field(default_factory=dict)
+    failures: dict[str, dict[str, Any]] = field(default_factory=dict)
+    warnings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    largest_proxy: int = 0
+    kv_ratios: list[int] = field(default_factory=list)
+
+    @property
+    def trials(self) -> int:
+        return sum(self.counts.values())
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """Work for a job runner. One that is no longer `pending` has an `error` if it failed."""
+
+    task: dict[str, Any]
+    pending: bool
+    error: str | None
+    exit_status: int | None
 
 
 @dataclass
@@ -46,29 +88,41 @@ class SearchRecord:
     """`folder` is where the spec's relative paths start, and `inputs` what must not change on a resume.
 
     `seconds` and `compute` are the wall time and the workers' time spent toward the spec's limits.
+    `held` is whether a driver has the lease. Until one has planned the search, it has no inputs or metrics.
     """
 
     name: str
     uid: str
     spec: Spec
     folder: str
-    inputs: dict[str, Any]
-    environment: dict[str, Any]
-    trials_wanted: int
     fresh: bool
-    notes: list[str]
     created: datetime
+    inputs: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    trials_wanted: int = 0
     state: SearchState = "queued"
     reason: str | None = None
     seconds: float = 0.0
     compute: float = 0.0
     id: int = 0
+    revision: int = 0
+    held: bool = False
+    progress: dict[str, Any] | None = None
+    job: JobRecord | None = None
+    tally: Tally = field(default_factory=Tally)
     metrics: dict[str, Metric] = field(default_factory=dict)
     trials: list[TrialRecord] = field(default_factory=list)
     front: set[int] = field(default_factory=set)
+    stock_front: set[int] = field(default_factory=set)
+
+    @property
+    def active(self) -> bool:
+        """Whether anything is being measured, or waits to be."""
+        return self.held or (self.job is not None and self.job.pending)
 
     def readings_of(self, metric: str) -> dict[int, list[Reading]]:
         return {trial.id: [each for each in trial.readings if each.metric == metric] for trial in self.trials}
 
     def has_values(self, metric: str) -> bool:
-        return any(each.metric == metric and each.ok for trial in self.trials for each in trial.readings)
+        return metric in self.tally.valued

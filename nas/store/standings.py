@@ -1,11 +1,11 @@
-"""Where a search's trials stand: means, intervals, limits and the front, from its readings alone."""
+"""What a trial's readings come to: means and intervals, given the search's noise and reference times."""
 
 import math
-from collections.abc import Mapping, Sequence
-from statistics import fmean, median
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
 
 from nas.errors import BadInput, unknown
-from nas.pareto.dominance import best, undominated
 from nas.pareto.estimate import Estimate, Noise, pooled, relative
 from nas.pareto.names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
@@ -14,32 +14,39 @@ from nas.store.records import Reading, SearchRecord, TrialRecord
 from nas.units import format_quantity
 
 
+def unscaled(reading: Reading, field: str | None) -> float:
+    """The reading's value, or its ratio to the reference if it was timed against one."""
+    outcome = reading.outcome
+    if field is not None:
+        return outcome.metrics[field]
+    assert outcome.value is not None
+    return outcome.value / (outcome.reference or 1)
+
+
 class Standings:
-    """A view of a search as it is now. Make a new one after the search changes."""
+    """It reads the search's tally, and only those trials that it is given.
+
+    `scales` has the one reading of each reference model that all ratios are multiplied by: the median.
+    """
 
     def __init__(self, search: SearchRecord) -> None:
         self.search = search
         self.objectives = [str(MetricName.parse(name)) for name in search.spec.objectives]
         self.limits = parse_conditions(search.spec.limits)
-        self._references: dict[str, list[float]] = {}
-        self._scales: dict[str, float] = {}
-        self._noise: dict[str, Noise] = {}
+        self.scales = {name: each[0] for name, each in search.tally.references.items()}
 
+    @cached_property
     def names(self) -> list[str]:
         """Every metric, each followed by its further values."""
-        fields = {name: dict.fromkeys(metric.fields) for name, metric in self.search.metrics.items()}
-        for trial in self.search.trials:
-            for reading in trial.readings:
-                fields[reading.metric].update(dict.fromkeys(reading.outcome.metrics))
         return [
             str(MetricName.parse(base)._replace(field=field))
-            for base in fields
-            for field in (None, *fields[base])
+            for base, metric in self.search.metrics.items()
+            for field in dict.fromkeys([None, *metric.fields, *self.search.tally.fields.get(base, ())])
         ]
 
     def resolve(self, name: str, facts: bool = False) -> str:
         """A metric's full name. A further value may be named alone if only one objective gives it."""
-        names = [*self.names(), *self.objectives, *(SHAPE_FACTS if facts else ())]
+        names = [*self.names, *self.objectives, *(SHAPE_FACTS if facts else ())]
         if name in names:
             return name
         if len(full := {each for each in names if each.partition(".")[2] == name}) == 1:
@@ -72,50 +79,28 @@ class Standings:
         return self.by_rung(trial, name).get(self.metric(name).tokens, [])
 
     def value_of(self, reading: Reading, name: str) -> float:
-        outcome, field = reading.outcome, MetricName.parse(name).field
-        if field is not None:
-            return outcome.metrics[field]
-        assert outcome.value is not None
-        return (
-            outcome.value / outcome.reference * self.reference(name) if outcome.reference else outcome.value
-        )
-
-    def reference(self, name: str) -> float:
-        """The one reading of the reference model that all ratios are multiplied by: the median."""
-        if name not in self._scales:
-            self._scales[name] = median(self._reference_readings(name))
-        return self._scales[name]
-
-    def _reference_readings(self, name: str) -> list[float]:
-        if name not in self._references:
-            readings = (reading for trial in self.search.trials for reading in trial.readings)
-            found = (reading.outcome.reference for reading in readings if reading.metric == name)
-            self._references[name] = [value for value in found if value]
-        return self._references[name]
+        return unscaled(reading, MetricName.parse(name).field) * self.scales.get(name, 1)
 
     def mean(self, trial: TrialRecord, name: str) -> float | None:
         if self.is_fact(name):
             return float(SHAPE_FACTS[name](trial.shape))
-        readings = self.final(trial, name)
-        return fmean(self.value_of(reading, name) for reading in readings) if readings else None
+        return self._mean(readings, name) if (readings := self.final(trial, name)) else None
+
+    def _mean(self, readings: Sequence[Reading], name: str) -> float:
+        field = MetricName.parse(name).field
+        return fmean([unscaled(each, field) for each in readings]) * self.scales.get(name, 1)
 
     def noise(self, name: str) -> Noise:
         """The noise of one reading, pooled over the trials that were repeated. For timings it is a share."""
-        if name not in self._noise:
-            groups = [
-                [self.value_of(each, name) for each in self.final(trial, name)]
-                for trial in self.search.trials
-            ]
-            self._noise[name] = pooled(map(relative, groups) if self._reference_readings(name) else groups)
-        return self._noise[name]
+        return Noise.of_squares(*self.search.tally.squares.get(name, (0, 0)))
 
     def estimate(self, trial: TrialRecord, name: str) -> Estimate | None:
         """The trial's value at the longest rung that it finished."""
         if not (rungs := self.by_rung(trial, name)):
             return None
         metric, tokens = self.metric(name), max(rungs, key=lambda each: each or 0)
-        readings, references = rungs[tokens], self._reference_readings(name)
-        value = fmean(self.value_of(reading, name) for reading in readings)
+        readings, references = rungs[tokens], self.search.tally.references.get(name)
+        value = self._mean(readings, name)
         conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
 
         repeats = self.noise(name) if tokens == metric.tokens else Noise()
@@ -131,11 +116,9 @@ class Standings:
         )
         if references:
             # The whole spread, not that of its mean: the next day's machine is one more draw from it.
-            reach, interval = (
-                math.hypot(reach, pooled([relative(references)]).reach * value),
-                "spread and drift",
-            )
-            conditions["reference_value"] = self.reference(name)
+            drift = Noise(references[1], references[2] - 1).reach
+            reach, interval = math.hypot(reach, drift * value), "spread and drift"
+            conditions["reference_value"] = self.scales[name]
         low, high = (value - reach, value + reach) if error.dof else (None, None)
         if references and low is not None:
             low = value / (1 + reach / value)  # drift multiplies, and no time is negative
@@ -162,39 +145,6 @@ class Standings:
     def describe_miss(self, trial: TrialRecord, condition: Condition) -> str:
         value = format_quantity(self.mean(trial, condition.name) or 0, self.unit(condition.name))
         return f"{condition.name} is {value}, not {condition.operator} {condition.bound}"
-
-    def measured(self, names: Sequence[str]) -> list[TrialRecord]:
-        """The complete trials that have all of these values."""
-        complete = (trial for trial in self.search.trials if trial.state == "complete")
-        return [trial for trial in complete if all(self.mean(trial, name) is not None for name in names)]
-
-    def points(self, trials: Sequence[TrialRecord], names: Sequence[str]) -> list[list[float]]:
-        """The trials' means, with those to be maximised negated."""
-        signs = [1 if self.goal(name) == "min" else -1 for name in names]
-        return [
-            [sign * (self.mean(trial, name) or 0) for name, sign in zip(names, signs, strict=True)]
-            for trial in trials
-        ]
-
-    def eligible(self, names: Sequence[str], where: Sequence[Condition] = ()) -> list[TrialRecord]:
-        conditions = [*self.limits, *where]
-        measured = self.measured([*names, *(each.name for each in conditions)])
-        barred = self.search.inputs["baseline_objection"] is not None
-        return [
-            trial for trial in measured if not (self.broken(trial, conditions) or (trial.baseline and barred))
-        ]
-
-    def front(self, names: Sequence[str] | None = None, where: Sequence[Condition] = ()) -> list[TrialRecord]:
-        """Of the complete trials that meet the limits and `where`, those that no other beats."""
-        trials = self.eligible(names or self.objectives, where)
-        return [trials[index] for index in undominated(self.points(trials, names or self.objectives))]
-
-    def choose(
-        self, trials: Sequence[TrialRecord], weights: Mapping[str, float], front: Sequence[TrialRecord]
-    ) -> TrialRecord:
-        """The best of `trials` by score, with each objective scaled to its range on `front`."""
-        names = list(weights)
-        return trials[best(self.points(trials, names), list(weights.values()), self.points(front, names))]
 
     def confirmed(self, trial: TrialRecord, names: Sequence[str]) -> bool:
         """Whether each noisy value has been repeated, and as often as the spec asks."""

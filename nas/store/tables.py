@@ -10,6 +10,7 @@ from sqlalchemy import (
     ForeignKeyConstraint,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     String,
     Table,
@@ -63,8 +64,27 @@ searches = Table(
     Column("created", DateTime(timezone=True), nullable=False),
     Column("seconds", Double, nullable=False),
     Column("compute", Double, nullable=False),
+    Column("tally", JSON, nullable=False),
+    Column("progress", JSON(none_as_null=True)),
+    Column("revision", Integer, nullable=False),
+    Column("cancelled", Boolean, nullable=False),
     Column("owner", Text),
     Column("lease_until", Double),
+)
+
+# A search's latest job. Its lease is the search's.
+jobs = Table(
+    "nas_jobs",
+    metadata,
+    _search_id(),
+    Column("task", JSON, nullable=False),
+    Column("key", String(200), unique=True),
+    Column("pending", Boolean, nullable=False, index=True),
+    Column("submitted", Double, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("measurements", Integer, nullable=False),
+    Column("error", Text),
+    Column("exit_status", Integer),
 )
 
 metrics = Table(
@@ -93,6 +113,7 @@ trials = Table(
     Column("baseline", Boolean, nullable=False),
     Column("state", String(16), nullable=False),
     Column("reason", Text),
+    Column("completed", Double),
     Index("uq_nas_trials_shape", "search_id", "shape_id", unique=True),
 )
 
@@ -132,4 +153,15 @@ readings = Table(
     Column("reused", Boolean, nullable=False),
 )
 
-front = Table("nas_front", metadata, *_of_trial())
+# The front of all shapes, and that of the stock ones.
+front = Table("nas_front", metadata, *_of_trial(), Column("stock_only", Boolean, primary_key=True))
+
+# Every trial's means as packed numbers, so that a query reads a column and not a row for each trial.
+columns = Table(
+    "nas_columns",
+    metadata,
+    _search_id(),
+    Column("name", String(300), primary_key=True),
+    Column("page", Integer, primary_key=True, autoincrement=False),
+    Column("numbers", LargeBinary, nullable=False),
+)

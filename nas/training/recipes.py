@@ -71,9 +71,8 @@ def new_model(shape: Shape, proxy: Proxy, seed: int) -> Decoder:
                     weight.fill_(1)
                 case "output" | "tied_gain" | "bias":
                     weight.zero_()
-        for block in model.blocks:
-            layer = block.layer
-            block.attention.qkv.weight[: (layer.heads + layer.kv_heads) * layer.head_dim] *= QUERY_KEY_SCALE
+            if name.endswith("qkv.weight"):
+                weight[: sum(_joined_rows(shape, name, weight)[:2])] *= QUERY_KEY_SCALE
     return model
 
 

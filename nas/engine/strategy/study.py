@@ -24,7 +24,7 @@ _DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Silences Optuna, without doing so for the user's own studies."""
     before = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -80,10 +80,10 @@ class Proposer:
         self._open: dict[str, Trial] = {}
         self._told: set[str] = set()
         directions = [_DIRECTIONS[criterion.goal] for criterion in self._searched]
-        with _quiet():
+        with quiet():
             self.study = optuna.create_study(directions=directions, sampler=sampler)
 
-    @_quiet()
+    @quiet()
     def propose(self, trials: Sequence[Observed]) -> Draw | None:
         """A shape that is not among `trials`, or None if the space has run out."""
         for trial in trials:

@@ -26,10 +26,43 @@ def upgrade() -> None:
         sa.Column("created", sa.DateTime(timezone=True), nullable=False),
         sa.Column("seconds", sa.Double(), nullable=False),
         sa.Column("compute", sa.Double(), nullable=False),
+        sa.Column("tally", sa.JSON(), nullable=False),
+        sa.Column("progress", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("revision", sa.Integer(), nullable=False),
+        sa.Column("cancelled", sa.Boolean(), nullable=False),
         sa.Column("owner", sa.Text(), nullable=True),
         sa.Column("lease_until", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("id", name="pk_nas_searches"),
         sa.UniqueConstraint("name", name="uq_nas_searches_name"),
+    )
+    op.create_table(
+        "nas_jobs",
+        sa.Column("search_id", sa.Integer(), nullable=False),
+        sa.Column("task", sa.JSON(), nullable=False),
+        sa.Column("key", sa.String(length=200), nullable=True),
+        sa.Column("pending", sa.Boolean(), nullable=False),
+        sa.Column("submitted", sa.Double(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("measurements", sa.Integer(), nullable=False),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("exit_status", sa.Integer(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["search_id"], ["nas_searches.id"], name="fk_nas_jobs_search_id", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("search_id", name="pk_nas_jobs"),
+        sa.UniqueConstraint("key", name="uq_nas_jobs_key"),
+    )
+    op.create_index("ix_nas_jobs_pending", "nas_jobs", ["pending"], unique=False)
+    op.create_table(
+        "nas_columns",
+        sa.Column("search_id", sa.Integer(), nullable=False),
+        sa.Column("name", sa.String(length=300), nullable=False),
+        sa.Column("page", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("numbers", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["search_id"], ["nas_searches.id"], name="fk_nas_columns_search_id", ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("search_id", "name", "page", name="pk_nas_columns"),
     )
     op.create_table(
         "nas_shapes",
@@ -85,6 +118,7 @@ def upgrade() -> None:
         sa.Column("baseline", sa.Boolean(), nullable=False),
         sa.Column("state", sa.String(length=16), nullable=False),
         sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("completed", sa.Double(), nullable=True),
         sa.ForeignKeyConstraint(
             ["search_id"], ["nas_searches.id"], name="fk_nas_trials_search_id", ondelete="CASCADE"
         ),
@@ -96,13 +130,14 @@ def upgrade() -> None:
         "nas_front",
         sa.Column("search_id", sa.Integer(), nullable=False),
         sa.Column("trial_id", sa.Integer(), nullable=False),
+        sa.Column("stock_only", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(
             ["search_id", "trial_id"],
             ["nas_trials.search_id", "nas_trials.id"],
             name="fk_nas_front_search_id",
             ondelete="CASCADE",
         ),
-        sa.PrimaryKeyConstraint("search_id", "trial_id", name="pk_nas_front"),
+        sa.PrimaryKeyConstraint("search_id", "trial_id", "stock_only", name="pk_nas_front"),
     )
     op.create_table(
         "nas_readings",

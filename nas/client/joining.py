@@ -1,0 +1,50 @@
+"""Whether the results of several searches may meet, and putting their timings on one scale."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from nas.engine.changes import metric_changes
+from nas.errors import BadInput
+from nas.pareto.names import MetricName
+from nas.plugins.metric import Metric
+from nas.store import Standings, View
+
+
+def join(views: Sequence[View], names: Sequence[str]) -> list[str]:
+    """Raises BadInput unless these values compare. Gives what a reader should know if they do."""
+    first, warnings = views[0], []
+    for name in (each for each in dict.fromkeys(names) if not first.standings.is_fact(each)):
+        alike: dict[object, list[Standings]] = defaultdict(list)
+        for view in views:
+            if objections := _objections(first, view, name):
+                pair = f"{first.search.name!r} and {view.search.name!r}"
+                raise BadInput(f"{pair} cannot be compared: {'; '.join(objections[:3])}")
+            if name in view.standings.scales:
+                alike[view.standings.metric(name).conditions.get("reference")].append(view.standings)
+        # The machine's drift from one search to the next says nothing about their shapes.
+        for group in alike.values():
+            scale = fmean(each.scales[name] for each in group)
+            for each in group:
+                each.scales[name] = scale
+        if len(alike) > 1:
+            warnings.append(
+                f"The searches timed {name} against different reference models, so a difference between "
+                "them that is smaller than the intervals may be the machine's drift."
+            )
+    return warnings
+
+
+def _objections(first: View, other: View, name: str) -> list[str]:
+    if MetricName.parse(name).base not in other.search.metrics:
+        return [f"{other.search.name!r} has not measured {name}"]
+    ours, theirs = first.standings.metric(name), other.standings.metric(name)
+    if (ours.unit, ours.goal) != (theirs.unit, theirs.goal):
+        return [f"{name} has another unit or goal"]
+    return metric_changes(_comparable(ours), _comparable(theirs))
+
+
+def _comparable(metric: Metric) -> Metric:
+    conditions = {key: value for key, value in metric.conditions.items() if key != "reference"}
+    return replace(metric, conditions=conditions | {"tokens": metric.tokens})

@@ -1,0 +1,171 @@
+"""The backend of a database. What plans or runs a search is imported only when called."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nas.client import answers
+from nas.client.answers import Answer
+from nas.client.backend import PathLike
+from nas.client.enrolment import enrol, require_same, task_for
+from nas.client.portable import require_portable
+from nas.client.query import Query, names_of
+from nas.client.results import Check, Trial, Trials
+from nas.engine.events import Notify, Progress
+from nas.engine.kept import copies, weights_path
+from nas.errors import BadInput, NotFound
+from nas.shape import Shape
+from nas.spec import Spec
+from nas.store import SearchRecord, Store, queue
+from nas.store.database import database_url
+from nas.store.records import TrialState
+
+if TYPE_CHECKING:
+    from nas.engine.plan import Plan
+
+
+class Local:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.flags: Sequence[str] = (
+            [] if store.database.url == database_url(None) else ["--db", str(store.database)]
+        )
+
+    def __str__(self) -> str:
+        return str(self.store.database)
+
+    def searches(self, cursor: str | None, limit: int) -> dict[str, Any]:
+        found = self.store.page(int(cursor or 0), limit + 1)
+        after = str(found[limit - 1].id) if len(found) > limit else None
+        return {"searches": list(map(answers.summary, found[:limit])), "next": after}
+
+    def summary(self, name: str) -> dict[str, Any]:
+        return answers.summary(self.store.head(name))
+
+    def trials(self, name: str, cursor: str | None, limit: int, states: Sequence[TrialState]) -> Trials:
+        with self.store.view(name) as view:
+            return Answer([view], Query()).page(int(cursor or 0), limit, states)
+
+    def trial(self, name: str, id: int) -> Trial:
+        with self.store.view(name) as view:
+            return Answer([view], Query()).trial(id)
+
+    def shape(self, name: str, id: int) -> Shape:
+        with self.store.view(name) as view:
+            return view.trial(id).shape
+
+    def measurements(self, name: str, id: int) -> list[dict[str, Any]]:
+        with self.store.view(name) as view:
+            return answers.measurements(view, id)
+
+    def front(self, name: str, query: Query) -> Trials:
+        with self.store.views(names_of(name, query.joint)) as views:
+            return Answer(views, query).front()
+
+    def pick(self, name: str, query: Query) -> Trial:
+        with self.store.views(names_of(name, query.joint)) as views:
+            return Answer(views, query).pick()
+
+    def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check:
+        from nas.client.gate import check
+
+        with self.store.views(names_of(name, [] if against is None else [against])) as views:
+            return check(views[0], where, None if against is None else views[-1], tolerance)
+
+    def overview(self, name: str) -> dict[str, Any]:
+        from nas.client.overview import overview
+
+        with self.store.view(name) as view:
+            return overview(view)
+
+    def tokenizer(self, name: str) -> str | None:
+        from nas.data import byte_tokenizer_json
+
+        with self.store.view(name) as view:
+            return view.tokenizer() if view.search.inputs.get("data") else byte_tokenizer_json()
+
+    def weights(self, name: str, id: int, scratch: Path) -> Path:
+        with self.store.view(name) as view:
+            search, shape = view.search, view.trial(id).shape
+        spec, files = search.spec, self.store.files(search)
+        for found in copies(
+            weights_path(files, shape, search.inputs["training"], spec.proxy.tokens, spec.seed)
+        ):
+            return found
+        raise NotFound(
+            f"the trained proxy of trial {id} is not on this machine: only those of the front and the "
+            "baseline are kept, where they were trained. Export without --weights"
+        )
+
+    def path(self, given: PathLike) -> str:
+        return str(Path(given).expanduser().absolute())
+
+    def forecast(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
+        from nas.engine.forecast import forecast
+        from nas.engine.orders import plan_search
+
+        return forecast(plan_search(spec, folder, notify))
+
+    def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
+        from nas.engine.orders import plan_search
+
+        require_same(self.store, spec, fresh)
+        plan = plan_search(spec, folder, notify)
+        search = enrol(self.store, spec, folder, fresh)
+        return search.name, self._run(search, task_for(search, spec), notify, detach, plan)
+
+    def run(self, name: str, task: Mapping[str, Any], notify: Notify, detach: bool) -> bool:
+        search = self.store.head(name)
+        check_extension(search, task)
+        return bool(task or search.state != "finished") and self._run(search, task, notify, detach, None)
+
+    def push(self, name: str, task: Mapping[str, Any]) -> None:
+        """Leave a task in the queue, unchecked, if there is anything to do."""
+        search = self.store.head(name)
+        if task or (search.state != "finished" and not search.held):
+            with self.store.database.writing() as connection:
+                queue.push(self.store.database, connection, name, dict(task))
+
+    def cancel(self, name: str) -> None:
+        queue.cancel(self.store.database, self.store.head(name).name)
+
+    def delete(self, name: str) -> None:
+        self.store.delete(name)
+
+    def _run(
+        self, search: SearchRecord, task: Mapping[str, Any], notify: Notify, detach: bool, plan: "Plan | None"
+    ) -> bool:
+        from nas.engine import launch
+        from nas.engine.orders import make_order
+        from nas.engine.runner import run_in_background
+
+        order = make_order(search, task, notify, plan)
+        if not task and search.state == "finished":
+            return False
+        if not task and search.held and (detach or (search.job and search.job.pending)):
+            return True
+        if detach:
+            require_portable(order.plan.spec)
+            self.push(search.name, task)
+            run_in_background(self.store, search)
+            return True
+        notify(Progress("Starting", line=f"Search {search.name!r}, stored in {self}"))
+        try:
+            launch.launch(self.store.location, search.name, order, notify)
+        except KeyboardInterrupt as interruption:
+            again = (
+                "the command again"
+                if order.evaluate
+                else shlex.join(["nas", "resume", search.name, *self.flags])
+            )
+            interruption.add_note(f"Every finished trial is kept. To go on, run: {again}")
+            raise
+        return False
+
+
+def check_extension(search: SearchRecord, task: Mapping[str, Any]) -> None:
+    if (trials := task.get("trials")) is not None and trials < min(search.trials_wanted, search.tally.trials):
+        raise BadInput(
+            f"--trials is the number in all, and {search.name!r} has {search.tally.trials} already"
+        )

@@ -1,0 +1,115 @@
+"""Making Trials out of stored records, for one set of objectives and conditions."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+from nas.client.results import Trial
+from nas.pareto.estimate import Estimate, tied
+from nas.pareto.where import Condition
+from nas.store import Standings, TrialRecord
+
+
+class Entry:
+    """A trial of one of the searches that are asked about, with its estimates."""
+
+    def __init__(self, standings: Standings, record: TrialRecord) -> None:
+        self.standings, self.record = standings, record
+        self.key = (standings.search.name, record.id)
+        found = ((name, standings.estimate(record, name)) for name in standings.names)
+        self.metrics = {name: each for name, each in found if each is not None}
+
+
+class Presenter:
+    """Ties are with the members of `front`. `ranks` are by search and trial."""
+
+    def __init__(
+        self,
+        objectives: Sequence[str],
+        where: Sequence[Condition],
+        front: Sequence[Entry],
+        baseline: Entry | None,
+        ranks: Mapping[tuple[str, int], int],
+    ) -> None:
+        self._objectives, self._where, self._front, self._ranks = objectives, where, front, ranks
+        self._baseline = baseline if baseline and baseline.record.state == "complete" else None
+
+    def trials(self, entries: Sequence[Entry]) -> list[Trial]:
+        ties: dict[tuple[str, int], dict[str, list[int | str]]] = {each.key: {} for each in entries}
+        changes: dict[tuple[str, int], dict[str, Any]] = {each.key: {} for each in entries}
+        for name in self._objectives:
+            having = [each for each in entries if each.record.state == "complete" and name in each.metrics]
+            for entry, others in self._ties(
+                name, [each for each in having if each.metrics[name].low is not None]
+            ):
+                ties[entry.key][name] = others
+            for entry, change in self._against_baseline(name, having):
+                changes[entry.key][name] = change
+        return [self._trial(each, ties[each.key], changes[each.key]) for each in entries]
+
+    def _trial(self, entry: Entry, ties: dict[str, list[int | str]], changes: dict[str, Any]) -> Trial:
+        record, standings = entry.record, entry.standings
+        conditions = [*standings.limits, *self._where]
+        named = [*self._objectives, *(each.name for each in conditions)]
+        return Trial(
+            id=record.id,
+            state=record.state,
+            reason=record.reason,
+            shape=record.shape,
+            metrics=entry.metrics,
+            knobs=record.values,
+            baseline=record.baseline,
+            search=entry.key[0],
+            eligible=record.state == "complete"
+            and all(standings.mean(record, name) is not None for name in named)
+            and not standings.broken(record, conditions)
+            and not (record.baseline and standings.search.inputs["baseline_objection"]),
+            rank=self._ranks.get(entry.key),
+            confirmed=record.state == "complete" and standings.confirmed(record, self._objectives),
+            ties=ties,
+            borderline=[str(each) for each in conditions if straddles(entry.metrics.get(each.name), each)],
+            against_baseline=changes,
+            failures=[
+                {
+                    "metric": each.metric,
+                    "seed": each.seed,
+                    "error": each.outcome.error,
+                    "traceback": each.outcome.traceback,
+                }
+                for each in record.readings
+                if not each.ok
+            ],
+        )
+
+    def _ties(self, name: str, entries: Sequence[Entry]) -> list[tuple[Entry, list[int | str]]]:
+        keys = [each.key for each in self._front]
+        labels: dict[str, list[int | str]] = {
+            ours: [id if search == ours else f"{search}:{id}" for search, id in keys]
+            for ours in {each.key[0] for each in entries}
+        }
+        pairs = tied([each.metrics[name] for each in entries], [each.metrics[name] for each in self._front])
+        found = (
+            (entry, [label for label in compress(labels[entry.key[0]], row) if label != entry.record.id])
+            for entry, row in zip(entries, pairs.tolist(), strict=True)
+        )
+        return [(entry, others) for entry, others in found if others]
+
+    def _against_baseline(self, name: str, entries: Sequence[Entry]) -> list[tuple[Entry, dict[str, Any]]]:
+        if self._baseline is None or (theirs := self._baseline.metrics.get(name)) is None:
+            return []
+        found, less = [], self._baseline.standings.goal(name) == "min"
+        for entry, (tie,) in zip(
+            entries, tied([each.metrics[name] for each in entries], [theirs]), strict=True
+        ):
+            change = entry.metrics[name].value - theirs.value
+            share = change / abs(theirs.value) if theirs.value else None
+            verdict = "tie" if tie else "better" if (change < 0) == less else "worse"
+            if entry.key != self._baseline.key:
+                found.append((entry, {"change": change, "share": share, "verdict": verdict}))
+        return found
+
+
+def straddles(estimate: Estimate | None, condition: Condition) -> bool:
+    if estimate is None or estimate.low is None or estimate.high is None:
+        return False
+    return estimate.low < condition.threshold(estimate.unit) < estimate.high

@@ -1,0 +1,32 @@
+"""A job's process: it takes over the lease that its runner claimed, and is the search's driver."""
+
+import logging
+from multiprocessing.connection import Connection
+
+from nas.errors import NasError
+from nas.logs import start_logging
+from nas.store import Journal, Store
+
+logger = logging.getLogger(__name__)
+
+
+def serve(connection: Connection) -> None:
+    start_logging()
+    database, (name, owner) = connection.recv()
+    try:
+        journal = Journal(Store(database, pooled=True), name, owner)
+        # These take seconds to import, during which the journal keeps the lease.
+        from nas.engine.driver import carry_out
+        from nas.engine.events import Progress
+        from nas.engine.orders import make_order
+
+        def log(event: Progress) -> None:
+            if event.line:
+                logger.info("%r: %s", name, event.line)
+
+        search = journal.search
+        assert search.job is not None
+        task = search.job.task
+        carry_out(journal, lambda notify: make_order(search, task, notify), log)
+    except NasError as error:
+        logger.warning("%r: %s", name, error)

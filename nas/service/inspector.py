@@ -1,0 +1,132 @@
+"""Planning a submitted spec before it is stored, so that a bad one is refused at once.
+
+Planning runs plug-ins and changes folder, so it has a process of its own, which can be ended.
+"""
+
+import itertools
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from nas.engine.child import Child
+from nas.engine.events import Progress
+from nas.errors import BadInput, NotHere, Unreachable
+from nas.service.policy import Policy
+from nas.spec import Spec
+from nas.units import format_count
+
+CHECK_SECONDS, FORECAST_SECONDS = 30, 240
+# A larger corpus that is not yet tokenised is left to the job.
+_QUICK_BYTES = 32 * 2**20
+_SAMPLE = 50
+
+
+class Inspector:
+    """It looks at one spec at a time. With `forecast`, it gives what `--dry-run` prints."""
+
+    def __init__(self, policy: Policy, forecast: bool) -> None:
+        self._policy, self._forecast = policy, forecast
+        self._seconds = FORECAST_SECONDS if forecast else CHECK_SECONDS
+        self._lock = threading.Lock()
+        self._child: Child | None = None
+        # Those who wait hold threads that readers need.
+        self._places = threading.BoundedSemaphore(2 if forecast else 16)
+
+    def __call__(self, spec: Spec) -> Any:
+        if not self._places.acquire(blocking=False):
+            raise Unreachable("the service is busy checking other specs; try again")
+        try:
+            with self._lock:
+                answer = self._ask(spec)
+        finally:
+            self._places.release()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.stop()
+
+    def _ask(self, spec: Spec) -> object:
+        if self._child is not None and self._child.process.poll() is not None:
+            self.close()
+        child = self._child = self._child or Child(__name__, grace=2)
+        try:
+            child.connection.send((spec, self._policy, self._forecast))
+            return child.receive(self._seconds)
+        except TimeoutError:
+            self.close()
+            return BadInput(
+                f"checking this spec took over {self._seconds} s; narrow its knobs or loosen its limits"
+            )
+        except (EOFError, ConnectionError):
+            self.close()
+            return BadInput(f"the process that checked this spec {child.ending}")
+
+
+class _Slow(Exception):
+    pass
+
+
+def serve(connection: Connection) -> None:
+    while True:
+        request = connection.recv()
+        try:
+            connection.send(_inspect(*request))
+        except BadInput as error:
+            connection.send(error)
+        except Exception as error:
+            traceback.print_exc()
+            connection.send(
+                BadInput(f"this spec cannot be planned ({type(error).__name__}); see the service's log")
+            )
+
+
+def _inspect(spec: Spec, policy: Policy, forecast: bool) -> dict[str, Any] | None:
+    from nas.engine.forecast import forecast as estimate
+    from nas.engine.orders import plan_search
+
+    def hurry(event: Progress) -> None:
+        if event.total > _QUICK_BYTES:
+            raise _Slow
+
+    _check_size(spec, policy, policy.folders[0])
+    if forecast:
+        return estimate(plan_search(spec, policy.folders[0], lambda _: None))
+    with suppress(_Slow, NotHere):  # the job's machine may have what this one lacks
+        plan_search(spec, policy.folders[0], hurry)
+    return None
+
+
+def _check_size(spec: Spec, policy: Policy, folder: Path) -> None:
+    """A baseline, a list, or a budget that counts only some parameters can exceed `budget.params`."""
+    from nas.engine.domain import make_domain
+    from nas.engine.plan import BYTE_VOCAB
+    from nas.engine.request import within
+    from nas.plugins.registry import Registry
+    from nas.plugins.spaces import draws
+
+    try:
+        domain = make_domain(spec, folder, Registry.of(spec.plugins, folder), BYTE_VOCAB)
+    except BadInput:
+        if spec.data.tokenizer == "bytes":
+            raise
+        return  # it may have shapes with the tokenizer's own vocabulary
+    if domain.listed:
+        policy.check_trials(spec.run.trials or domain.size)
+    with within(folder):
+        drawn = draws(domain.space.open(), domain.budget, seed=0, patience=_SAMPLE)
+        shapes = [
+            domain.reference,
+            *(each.shape for each in itertools.islice(drawn, None if domain.listed else _SAMPLE)),
+        ]
+    if (largest := max(each.params.total for each in shapes)) > policy.max_params:
+        raise BadInput(
+            f"the spec has a shape of {format_count(largest)} parameters, and this service takes at most "
+            f"{format_count(policy.max_params)}"
+        )

@@ -1,0 +1,46 @@
+"""Real services and job runners, started as a user starts them."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+from searching import NAS
+
+
+def until(condition, seconds=120):
+    """The condition's first true value."""
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, "waited too long"
+        time.sleep(0.1)
+    return value
+
+
+@contextmanager
+def started(log, *arguments, env=None):
+    """A `nas` command that runs until the block ends, writing to the file `log`."""
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [NAS, *map(str, arguments)], cwd=log.parent, stdout=file, stderr=file, env=os.environ | (env or {})
+        )
+    try:
+        yield process
+    finally:
+        process.send_signal(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(60)
+        process.kill()
+
+
+@contextmanager
+def service(folder, *arguments, env=None):
+    """`nas serve` on a free port, in `folder`. It gives the process, with its `url` and its `log` file."""
+    log = folder / f"service-{time.monotonic_ns()}.log"
+    with started(log, "serve", "--port", 0, *arguments, env=env) as process:
+        found = until(lambda: re.search(r"at (http://\S+)", log.read_text()) or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        process.url, process.log = found[1], log
+        yield process
