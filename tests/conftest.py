@@ -4,7 +4,8 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.pop("NAS_DB", None)
+for name in ("NAS_DB", "NAS_SERVER", "NAS_TOKEN"):
+    os.environ.pop(name, None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -22,6 +23,16 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_in_script", {})
     return tmp_path
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request, here, monkeypatch):
+    """An empty database of each kind, as NAS_DB."""
+    from databases import new_database
+
+    with new_database(request.param, here) as location:
+        monkeypatch.setenv("NAS_DB", location)
+        yield location
 
 
 @pytest.fixture

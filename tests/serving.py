@@ -2,12 +2,46 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
 
 from searching import NAS
+
+# An objective that holds a search at the trial whose number is in the file `gate`, and needs no Ray.
+GATE = """
+import pathlib
+import time
+
+import nas
+
+
+@nas.objective(timeout=600)
+def held(candidate):
+    trials = pathlib.Path("trials")
+    trials.mkdir(exist_ok=True)
+    (trials / candidate.shape.id).touch()
+    while len(list(trials.iterdir())) >= int(pathlib.Path("gate").read_text() or 0):
+        time.sleep(0.1)
+    return 1
+"""
+
+
+def gated(folder, name, trial, trials=6):
+    """The spec of a search that waits at this trial, for a service whose data folder is `folder`."""
+    (folder / "gate.py").write_text(GATE)
+    (folder / "gate").write_text(str(trial))
+    shutil.rmtree(folder / "trials", ignore_errors=True)
+    run = {"trials": trials, "sampler": "random"}
+    return {
+        "name": name,
+        "plugins": ["gate.py"],
+        "objectives": ["flops", "kv_cache"],
+        "track": ["held"],
+        "run": run,
+    }
 
 
 def until(condition, seconds=120):
@@ -24,7 +58,11 @@ def started(log, *arguments, env=None):
     """A `nas` command that runs until the block ends, writing to the file `log`."""
     with log.open("w") as file:
         process = subprocess.Popen(
-            [NAS, *map(str, arguments)], cwd=log.parent, stdout=file, stderr=file, env=os.environ | (env or {})
+            [NAS, *map(str, arguments)],
+            cwd=log.parent,
+            stdout=file,
+            stderr=file,
+            env=os.environ | (env or {}),
         )
     try:
         yield process

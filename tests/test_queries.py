@@ -1,30 +1,56 @@
+"""Queries, which must give the same answers from either database and from a service."""
+
 import csv
 import io
+import socket
+import subprocess
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import httpx
+import optuna
 import pytest
+from databases import new_database
 from searching import InlinePool, brute_force_front, cli, cli_json, run, toy_spec
+from serving import service, until
 
 import nas
 
-NAME = "=[bold]it's; --"
+NAME = "=[bold]it's; --?#%41"
+NAMES = ["quality", "slowness", "kv_cache"]
 
 
-@pytest.fixture(scope="module")
-def database(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("queries"))
-        InlinePool(patch)
-        nas.search(toy_spec(name=NAME, track=["flops"], run={"trials": 20}), progress=False)
-        Path("toy.py").unlink()  # queries need no plug-in
-        return Path("nas.db").absolute()
+@pytest.fixture(scope="module", params=["sqlite", "postgresql", "service"])
+def place(request, tmp_path_factory):
+    """The environment that leads to three searches."""
+    folder = tmp_path_factory.mktemp("queries")
+    with ExitStack() as stack:
+        location = stack.enter_context(new_database(request.param.replace("service", "sqlite"), folder))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            InlinePool(patch)
+            for spec in (
+                toy_spec(name=NAME, track=["flops"], run={"trials": 20}),
+                toy_spec(name="other", seed=7, proxy={"seeds": 2}),
+                toy_spec(name="longer", proxy={"tokens": "128k"}, run={"trials": 2}),
+            ):
+                nas.search(spec, db=location, progress=False)
+            Path("toy.py").unlink()  # queries need no plug-in
+        if request.param == "service":
+            yield "NAS_SERVER", stack.enter_context(service(folder, "--jobs", 0)).url
+        else:
+            yield "NAS_DB", location
 
 
 @pytest.fixture
-def search(database, monkeypatch):
-    monkeypatch.setenv("NAS_DB", str(database))
+def search(place, here, monkeypatch):
+    monkeypatch.setenv(*place)
     return nas.load(NAME)
+
+
+def points_of(trials, names=NAMES):
+    return {(each.search, each.id): [each.metrics[name].value for name in names] for each in trials}
 
 
 def test_the_json_forms(search):
@@ -92,7 +118,13 @@ def test_the_best_stock_shape_is_always_shown(search):
         ["pick", NAME, "--weights", "quality=nan"],
         ["pick", NAME, "--weights", "quality=0"],
         ["pick", NAME, "--weights", "quality"],
+        ["pick", NAME, "--knee", "--best", "quality"],
+        ["front", NAME, "--ranks", "0"],
+        ["front", NAME, "--with", "nowhere"],
+        ["front", "a/b"],
+        ["check", NAME, "--tolerance", "200%"],
         ["show", NAME, "--trial", "0"],
+        ["show", NAME, "--trial", "21"],
         ["resume", NAME, "--trials", "2"],
     ],
 )
@@ -101,9 +133,92 @@ def test_bad_queries(search, arguments):
     assert result.exit_code == 2 and result.stderr.startswith("error:") and not result.stdout
 
 
+def test_the_next_best_fronts(search):
+    left, found = points_of(search.trials()), search.front(ranks=3)
+    for rank in (1, 2, 3):
+        front = brute_force_front(left)
+        assert {(NAME, each.id) for each in found if each.rank == rank} == front
+        left = {key: point for key, point in left.items() if key not in front}
+    assert {each.rank for each in found} >= {1, 2} and "front 2" in cli("front", NAME, "--ranks", 2).stdout
+
+
+def test_the_best_of_one_objective_subject_to_others(search):
+    allowed = [
+        each.metrics["quality"].value for each in search.trials() if each.metrics["slowness"].value <= 4
+    ]
+    picked = cli_json("pick", NAME, "--best", "quality", "--where", "slowness<=4ms")
+    assert (
+        picked["metrics"]["quality"]["value"]
+        == min(allowed)
+        > search.pick(best="quality").metrics["quality"].value
+    )
+
+
+def test_the_knee_is_furthest_from_the_worst_corner(search):
+    points = points_of(search.front())
+    lows, highs = ([end(axis) for axis in zip(*points.values(), strict=True)] for end in (min, max))
+    sums = {
+        id: sum((value - low) / (high - low) for value, low, high in zip(point, lows, highs, strict=True))
+        for (_, id), point in points.items()
+    }
+    assert cli_json("pick", NAME, "--knee")["id"] == min(sums, key=sums.get)
+
+
+def test_the_joint_front_holds_each_shape_once(search):
+    joint = search.front(joint="other")
+    members = [*nas.load("other").front(), *search.front()]
+    copies = {each.shape.id: each for each in sorted(members, key=lambda each: each.metrics["quality"].n)}
+    assert set(points_of(joint)) == brute_force_front(points_of(copies.values()))
+    assert {each.search for each in joint} == {NAME, "other"} and len(copies) < len(members)
+    assert search.pick(joint=["other"]) == joint.recommended
+    assert "other:" in cli("front", NAME, "--with", "other").stdout
+
+
+def test_incomparable_searches_are_refused_with_the_reason(search):
+    result = cli("front", NAME, "--with", "longer")
+    assert result.exit_code == 2 and "quality: tokens was 64000, and is 128000" in result.stderr
+    assert "has not measured flops" in cli("front", NAME, "--with", "other", "--where", "flops>0").stderr
+    assert len(search.front(objectives="slowness,kv_cache", joint="longer"))
+
+
+def test_pages_add_up(search, monkeypatch):
+    whole = search.trials()
+    monkeypatch.setattr("nas.client.handle.PAGE", 2)
+    assert search.trials() == whole and whole.next is None
+    assert [each.name for each in nas.searches()] == [NAME, "other", "longer"]
+
+
+def test_the_study_has_the_same_front(search):
+    assert cli("study", NAME, "--to", "study.db").exit_code == 0
+    study = optuna.load_study(study_name=NAME, storage="sqlite:///study.db")
+    assert len(study.trials) == 20 and study.metric_names == NAMES
+    assert {each.user_attrs["trial"] for each in study.best_trials} == {each.id for each in search.front()}
+    assert study.trials[1].params == search.trial(2).knobs
+    assert "already holds" in cli("study", NAME, "--to", "study.db").stderr
+
+
+@pytest.mark.parametrize("place", ["sqlite"], indirect=True)
+def test_optuna_dashboard_opens_the_study(search, here):
+    search.to_optuna("study.db")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = Path(sys.executable).with_name("optuna-dashboard")
+
+    def shown():
+        with suppress(httpx.ConnectError):
+            return httpx.get(f"http://127.0.0.1:{port}/api/studies/1", timeout=60, trust_env=False).json()
+
+    with subprocess.Popen([program, "sqlite:///study.db", "--port", str(port), "--quiet"]) as dashboard:
+        try:
+            study = until(shown)
+        finally:
+            dashboard.kill()
+    assert (study["name"], len(study["trials"]), len(study["best_trials"])) == (NAME, 20, len(search.front()))
+
+
 def test_a_name_stays_text(search):
     assert all(NAME in cli(*command).stdout for command in (["list"], ["show", NAME]))
-    (row,) = csv.DictReader(io.StringIO(cli("list", "--format", "csv").stdout))
+    row = next(csv.DictReader(io.StringIO(cli("list", "--format", "csv").stdout)))
     assert row["name"] == f"'{NAME}"
 
 

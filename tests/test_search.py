@@ -20,7 +20,9 @@ def search(**changes):
 
 def stored_front(name="toy"):
     with closing(sqlite3.connect("nas.db")) as database:
-        query = "SELECT trial_id FROM nas_front JOIN nas_searches ON id = search_id WHERE name = ?"
+        query = (
+            "SELECT trial_id FROM nas_front, nas_searches WHERE id = search_id AND name=? AND NOT stock_only"
+        )
         return {row[0] for row in database.execute(query, [name])}
 
 

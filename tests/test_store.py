@@ -1,29 +1,31 @@
-import sqlite3
-from contextlib import closing
+"""The store, on SQLite and on PostgreSQL."""
 
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from statistics import median
+
+import numpy as np
 import optuna
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from searching import cli, toy_spec
+from databases import add, execute, opened, reading
+from searching import brute_force_front, cli, toy_spec
+from shapes import uniform
 
 import nas
+from nas.errors import Unreachable
 from nas.store import Journal, Store, tables
+from nas.store.database import database_url
+from nas.store.tally import Tallier
 
 
-def execute(statement):
-    with closing(sqlite3.connect("nas.db")) as database, database:
-        return database.execute(statement).fetchall()
-
-
-@pytest.fixture
-def search(inline):
-    return nas.search(toy_spec(run={"trials": 3}), progress=False)
-
-
-def test_the_migrations_match_the_tables(here):
+def test_the_migrations_match_the_tables(database):
     with Store().database.writing() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
         assert compare_metadata(context, tables.metadata) == []
@@ -32,48 +34,196 @@ def test_the_migrations_match_the_tables(here):
     assert ScriptDirectory.from_config(config).get_current_head() == tables.REVISION
 
 
-def test_a_database_can_be_shared_with_optuna(inline):
-    optuna.create_study(study_name="theirs", storage="sqlite:///nas.db")
+def test_a_database_can_be_shared_with_optuna(database, inline):
+    url = database_url(database).render_as_string(hide_password=False)
+    optuna.create_study(study_name="theirs", storage=url)
     assert len(nas.search(toy_spec(run={"trials": 3}), progress=False).trials()) == 3
-    assert optuna.get_all_study_names("sqlite:///nas.db") == ["theirs"]
+    assert optuna.get_all_study_names(url) == ["theirs"]
 
 
-def test_a_newer_or_foreign_file_is_left_untouched(search, here):
-    execute("UPDATE nas_version SET version_num = '9999'")
-    (here / "notes.txt").write_text("not a database, " * 100)
-    for name, cause in (("nas.db", "newer aspect-nas"), ("notes.txt", "not a database")):
-        before = (here / name).read_bytes()
-        for command in (["list"], ["search"]):
-            result = cli(*command, "--db", name)
-            assert result.exit_code == 2 and cause in result.stderr
-        assert (here / name).read_bytes() == before
+def test_a_newer_database_is_refused(database):
+    opened("toy").close("finished", None)
+    execute(database, "UPDATE nas_version SET version_num = '9999'")
+    for command in ("list", "search", "serve", "worker"):
+        result = cli(command, *["--port", 0] * (command == "serve"))
+        assert result.exit_code == 2 and "newer aspect-nas" in result.stderr
+    assert execute(database, "SELECT name FROM nas_searches") == [("toy",)]
 
 
-def test_one_driver_at_a_time(search):
-    first = Journal(Store(), "toy")
+def test_a_foreign_file_is_left_untouched(here):
+    (here / "notes.txt").write_text(text := "not a database, " * 100)
+    for command in ("list", "search"):
+        result = cli(command, "--db", "notes.txt")
+        assert result.exit_code == 2 and "not a database" in result.stderr
+    assert (here / "notes.txt").read_text() == text
+
+
+@pytest.mark.parametrize("database", ["postgresql"], indirect=True)
+def test_a_password_is_never_shown(database):
+    url = database_url(database)
+    for wrong in (url.set(password="hunter2"), url.set(password="", query={"password": "hunter2"})):
+        result = cli("list", "--db", wrong.render_as_string(hide_password=False))
+        assert (
+            result.exit_code == 1
+            and "authentication failed" in result.stderr
+            and "hunter2" not in result.stderr
+        )
+    opened("toy").close("finished", None)
+    assert url.password not in repr(nas.load("toy")) + cli("show", "other").stderr
+
+
+def test_one_driver_at_a_time(database):
+    first = opened("toy")
     for second in (lambda: Journal(Store(), "toy"), lambda: nas.delete("toy")):
         with pytest.raises(nas.NasError, match="is being run by process"):
             second()
-    execute("UPDATE nas_searches SET lease_until = 0")
+    execute(database, "UPDATE nas_searches SET owner = NULL")
+    assert nas.load("toy").state == "interrupted"
     Journal(Store(), "toy").close("finished", None)
-    with pytest.raises(nas.NasError, match="taken over"):
-        first.close("failed", None)
-    assert search.state == "finished"
+    for write in (lambda: add(first, loss=[1]), lambda: first.close("failed", None)):
+        with pytest.raises(nas.NasError, match="taken over"):
+            write()
+    assert nas.load("toy").state == "finished" and not nas.load("toy").trials()
 
 
-def test_a_result_and_its_front_are_one_transaction(search):
-    journal, before = Journal(Store(), "toy"), search.trials().to_dict()
-    trial = journal.search.trials[0]
-    execute("CREATE TRIGGER refuse BEFORE DELETE ON nas_front BEGIN SELECT RAISE(ABORT, 'disk full'); END")
-    with pytest.raises(nas.NasError, match="disk full"):
-        journal.record(
-            journal.search.trials[min(journal.search.front) - 1], [], lambda _: ("failed", trial.shape.id)
-        )
+@contextmanager
+def breaking(engine, event, condition, error):
+    def fail(*arguments):
+        if condition(*arguments):
+            raise error
+
+    sa.event.listen(engine, event, fail)
+    yield
+    sa.event.remove(engine, event, fail)
+
+
+def test_a_result_and_its_front_are_one_transaction(database):
+    journal = opened("toy")
+    add(journal, loss=[2], latency=[2])
+    trial = journal.add_trial(uniform(7), {})
+    before = nas.load("toy").trials()
+    engine = journal.store.database.engine
+    with (
+        breaking(engine, "before_cursor_execute", lambda *each: "INTO nas_front" in each[2], KeyError()),
+        pytest.raises(KeyError),
+    ):
+        journal.record(trial, [reading("loss", 1), reading("latency", 1)], lambda _: ("complete", None))
+    assert nas.load("toy").trials() == before
+    assert execute(database, "SELECT count(*) FROM nas_measurements") == [(2,)]
+    journal.close("failed", None)
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_write_that_loses_its_connection_is_stored_once(database, monkeypatch, committed):
+    journal, faults = opened("toy"), [Unreachable("gone")]
+    trial, writing = journal.add_trial(uniform(), {}), journal.store.database.writing
+
+    @contextmanager
+    def faulty():
+        with writing() as connection:
+            yield connection
+            if faults and not committed:
+                raise faults.pop()
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr("nas.store.journal.HEARTBEAT_SECONDS", 60)
+    monkeypatch.setattr(journal.store.database, "writing", faulty)
+    journal.record(trial, [reading("loss", 1), reading("latency", 1)], lambda _: ("complete", None))
     journal.close("finished", None)
-    assert search.trials().to_dict() == before
+    assert not faults and execute(database, "SELECT count(*) FROM nas_measurements") == [(2,)]
+    assert Store().load("toy").trials == [trial] and nas.load("toy").summary()["front"] == [1]
 
 
-def test_deleting_leaves_nothing_of_a_search(search):
+@pytest.mark.parametrize("seed", range(3))
+def test_what_is_kept_in_step_equals_what_is_worked_out_anew(database, monkeypatch, seed):
+    """Values from a few, so that they tie; repeats, failures, and a limit that the reference time moves."""
+    for module in ("columns", "ledger"):
+        monkeypatch.setattr(f"nas.store.{module}.PAGE", 4)
+    rng, journal = random.Random(seed), opened("toy", ["loss", "latency", "score"], limits=["latency <= 5ms"])
+    for step in range(70):
+        trials = journal.search.trials
+        if step % 3 == 0:
+            shape = replace(uniform(1, 32, 32 + step), d_model=rng.choice([16, 32]))
+            trial, names = journal.add_trial(shape, {}), ["loss", "latency", "score"]
+        else:
+            trial = trials[rng.choice([*journal.search.front, rng.randint(1, len(trials))]) - 1]
+            names = [rng.choice(["loss", "latency"])]
+        reference = rng.choice([1, 2, 4])
+        new = [
+            reading(name, rng.randint(1, 4) * reference, step, reference)
+            if name == "latency"
+            else reading(name, rng.randint(1, 4), step)
+            for name in names
+        ]
+        journal.record(trial, new, lambda _: (rng.choices(["complete", "infeasible"], [9, 1])[0], None))
+
+        stored = Store().load("toy")
+        scale = median(
+            each.outcome.reference for t in stored.trials for each in t.readings if each.outcome.reference
+        )
+        points = {
+            t.id: [
+                sign
+                * np.mean(
+                    [r.outcome.value / (r.outcome.reference or 1) for r in t.readings if r.metric == name]
+                )
+                for name, sign in (("loss", 1), ("latency", 1), ("score", -1))
+            ]
+            for t in stored.trials
+            if t.state == "complete"
+        }
+        points = {id: point for id, point in points.items() if point[1] * scale <= 5}
+        assert stored.front == brute_force_front(points)
+        assert stored.stock_front == brute_force_front(
+            {id: p for id, p in points.items() if stored.trials[id - 1].shape.stock}
+        )
+    assert {each.id for each in nas.load("toy").front(where="depth>0")} == stored.front
+    kept, anew = asdict(stored.tally), asdict(Tallier(stored).tally())
+    for key in ("squares", "references"):
+        ours = kept.pop(key)
+        assert {name: pytest.approx(list(each)) for name, each in anew.pop(key).items()} == ours
+    assert kept == anew
+    journal.close("finished", None)
+
+
+def test_readers_see_one_moment_and_hold_up_no_writer(database):
+    journal = opened("toy")
+    add(journal, loss=[2], latency=[2])
+    with Store().view("toy") as view:
+        add(journal, loss=[1], latency=[1])
+        assert view.board.means("loss").tolist() == [2] and len(view.trials()) == 1
+    assert [each.id for each in nas.load("toy").front()] == [2]
+    journal.close("finished", None)
+
+
+def test_searches_that_start_together_share_the_tables_and_their_shapes(database):
+    def write(name):
+        journal = opened(name)
+        for _ in range(5):
+            add(journal, loss=[1], latency=[1])
+        journal.close("finished", None)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, "abcd"))
+    assert [len(each.trials()) for each in nas.searches()] == [5] * 4
+
+
+def test_a_huge_front_is_thinned_and_says_so(database, monkeypatch):
+    journal = opened("toy")
+    for step in range(12):
+        add(journal, loss=[step], latency=[(12 - step) ** 2])
+    journal.close("finished", None)
+    search = nas.load("toy")
+    picked = search.pick()
+    monkeypatch.setattr("nas.client.answers.MOST_SHOWN", 6)
+    front = search.front()
+    assert {1, 12, picked.id} <= {each.id for each in front} and len(front) <= 6
+    assert front.recommended.id == picked.id and "of 12 members are shown" in front.warnings[0]
+
+
+def test_deleting_leaves_nothing_of_a_search(database, inline):
+    nas.search(toy_spec(run={"trials": 3}), progress=False)
     nas.delete("toy")
-    for table in ("searches", "metrics", "trials", "readings", "measurements", "front"):
-        assert execute(f"SELECT count(*) FROM nas_{table}") == [(0,)]
+    for table in ("searches", "metrics", "trials", "readings", "measurements", "front", "columns", "jobs"):
+        assert execute(database, f"SELECT count(*) FROM nas_{table}") == [(0,)]

@@ -111,6 +111,8 @@ class Local:
         from nas.engine.orders import plan_search
 
         require_same(self.store, spec, fresh)
+        if detach:
+            require_portable(spec)
         plan = plan_search(spec, folder, notify)
         search = enrol(self.store, spec, folder, fresh)
         return search.name, self._run(search, task_for(search, spec), notify, detach, plan)

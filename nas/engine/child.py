@@ -84,9 +84,10 @@ def _main(module: str, descriptor: int, parent: int, grace: float) -> None:
     os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, _interrupt_once)
     threading.Thread(target=_end_with, args=(parent, grace), daemon=True).start()
-    with suppress(KeyboardInterrupt, EOFError, ConnectionError):
-        import_module(module).serve(Connection(descriptor))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with suppress(KeyboardInterrupt):  # which may come just after the connection has closed
+        with suppress(EOFError, ConnectionError):
+            import_module(module).serve(Connection(descriptor))
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     _kill([*_descendants(os.getpid()), *_session(os.getpid())])
     sys.stdout.flush()
     os._exit(0)  # unloading PyTorch or Ray takes seconds, and nothing is left to save
