@@ -1,0 +1,85 @@
+// Numbers, shapes and commands, written as the command line writes them.
+
+const COUNTS = Object.entries({ P: 1e15, T: 1e12, B: 1e9, M: 1e6, k: 1e3 });
+const BYTES = Object.entries({ TiB: 2 ** 40, GiB: 2 ** 30, MiB: 2 ** 20, KiB: 2 ** 10 });
+
+export const rounded = (value, digits = 4) => Number(value.toPrecision(digits));
+
+export const plural = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+
+export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
+
+export const mean = (values) => values.reduce((sum, each) => sum + each, 0) / values.length;
+
+export function count(value) {
+  const short = rounded(value, 3);
+  const [suffix, size] = COUNTS.find(([, size]) => Math.abs(short) >= size) ?? ["", 1];
+  return `${rounded(short / size, 3)}${suffix}`;
+}
+
+/** The unit in which to show values about this large, and its size in their own unit. */
+export function multiple(value, unit) {
+  if (unit !== "bytes") return [unit, 1];
+  return BYTES.find(([, size]) => Math.abs(value) >= size) ?? ["B", 1];
+}
+
+export function quantity(value, unit) {
+  const [shown, size] = multiple(value, unit);
+  return `${Math.abs(value / size) >= 1e4 ? count(value / size) : rounded(value / size)} ${shown}`.trimEnd();
+}
+
+/** An estimate with half the width of its interval, in no more digits than that leaves meaningful. */
+export function figure({ value, unit, low, high }) {
+  const reach = low == null || high == null ? 0 : (high - low) / 2;
+  const size = Math.abs(value);
+  if (!reach) return quantity(value, unit);
+  if (unit === "bytes" || size <= 1e-4 || size >= 1e4)
+    return `${quantity(value, unit)} ±${percent(reach / (size || 1))}`;
+  const digits = Math.min(Math.max(1 - Math.floor(Math.log10(reach)), 0), 5);
+  return `${value.toFixed(digits)} ±${reach.toFixed(digits)} ${unit}`.trimEnd();
+}
+
+export function duration(seconds) {
+  if (seconds < 90) return `${rounded(seconds, 2)} s`;
+  return seconds < 5400 ? `${rounded(seconds / 60, 2)} min` : `${rounded(seconds / 3600, 3)} h`;
+}
+
+export const moment = (iso) => `${new Date(iso).toISOString().slice(0, 16).replace("T", " ")} UTC`;
+
+/** A knob's value, or a condition of a measurement. */
+export function setting(value) {
+  if (typeof value === "number") return String(Number.isInteger(value) ? value : rounded(value, 3));
+  return typeof value === "string" ? value : JSON.stringify(value);
+}
+
+export const aspectRatio = ({ layers }) => mean(layers.map((layer) => layer.width)) / layers.length;
+
+/** Such as `5 × 48-16-48, d_ff 44..136`: the widths at the ends and the turn. */
+export function shapeSummary({ layers, tied, resize }) {
+  const widths = layers.map((layer) => layer.width);
+  const sizes = layers.map((layer) => layer.d_ff);
+  const ends = [widths[0], widths.at(-1)];
+  const turns = [Math.max(...widths), Math.min(...widths)]
+    .filter((width) => !ends.includes(width))
+    .sort((a, b) => widths.indexOf(a) - widths.indexOf(b));
+  const outline = new Set(widths).size === 1 ? [ends[0]] : [ends[0], ...turns, ends[1]];
+  const { heads, kv_heads, experts = 1, active_experts = 1 } = layers[0];
+  const parts = [
+    `${layers.length} × ${outline.join("-")}`,
+    `d_ff ${[...new Set([Math.min(...sizes), Math.max(...sizes)])].join("..")}`,
+    kv_heads < heads && `${heads / kv_heads} heads a KV head`,
+    experts > 1 && `${active_experts} of ${experts} experts`,
+    tied && "tied",
+    resize === "pad" && "padded",
+  ];
+  return parts.filter(Boolean).join(", ");
+}
+
+const quoted = (word) =>
+  /^[\w@%+:,./-][\w@%+=:,./-]*$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`;
+
+/** A `nas` command for a POSIX shell. A name that looks like an option goes last, after `--`. */
+export function command(verb, name, options) {
+  const words = name.startsWith("-") ? [...options, "--", name] : [name, ...options];
+  return ["nas", verb, ...words].map(String).map(quoted).join(" ");
+}

@@ -1,0 +1,201 @@
+// The recommendation, the chart of the front, and its members.
+
+import { change, provenance, tags, ties } from "./cells.js";
+import { ASPECT_RATIO, COLORS, DEPTH, PARAMETERS, along, chart, plain, scatter } from "./charts.js";
+import { empty, fill, h, note, section, small } from "./dom.js";
+import { count, figure, plural, shapeSummary } from "./format.js";
+import { trialTable } from "./trials.js";
+
+const MOST_LABELS = 25;
+const MOST_ROWS = 60;
+const SHADES = [
+  [0, "#b9d5f7"],
+  [1, "#12388a"],
+];
+
+function whyNone({ trials, summary }, { front }) {
+  if (front.length) return "Give at least one objective a weight above zero.";
+  if (trials.some((trial) => trial.eligible))
+    return "No trial meets these limits. Loosen one, or reset the controls.";
+  return summary.active ? "No trial is on the front yet." : "No trial is on the front.";
+}
+
+function recommendation(search, choice) {
+  const { recommended: trial, bestStock } = choice;
+  if (!trial) return h("p", { class: "no-match" }, whyNone(search, choice));
+  const tile = ({ name }) =>
+    h(
+      "div",
+      { title: provenance(trial.metrics[name]) },
+      small(`${name} · ${trial.metrics[name].source}`),
+      h("strong", {}, figure(trial.metrics[name])),
+      small(change(trial, name, " vs baseline")),
+    );
+  const fallback = bestStock ? `The best stock shape is trial ${bestStock.id}.` : "No stock shape qualifies.";
+  return [
+    h(
+      "div",
+      { class: "verdict" },
+      h(
+        "div",
+        { class: "inline" },
+        h("h3", { role: "status" }, `Recommended: trial ${trial.id}`),
+        tags(trial, { ...choice, recommended: null, bestStock: null }),
+      ),
+      h("div", {}, `${shapeSummary(trial.shape)}; ${count(trial.params.total)} parameters`),
+      h("div", { class: "inline" }, ties(trial), !trial.stock && small(fallback)),
+    ),
+    h("div", { class: "figures" }, search.objectives.map(tile)),
+  ];
+}
+
+function commandLine(text) {
+  const code = h("code", {}, text);
+  async function copy({ target }) {
+    getSelection().selectAllChildren(code); // all that is possible where the clipboard is refused
+    target.textContent = await (navigator.clipboard?.writeText(text) ?? Promise.reject()).then(
+      () => "Copied",
+      () => "Selected",
+    );
+  }
+  return [code, h("button", { type: "button", "data-key": "copy", onclick: copy }, "Copy")];
+}
+
+function traces(search, choice, [x, y, shade]) {
+  const points = scatter(x, y, search.objectives);
+  const [allowed, front] = [new Set(choice.allowed), new Set(choice.front)];
+  const behind = choice.allowed.filter((trial) => !front.has(trial));
+  const excluded = search.comparable.filter((trial) => !allowed.has(trial));
+  const shading = shade && {
+    color: choice.front.map(shade.of),
+    colorscale: SHADES,
+    colorbar: {
+      title: { text: plain(shade.title), side: "right" },
+      thickness: 10,
+      len: 0.7,
+      outlinewidth: 0,
+    },
+  };
+  // The labels of these keep clear of their rings, and of their neighbours' labels.
+  const ringed = (trial) => trial.baseline || trial === choice.recommended;
+  const ring = (name, trials, color, symbol) => ({
+    ...points(name, trials, color, { symbol, size: 20, line: { width: 2 } }),
+    error_x: { visible: false },
+    error_y: { visible: false },
+  });
+  return [
+    points("Outside the limits", excluded, COLORS.other, { symbol: "circle-open" }),
+    points("Dominated", behind, COLORS.other),
+    {
+      ...points("Front", choice.front, COLORS.front, {
+        size: 11,
+        line: { color: COLORS.front, width: 1 },
+        ...shading,
+      }),
+      mode: front.size <= MOST_LABELS ? "markers+text" : "markers",
+      text: choice.front.map((trial) => (ringed(trial) ? `${trial.id}\u2002` : String(trial.id))),
+      textposition: choice.front.map((trial) => (ringed(trial) ? "bottom left" : "top right")),
+    },
+    ring(
+      "Baseline",
+      search.comparable.filter((trial) => trial.baseline),
+      COLORS.baseline,
+      "diamond-open",
+    ),
+    ring("Recommended", choice.recommended ? [choice.recommended] : [], COLORS.chosen, "circle-open"),
+  ];
+}
+
+function limitLines(limits, x, y) {
+  const style = { type: "line", line: { color: COLORS.ink, width: 1, dash: "dot" } };
+  return limits.flatMap(({ name, bound }) => [
+    ...(name === x.name
+      ? [{ ...style, x0: bound / x.size, x1: bound / x.size, yref: "paper", y0: 0, y1: 1 }]
+      : []),
+    ...(name === y.name
+      ? [{ ...style, y0: bound / y.size, y1: bound / y.size, xref: "paper", x0: 0, x1: 1 }]
+      : []),
+  ]);
+}
+
+function legend({ objectives, baseline }, { front }) {
+  const intervals = objectives
+    .map(({ name }) => [name, front[0]?.metrics[name].interval])
+    .filter(([, kind]) => kind)
+    .map((each) => each.join(": "));
+  return note(
+    intervals.length > 0 && `± and error bars are 90% intervals (${intervals.join("; ")}). `,
+    baseline?.state === "complete" && "Percentages are against the baseline. ",
+    "Two shapes tie when their difference is within its own 90% interval",
+    intervals.some((each) => each.endsWith("drift"))
+      ? ", which leaves drift out, since that moves all timings alike."
+      : ".",
+  );
+}
+
+/** A long front is thinned evenly, since the table is rebuilt at every step of a slider. */
+function memberList(search, choice, compared, toggle) {
+  const { front } = choice;
+  const step = Math.ceil(front.length / MOST_ROWS);
+  const listed = front.filter((trial, i) => i % step === 0 || trial.baseline || compared.includes(trial));
+  const baseline = search.comparable.filter((trial) => trial.baseline && !front.includes(trial));
+  return [
+    h("h3", {}, `${plural(front.length, "shape")} on the front`, baseline.length > 0 && ", and the baseline"),
+    step > 1 && small(`${listed.length} of them are listed, spread evenly. Set a limit to see the others.`),
+    trialTable("front", [...listed, ...baseline], search, choice, compared, toggle),
+    legend(search, choice),
+  ];
+}
+
+export function frontView(objectives, controls, toggle) {
+  const names = [...objectives.map(({ name }) => name), "depth", "aspect ratio", "parameters"];
+  const plot = chart("Pareto front", toggle);
+  const card = h("div", { id: "recommendation", class: "card" });
+  const command = h("div", { id: "command" });
+  const nothing = empty("No trial is complete.");
+  const members = h("div", { id: "members" });
+  let redraw;
+
+  function selector(options, chosen) {
+    const items = options.map((name, index) => h("option", { selected: index === chosen }, name));
+    return h("select", { onchange: () => redraw() }, items);
+  }
+  const selectors = {
+    Across: selector(names, 1),
+    Up: selector(names, 0),
+    Shade: selector([...names, "none"], objectives.length > 2 ? 2 : names.length),
+  };
+  const labelled = Object.entries(selectors).map(([name, select]) => h("label", {}, `${name} `, select));
+  const toolbar = h("div", { class: "toolbar" }, labelled, small("Click a point to compare it"));
+
+  function update(search, choice, compared, commandText) {
+    fill(card, recommendation(search, choice));
+    card.classList.toggle("chosen", Boolean(choice.recommended));
+    fill(command, commandLine(commandText));
+    fill(members, choice.front.length > 0 && memberList(search, choice, compared, toggle));
+    nothing.hidden = search.comparable.length > 0;
+    plot.element.hidden = toolbar.hidden = !nothing.hidden;
+    redraw = () => {
+      const axes = [...search.axes, DEPTH, ASPECT_RATIO, PARAMETERS];
+      const [x, y, shade] = Object.values(selectors).map((select) => axes[select.selectedIndex]);
+      plot.draw(traces(search, choice, [x, y, shade]), {
+        xaxis: along(x, search.comparable),
+        yaxis: along(y, search.comparable),
+        shapes: limitLines(choice.limits, x, y),
+        showlegend: true,
+      });
+    };
+    if (nothing.hidden) redraw();
+  }
+
+  const picture = h("div", { class: "card picture" }, toolbar, plot.element, nothing);
+  const element = section(
+    "front",
+    "Front",
+    card,
+    h("div", { class: "workbench" }, picture, controls),
+    command,
+    members,
+  );
+  return { element, update };
+}

@@ -1,0 +1,131 @@
+// The page of one search. The dashboard and the report both show it; only the dashboard updates it.
+
+import { objectiveAxis } from "./charts.js";
+import { choose, pickCommand } from "./choice.js";
+import { MOST_PINNED, comparisonView } from "./comparison.js";
+import { controls } from "./controls.js";
+import { fill, h, section } from "./dom.js";
+import { frontView } from "./front.js";
+import { conditions, heading, problemOf } from "./status.js";
+import { trendsView } from "./trends.js";
+import { failures, trialTable } from "./trials.js";
+
+/** The overview, flattened. Only `comparable` trials are plotted: a stopped one saw fewer tokens. */
+function searchOf({ trials: page, ...rest }) {
+  const comparable = page.trials.filter(
+    (trial) => trial.state === "complete" && page.objectives.every(({ name }) => trial.metrics[name]),
+  );
+  return {
+    ...rest,
+    ...page,
+    comparable,
+    axes: page.objectives.map((each) => objectiveAxis(each, comparable)),
+  };
+}
+
+function notices({ summary, warnings, trials }) {
+  const all = Object.values(summary.counts).reduce((sum, n) => sum + n, 0);
+  const sampled =
+    trials.length < all &&
+    `This page holds ${trials.length.toLocaleString("en")} of ${all.toLocaleString("en")} trials: the front, the baseline, ` +
+      "some failures and an even sample of the rest. nas pick sees them all, so its choice can differ.";
+  const problem = problemOf(summary);
+  const lines = [!warnings.some((each) => each.includes(problem)) && problem, ...warnings, sampled].filter(
+    Boolean,
+  );
+  return (
+    lines.length > 0 &&
+    h(
+      "ul",
+      { class: "notices", "aria-label": "Warnings" },
+      lines.map((line) => h("li", {}, line)),
+    )
+  );
+}
+
+/** The views of a search that has started, and so has its objectives. */
+function results(parent, search) {
+  let pinned = search.baseline ? [search.baseline.id] : [];
+  let choice;
+  const inputs = controls(search.axes, redraw);
+  const front = frontView(search.objectives, inputs.element, toggle);
+  const comparison = comparisonView(toggle);
+  const trends = trendsView(search.objectives, toggle);
+  const [failed, all, setup] = [h("div"), h("div"), h("div")];
+  const everyTrial = h(
+    "details",
+    { ontoggle: () => listAll() },
+    h("summary", {}, "Show every trial on this page"),
+    all,
+  );
+  const sections = [
+    front.element,
+    comparison.element,
+    trends.element,
+    section("failures", "Failures", failed),
+    section("trials", "Trials", everyTrial),
+    section("conditions", "Conditions", setup),
+  ];
+  const links = sections.map((each) => h("a", { href: `#${each.id}` }, each.firstChild.textContent));
+  fill(parent, h("nav", { "aria-label": "Sections" }, links), sections);
+
+  function compared() {
+    const others = pinned.map((id) => search.trials.find((trial) => trial.id === id));
+    return [...new Set([choice.recommended, ...others])].filter(Boolean);
+  }
+
+  function toggle(id) {
+    pinned = pinned.includes(id) ? pinned.filter((each) => each !== id) : [...pinned, id].slice(-MOST_PINNED);
+    redraw();
+  }
+
+  function listAll() {
+    // Hundreds of rows would slow the sliders down, so they exist only while they are shown.
+    fill(all, everyTrial.open && trialTable("all", search.trials, search, choice, compared(), toggle));
+  }
+
+  function redraw() {
+    const wishes = inputs.read();
+    choice = choose(search, wishes);
+    front.update(search, choice, compared(), pickCommand(search, wishes));
+    comparison.update(search, choice, compared());
+    listAll();
+  }
+
+  return (latest) => {
+    if (latest.baseline && !search.baseline) pinned.unshift(latest.baseline.id);
+    search = latest;
+    inputs.update(
+      search.axes,
+      search.trials.filter((trial) => trial.eligible),
+    );
+    redraw();
+    trends.update(search);
+    fill(failed, failures(search));
+    fill(setup, conditions(search.summary));
+  };
+}
+
+export function searchPage(parent) {
+  const [header, warnings, body] = [h("header"), h("div"), h("div")];
+  let update, objectives;
+  fill(parent, header, warnings, body);
+
+  function showSummary(summary) {
+    document.title = `${summary.name} · aspect-nas`;
+    fill(header, heading(summary));
+  }
+
+  function show(overview) {
+    const search = searchOf(overview);
+    showSummary(search.summary);
+    fill(warnings, notices(search));
+    if (objectives !== JSON.stringify(search.objectives)) {
+      objectives = JSON.stringify(search.objectives);
+      fill(body);
+      update = search.objectives.length ? results(body, search) : null;
+    }
+    update?.(search);
+  }
+  return { show, showSummary };
+}

@@ -1,0 +1,51 @@
+"""A real browser, and pages that record what went wrong in them."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+PATIENCE_MS = 90_000
+
+
+@contextmanager
+def chromium():
+    names = ["chromium", "chromium-browser", "google-chrome"]
+    if (path := next(filter(None, map(shutil.which, names)), None)) is None:
+        pytest.skip(f"the browser tests need one of these on the PATH: {', '.join(names)}")
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+
+
+@contextmanager
+def visit(browser, url, width=1280):
+    """The page at `url`, with its `errors` (which include breaches of its policy) and `requests`."""
+    with browser.new_context(viewport={"width": width, "height": 900}) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        page = context.new_page()
+        page.errors, page.requests = [], []
+        page.on("pageerror", lambda error: page.errors.append(error.stack))
+        page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
+        page.on("request", lambda request: page.requests.append(request.url))
+        page.goto(url)
+        yield page
+
+
+def chart(page, label):
+    return page.get_by_role("group", name=label, exact=True)
+
+
+def traces(page, label):
+    """What a chart shows, by the name of the trace."""
+    chart(page, label).locator(".point, .js-line").first.wait_for(state="attached")
+    return {each.get("name"): each for each in chart(page, label).evaluate("chart => chart.data")}
