@@ -11,9 +11,11 @@ from itertools import product
 
 import numpy as np
 from proxy_runs import (
+    DRAWN,
     EFFICIENCY_TOKENS,
     FIDELITY_SHAPES,
     FULL,
+    FURTHER_SCALES,
     LONG_SEEDS,
     PLAIN_SCALES,
     RUNGS,
@@ -33,6 +35,7 @@ from nas.engine.strategy.surrogate import Surrogate
 
 LOSSES = losses()
 RESAMPLES = 2000
+KNOWN = (8, len(DRAWN) - len(FIDELITY_SHAPES))
 
 
 def measured(recipe: str, tokens: int, seeds: Sequence[int], names: Sequence[str] = FIDELITY_SHAPES):
@@ -56,18 +59,23 @@ def given_up(short, long) -> float:
     return float(long[short.argmin(axis=1)].mean() - long.min())
 
 
-def predicted(short, tokens: int, long):
-    """What the search's model expects of each shape, given all short runs and the other shapes' long ones."""
-    drawn = [shapes()[name].shape for name in FIDELITY_SHAPES]
-    features, count = Features(drawn)(drawn), len(drawn)
+def predicted(short, tokens: int, known: int):
+    """What the search's model expects of the long runs, given the short ones and `known` other shapes.
+
+    Those others are from the search benchmark's table, at both lengths. No long run of these shapes is used.
+    """
+    others = DRAWN[len(FIDELITY_SHAPES) :][:known]
+    drawn = [shapes()[name].shape for name in FIDELITY_SHAPES + others]
+    features, count = Features(drawn)(drawn), len(FIDELITY_SHAPES)
+    their_short, their_long = (measured("muon", each, [0], others)[0] for each in (tokens, FULL))
     expected = np.full_like(short, np.nan)
-    if not np.isnan(short.sum() + long.sum()):
-        for seed, index in np.ndindex(short.shape):
-            rows = np.vstack([features, np.delete(features, index, 0)])
-            values = np.log(np.concatenate([short[seed], np.delete(long, index)]))
-            rungs = [0] * count + [1] * (count - 1)
-            found = Surrogate([tokens, FULL]).predict(rows, rungs, values, features[[index]])
-            expected[seed, index] = found.mean[0]
+    if not np.isnan(short.sum() + their_short.sum() + their_long.sum()):
+        # A seed moves all shapes alike. In a search, all have one seed, so here that shift is taken out.
+        table_level = measured("muon", tokens, [0]).mean()
+        for seed, runs in enumerate(short):
+            values = np.log(np.concatenate([runs - runs.mean() + table_level, their_short, their_long]))
+            rows, rungs = np.vstack([features, features[count:]]), [0] * len(drawn) + [1] * len(others)
+            expected[seed] = Surrogate([tokens, FULL]).predict(rows, rungs, values, features[:count]).mean
     return expected
 
 
@@ -91,9 +99,10 @@ def fidelity() -> None:
             short = measured(recipe, tokens, seeds if recipe == "muon" else seeds[:1])
             comparisons.append((f"{recipe}, 1/{FULL // tokens}", target, short, long[target]))
     comparisons.append(("plain, 1/1", "muon", long["plain"], long["muon"]))
-    for tokens, seeds in SHORT_SEEDS.items():
-        short = predicted(measured("muon", tokens, seeds), tokens, long["muon"].mean(0))
-        comparisons.append((f"muon, 1/{FULL // tokens}, and the search's model", "muon", short, long["muon"]))
+    for known, (tokens, seeds) in product(KNOWN, SHORT_SEEDS.items()):
+        short = predicted(measured("muon", tokens, seeds), tokens, known)
+        name = f"muon, 1/{FULL // tokens}, corrected from {known} other shapes"
+        comparisons.append((name, "muon", short, long["muon"]))
     rows = []
     for name, target, short, runs in comparisons:
         truth, cells = runs.mean(0), ["not run"] * 3
@@ -116,21 +125,25 @@ def learning_rates() -> None:
     for recipe, name in product(("muon", "adamw"), SWEPT):
         found = [LOSSES.get(Run(name, recipe, SWEEP_TOKENS, lr_scale=each), np.nan) for each in SWEEP_SCALES]
         best = "not bracketed"
-        if np.isfinite(found).all() and np.argmin(found) == 1:
+        if np.isfinite(found).all():
             square, linear, _ = np.polyfit(np.log(SWEEP_SCALES), found, 2)
-            best = f"{math.exp(-linear / (2 * square)):.2f}"
+            if (
+                square > 0
+                and SWEEP_SCALES[0] < (scale := math.exp(-linear / (2 * square))) < SWEEP_SCALES[-1]
+            ):
+                best = f"{scale:.2f}"
         rows.append([recipe, name, *(f"{loss:.3f}" for loss in found), best])
     header = ["Recipe", "Shape", *(f"x {each:g}" for each in SWEEP_SCALES), "Best scale, by a parabola"]
     print_table("Learning rates", header, rows)
 
 
 def efficiency() -> None:
-    rows = []
+    rows, scales = [], sorted({*PLAIN_SCALES, *FURTHER_SCALES.values()})
     for name in SMALL_SWEPT:
-        plain = [LOSSES.get(Run(name, "plain", FULL, lr_scale=each), np.nan) for each in PLAIN_SCALES]
+        plain = [LOSSES.get(Run(name, "plain", FULL, lr_scale=each), np.nan) for each in scales]
         muon = [LOSSES.get(Run(name, "muon", tokens), np.nan) for tokens in EFFICIENCY_TOKENS]
-        rows.append([name, *(f"{loss:.3f}" for loss in plain + muon)])
-    header = [f"plain, rate x {each:g}" for each in PLAIN_SCALES]
+        rows.append([name, *("" if np.isnan(loss) else f"{loss:.3f}" for loss in plain + muon)])
+    header = [f"plain, rate x {each:g}" for each in scales]
     header += [f"muon, 1/{FULL // tokens}" for tokens in EFFICIENCY_TOKENS]
     print_table("Token efficiency", ["Shape", *header], rows)
 

@@ -26,8 +26,8 @@ from nas import Budget
 RESULTS = Path(__file__).parent / "results"
 GOALS = (0.95, 0.99)
 SEEDS = 15
-# The default recipe's decay takes the rest of a run, and is trained again on promotion.
-KEPT = 0.5
+# Of a run's tokens, the default recipe keeps this share or more on promotion. Its decay is trained again.
+KEPT = 0.375
 Curve = list[tuple[float, float]]
 # For each strategy: its name in tables, its replay, and the most seeds that it gets.
 STRATEGIES: dict[str, tuple[str, Callable[[Table, int], Finishes], int]] = {

@@ -79,6 +79,12 @@ def test_a_regression_must_be_beyond_the_noise(here, front, expected):
     assert status("new", "--against", "old", "--tolerance", "100%") == 0
 
 
+def test_a_new_limit_is_no_regression(here):
+    written("old", (2, 2), (2.1, 1.5), (2.4, 1))
+    written("new", (2.4, 1), limits=["latency <= 1.2ms"])
+    assert status("new", "--against", "old") == 0
+
+
 def test_a_slower_machine_is_no_regression(here):
     for name, reference in (("old", 1), ("new", 1.5)):
         journal = opened(name, ["latency"])

@@ -68,6 +68,7 @@ def test_a_password_is_never_shown(database):
             and "authentication failed" in result.stderr
             and "hunter2" not in result.stderr
         )
+    assert "ter2" not in cli("list", "--db", "postgresql://nas:hun@ter2@127.0.0.1/nas").stderr
     opened("toy").close("finished", None)
     assert url.password not in repr(nas.load("toy")) + cli("show", "other").stderr
 

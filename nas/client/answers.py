@@ -205,7 +205,7 @@ class Answer:
                 "narrow the front with a condition."
             )
         for index, view in enumerate(self._views) if self._started else ():
-            members = [self._entries[key].record for key in self._members if key[0] == index]
+            members = [self._entries[key] for key in self._members if key[0] == index]
             found += [self._of(view, each) for each in caveats(view, self.names, members)]
         return found + self._warnings
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from nas.client.presenter import Entry
 from nas.pareto.where import Condition
-from nas.store import TrialRecord, View, columns
+from nas.store import View, columns
 from nas.store.tally import FEW_TRIALS
 from nas.units import format_count
 
@@ -16,7 +17,7 @@ KV_CONTEXT = 512
 LEAST_TOKENS_PER_PARAM = 0.5
 
 
-def caveats(view: View, objectives: Sequence[str], front: Sequence[TrialRecord]) -> list[str]:
+def caveats(view: View, objectives: Sequence[str], front: Sequence[Entry]) -> list[str]:
     search = view.search
     return [
         *_progress(view, objectives),
@@ -54,14 +55,14 @@ def _progress(view: View, objectives: Sequence[str]) -> Iterator[str]:
         yield f"{name} failed on {_group(group)}: {group['text']}"
 
 
-def _noise(view: View, objectives: Sequence[str], front: Sequence[TrialRecord]) -> Iterator[str]:
-    standings, tally = view.standings, view.search.tally
-    lucky = [each.id for each in front if not standings.confirmed(each, objectives)]
+def _noise(view: View, objectives: Sequence[str], front: Sequence[Entry]) -> Iterator[str]:
+    tally = view.search.tally
+    lucky = [each.record.id for each in front if not each.confirmed(objectives)]
     if view.search.state == "finished" and lucky:
         yield f"Not confirmed by repeats, and so perhaps on the front by luck: {_ids(lucky)}."
     for name in objectives if front else ():
-        estimate = standings.estimate(front[0], name)
-        if tally.measured[name] < 2 or estimate is None or estimate.source != "proxy":
+        estimate = front[0].metrics[name]
+        if tally.measured[name] < 2 or estimate.source != "proxy":
             continue
         if estimate.low is None:
             yield f"No shape was repeated, so the seed noise of {name} is unknown: differences may be luck."

@@ -100,9 +100,11 @@ def _regression(view: View, earlier: View, query: Query, tolerance: float) -> Fi
     if (soundness := _soundness(earlier))[0] != PASS:
         return soundness
     names, other = view.standings.objectives, earlier.search.name
+    # Limits that the earlier search did not have must not count as a loss.
+    query = Query((*query.where, *view.search.spec.limits), tuple(names))
     try:
         join([view, earlier], [*names, *(each.name for each in query.conditions(view.standings))])
-        answers = [Answer([each], Query(query.where, tuple(names))) for each in (view, earlier)]
+        answers = [Answer([each], query) for each in (view, earlier)]
     except BadInput as error:
         return UNSURE, f"{error}."
     now, then = (each.entries(each.shown) for each in answers)

@@ -13,7 +13,7 @@ from nas.pareto.dominance import hypervolume, undominated
 from nas.shape import hf_config
 from nas.store import View, columns
 
-# Beside the front and the baseline: so many other trials, spread evenly, and so many that ended badly.
+# Beside the fronts and the baseline: so many other trials, spread evenly, and so many that ended badly.
 MOST_OTHERS, MOST_ENDED = 400, 100
 MOST_CURVES, MOST_STEPS = 200, 60
 # With fewer complete trials, any knob explains most of an objective by chance.
@@ -21,12 +21,13 @@ LEAST_FOR_IMPORTANCE = 6
 
 
 def overview(view: View) -> dict[str, Any]:
-    """`trials` is a page of trials, as `nas trials` prints it. The rest is described in docs/service.md."""
+    """`trials` is a page of trials, as `nas trials` prints it. The OpenAPI document describes the rest."""
     answer, count = Answer([view], Query()), view.search.tally.trials
     front = [id for _, id in answer.shown]
+    stock = sorted(view.search.stock_front)[:MOST_OTHERS]
     others = np.linspace(1, count, min(count, MOST_OTHERS)).round().astype(int).tolist()
     ended = view.ids(0, MOST_ENDED, ["failed"]) + view.ids(0, MOST_ENDED, ["infeasible"])
-    ids = list(dict.fromkeys([*filter(None, [view.search.tally.baseline]), *front, *others, *ended]))
+    ids = list(dict.fromkeys([*filter(None, [view.search.tally.baseline]), *front, *stock, *others, *ended]))
     trials = answer.among(sorted(ids))
     sampled, context = set(others), view.search.spec.serving.resolve(gpu=False).context
     complete = [each for each in trials if each.state == "complete" and each.knobs and each.id in sampled]

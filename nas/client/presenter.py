@@ -19,6 +19,14 @@ class Entry:
         found = ((name, standings.estimate(record, name)) for name in standings.names)
         self.metrics = {name: each for name, each in found if each is not None}
 
+    def confirmed(self, names: Sequence[str]) -> bool:
+        """Whether it is complete, and each noisy value has been repeated as often as the spec asks."""
+        for name in names:
+            metric, estimate = self.standings.metric(name), self.metrics.get(name)
+            if metric.noisy and (estimate is None or estimate.n < max(metric.repeats, 2)):
+                return False
+        return self.record.state == "complete"
+
 
 class Presenter:
     """Ties are with the members of `front`. `ranks` are by search and trial."""
@@ -50,7 +58,6 @@ class Presenter:
     def _trial(self, entry: Entry, ties: dict[str, list[int | str]], changes: dict[str, Any]) -> Trial:
         record, standings = entry.record, entry.standings
         conditions = [*standings.limits, *self._where]
-        named = [*self._objectives, *(each.name for each in conditions)]
         return Trial(
             id=record.id,
             state=record.state,
@@ -60,12 +67,9 @@ class Presenter:
             knobs=record.values,
             baseline=record.baseline,
             search=entry.key[0],
-            eligible=record.state == "complete"
-            and all(standings.mean(record, name) is not None for name in named)
-            and not standings.broken(record, conditions)
-            and not (record.baseline and standings.search.inputs["baseline_objection"]),
+            eligible=entry.key in self._ranks or self._eligible(entry, conditions),
             rank=self._ranks.get(entry.key),
-            confirmed=record.state == "complete" and standings.confirmed(record, self._objectives),
+            confirmed=entry.confirmed(self._objectives),
             ties=ties,
             borderline=[str(each) for each in conditions if straddles(entry.metrics.get(each.name), each)],
             against_baseline=changes,
@@ -80,6 +84,14 @@ class Presenter:
                 if not each.ok
             ],
         )
+
+    def _eligible(self, entry: Entry, conditions: Sequence[Condition]) -> bool:
+        record, standings = entry.record, entry.standings
+        if record.state != "complete" or (record.baseline and standings.search.inputs["baseline_objection"]):
+            return False
+        named = [*self._objectives, *(each.name for each in conditions)]
+        known = all(standings.mean(record, name) is not None for name in named)
+        return known and not standings.broken(record, conditions)
 
     def _ties(self, name: str, entries: Sequence[Entry]) -> list[tuple[Entry, list[int | str]]]:
         keys = [each.key for each in self._front]

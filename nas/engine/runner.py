@@ -38,7 +38,7 @@ class Runner:
                     if self._only and not self._children and not self._store.head(self._only).active:
                         return
                     trouble = None
-                except NasError as error:
+                except (NasError, OSError) as error:
                     if self._only and not self._children:
                         raise
                     if str(error) != trouble:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,12 +49,12 @@ def squares(values: Sequence[float]) -> float:
     """The sum of squared deviations from the mean; exactly zero if all are equal."""
     shifted = [value - values[0] for value in values]
     mean = sum(shifted) / len(shifted)
-    return sum((value - mean) * (value - mean) for value in shifted)
+    return sum([(value - mean) * (value - mean) for value in shifted])
 
 
 def relative(values: Sequence[float]) -> list[float]:
     """The values as shares of their mean, for noise that grows with the value."""
-    mean = fmean(values) if values else 0.0
+    mean = sum(values) / len(values) if values else 0.0
     return [value / mean for value in values] if mean else []
 
 
@@ -81,11 +80,13 @@ class Estimate:
         return bool(tied([self], [other])[0, 0])
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"error": self.error._asdict()}
+        return vars(self) | {"error": {"sd": self.error.sd, "dof": self.error.dof}}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Estimate":
-        return cls(**{each.name: data[each.name] for each in fields(cls)} | {"error": Noise(**data["error"])})
+        given = {each.name: data[each.name] for each in fields(cls)}
+        given["error"] = Noise(**data["error"])
+        return cls(**given)
 
 
 def tied(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> NDArray[np.bool_]:

@@ -10,7 +10,6 @@ from pydantic import SkipValidation
 from nas.client.enrolment import enrol, require_same, task_for
 from nas.client.local import Local, check_extension
 from nas.engine.orders import evaluation_spec
-from nas.errors import Taken
 from nas.pareto.names import MetricName
 from nas.service import schemas
 from nas.service.inspector import Inspector
@@ -44,20 +43,14 @@ def add_jobs(api: APIRouter, local: Local, policy: Policy, inspect: Inspector, f
     ) -> Response:
         """Queue a search. It is safe to retry: the same spec under the same name goes on with that search."""
         spec, before = policy.admit(validate(Spec, body)), set(store.names())
-        if spec.name in before:
-            stored = store.head(spec.name)
-            try:
-                policy.check_plugins(stored.spec.plugins)
-            except ValueError as error:
-                raise Taken(f"name: {spec.name!r} is taken by a search with other {error}") from None
-            kept = spec.changed({"plugins": stored.spec.plugins})  # the operator may have added more since
-            spec = kept if stored.tally.trials else spec
-        if (search := require_same(store, spec, fresh)) is None:
+        # The operator may have added plug-ins since the first time.
+        again = spec.changed({"plugins": store.head(spec.name).spec.plugins}) if spec.name in before else spec
+        if (search := require_same(store, again, fresh)) is None:
             inspect(spec)
             search = enrol(store, spec, policy.folders[0], fresh, queued=True, key=key)
         else:
-            policy.admit(spec, Path(search.folder))
-            local.push(search.name, task_for(search, spec))
+            policy.admit(again, Path(search.folder))
+            local.push(search.name, task_for(search, again))
         return answer(local.summary(search.name), 200 if search.name in before else 201)
 
     @api.post("/forecasts", response_model=dict[str, Any])

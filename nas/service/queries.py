@@ -1,5 +1,6 @@
 """The routes that only read."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,12 +26,27 @@ Joint = Annotated[
 
 
 def answer(body: Any, status: int = 200) -> Response:
-    return Response(
-        to_json(body, inf_nan_mode="null"), status, {"Cache-Control": "no-store"}, "application/json"
-    )
+    text = body if isinstance(body, bytes) else _json(body)
+    return Response(text, status, {"Cache-Control": "no-store"}, "application/json")
+
+
+def _json(body: Any) -> bytes:
+    return to_json(body, inf_nan_mode="null")
 
 
 def add_queries(api: APIRouter, local: Local) -> None:
+    def stamp(*names: str) -> bytes:
+        """It changes whenever an answer about these searches can. Until then, the last one stands."""
+        return _json([local.summary(name) for name in names])
+
+    @lru_cache(maxsize=32)
+    def front_json(name: str, asked: query.Query, _stamp: bytes) -> bytes:
+        return _json(local.front(name, asked).to_dict())
+
+    @lru_cache(maxsize=8)
+    def overview_json(name: str, _stamp: bytes) -> bytes:
+        return _json(local.overview(name))
+
     @api.get("/searches", response_model=schemas.Searches)
     def list_searches(cursor: Cursor = None, limit: Limit = 100) -> Response:
         """The searches, the oldest first."""
@@ -83,7 +99,7 @@ def add_queries(api: APIRouter, local: Local) -> None:
     ) -> Response:
         """The Pareto front. If it is empty, the first warning names the nearest miss."""
         asked = query.Query(where, query.listed(objectives or None, ","), joint, ranks)
-        return answer(local.front(name, asked).to_dict())
+        return answer(front_json(name, asked, stamp(name, *joint)))
 
     @api.get("/searches/{name}/pick", response_model=schemas.Trial)
     def pick(
@@ -113,4 +129,4 @@ def add_queries(api: APIRouter, local: Local) -> None:
     @api.get("/searches/{name}/overview", response_model=schemas.Overview)
     def overview(name: str) -> Response:
         """What the dashboard shows: the front, the baseline, failures, and a sample of the other trials."""
-        return answer(local.overview(name))
+        return answer(overview_json(name, stamp(name)))

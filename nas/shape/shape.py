@@ -238,5 +238,8 @@ class Shape:
 
 
 def _without_defaults(value: Layer | Shape) -> dict[str, Any]:
-    items = ((field, getattr(value, field.name)) for field in fields(value))
-    return {field.name: item for field, item in items if item != field.default}
+    own = vars(value)
+    return {name: own[name] for name, default in _DEFAULTS[type(value)] if own[name] != default}
+
+
+_DEFAULTS = {cls: [(field.name, field.default) for field in fields(cls)] for cls in (Layer, Shape)}

@@ -32,6 +32,8 @@ def database_url(location: str | os.PathLike[str] | None) -> sa.URL:
         raise BadInput(
             "cannot read the database URL; give a file's path, or a URL like sqlite:///nas.db"
         ) from None
+    if url.host and "@" in f"{url.host}{url.database}":  # or messages would show the rest of the password
+        raise BadInput("the database URL has two @ signs; write one in a password as %40")
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite":

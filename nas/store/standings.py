@@ -68,7 +68,8 @@ class Standings:
     def by_rung(self, trial: TrialRecord, name: str) -> dict[int | None, list[Reading]]:
         """The trial's good readings that hold this value, by their tokens."""
         parsed = MetricName.parse(name)
-        base, rungs = parsed.base, dict[int | None, list[Reading]]()
+        base = parsed.base
+        rungs: dict[int | None, list[Reading]] = {}
         for reading in trial.readings:
             if reading.metric == base and reading.ok and parsed.field in (None, *reading.outcome.metrics):
                 rungs.setdefault(reading.tokens, []).append(reading)
@@ -100,39 +101,28 @@ class Standings:
             return None
         metric, tokens = self.metric(name), max(rungs, key=lambda each: each or 0)
         readings, references = rungs[tokens], self.search.tally.references.get(name)
-        value = self._mean(readings, name)
+        value, source = self._mean(readings, name), str(readings[0].outcome.source)
         conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
 
         repeats = self.noise(name) if tokens == metric.tokens else Noise()
-        repeats = repeats.scaled(value if references else 1).of_mean(len(readings))
-        groups = [reading.outcome.samples for reading in readings if MetricName.parse(name).field is None]
-        within = pooled(map(relative, groups)).scaled(value) if references else pooled(groups)
-        error = max(
-            repeats, within.of_mean(sum(map(len, groups)) or 1), key=lambda noise: (noise.sd, noise.dof)
-        )
-        reach, interval = (
-            error.reach,
-            "seed noise only" if error is repeats and metric.cost == "expensive" else "spread",
-        )
+        error = repeats = repeats.scaled((value if references else 1) / len(readings) ** 0.5)
+        groups = [each.outcome.samples for each in readings if each.outcome.samples]
+        if groups and MetricName.parse(name).field is None:
+            within = pooled(map(relative, groups)).scaled(value) if references else pooled(groups)
+            error = max(repeats, within.of_mean(sum(map(len, groups))))
+        reach = error.reach
+        interval = "seed noise only" if error is repeats and metric.cost == "expensive" else "spread"
+        low = value - reach
         if references:
             # The whole spread, not that of its mean: the next day's machine is one more draw from it.
             drift = Noise(references[1], references[2] - 1).reach
             reach, interval = math.hypot(reach, drift * value), "spread and drift"
-            conditions["reference_value"] = self.scales[name]
-        low, high = (value - reach, value + reach) if error.dof else (None, None)
-        if references and low is not None:
             low = value / (1 + reach / value)  # drift multiplies, and no time is negative
-        source = str(readings[0].outcome.source)
+            conditions["reference_value"] = self.scales[name]
+        if not error.dof:
+            return Estimate(value, self.unit(name), None, None, len(readings), source, conditions)
         return Estimate(
-            value,
-            self.unit(name),
-            low,
-            high,
-            len(readings),
-            source,
-            conditions,
-            interval if error.dof else None,
-            error,
+            value, self.unit(name), low, value + reach, len(readings), source, conditions, interval, error
         )
 
     def broken(self, trial: TrialRecord, conditions: Sequence[Condition]) -> list[Condition]:
@@ -145,8 +135,3 @@ class Standings:
     def describe_miss(self, trial: TrialRecord, condition: Condition) -> str:
         value = format_quantity(self.mean(trial, condition.name) or 0, self.unit(condition.name))
         return f"{condition.name} is {value}, not {condition.operator} {condition.bound}"
-
-    def confirmed(self, trial: TrialRecord, names: Sequence[str]) -> bool:
-        """Whether each noisy value has been repeated, and as often as the spec asks."""
-        noisy = (name for name in names if self.metric(name).noisy)
-        return all(len(self.final(trial, name)) >= max(self.metric(name).repeats, 2) for name in noisy)

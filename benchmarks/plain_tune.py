@@ -1,0 +1,82 @@
+"""A search as one would wire it by hand: Ray Tune with its OptunaSearch, and every shape trained in full.
+
+It has the product's space, trainer and timer, reuses its actors, and pays for no invalid or repeated shape.
+live_search.py runs it.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from nas_search_spaces.width_schedule import WidthSchedule
+
+from nas import Budget, Choice, Proxy, Serving, Shape
+from nas.data import prepare
+from nas.engine import machine
+from nas.engine.pool import embedded_ray
+from nas.plugins.spaces import build_valid, resolve_knobs
+
+SPACE, BUDGET, METRICS = WidthSchedule(), Budget(100_000), ["loss", "latency", "kv_cache"]
+
+
+def measure(shape: Shape, tokens: int, seed: int, data: Path | None) -> dict[str, float]:
+    from nas.model.timer import served_model, time_against
+    from nas.training import train
+
+    serving = Serving()
+    models = (served_model(each, serving) for each in (shape, SPACE.baseline(BUDGET)))
+    return {
+        "latency": time_against(*models, serving).ratio,
+        "loss": train(shape, prepare(data), Proxy(), tokens, seed)[1].loss,
+        "kv_cache": shape.kv_bytes(serving.context, serving.batch, serving.kv_dtype),
+    }
+
+
+def search(trials: int, tokens: int, data: Path | None) -> list[dict]:
+    with embedded_ray({"CPU": machine.cores(), "GPU": 0}) as scratch:  # Ray's defaults call outside addresses
+        from ray import tune
+        from ray.tune.search.optuna import OptunaSearch
+
+        seen = set()
+
+        class ValidShapes(OptunaSearch):
+            def suggest(self, trial_id):
+                while True:
+                    shape = build_valid(SPACE, super().suggest(trial_id), BUDGET)
+                    if shape is not None and shape.id not in seen:
+                        seen.add(shape.id)
+                        return {"shape": json.dumps(shape.to_dict())}
+                    self.on_trial_complete(trial_id, error=True)
+                    del self._ot_trials[trial_id]
+                    self._completed_trials.discard(trial_id)
+
+        def trainable(config):
+            return measure(Shape.from_dict(json.loads(config["shape"])), tokens, 0, data)
+
+        space = {
+            name: tune.choice(knob.options)
+            if isinstance(knob, Choice)
+            else tune.lograndint(knob.low, knob.high + 1)
+            if knob.whole
+            else (tune.loguniform if knob.log else tune.uniform)(knob.low, knob.high)
+            for name, knob in resolve_knobs(SPACE, BUDGET).items()
+        }
+        results = tune.Tuner(
+            trainable,
+            tune_config=tune.TuneConfig(
+                search_alg=ValidShapes(space, metric=METRICS, mode=["min"] * 3, seed=0),
+                num_samples=trials,
+                max_concurrent_trials=machine.cores(),
+                reuse_actors=True,
+            ),
+            run_config=tune.RunConfig(storage_path=str(scratch / "tune"), verbose=0),
+        ).fit()
+        return [
+            {"shape": json.loads(each.config["shape"]), "point": [each.metrics[name] for name in METRICS]}
+            for each in results
+        ]
+
+
+if __name__ == "__main__":
+    to, trials, tokens, *data = sys.argv[1:]
+    Path(to).write_text(json.dumps(search(int(trials), int(tokens), Path(data[0]) if data else None)))
