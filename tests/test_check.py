@@ -1,8 +1,11 @@
 """The gate, on searches whose figures are set by hand."""
 
+import os
+import subprocess
+
 import pytest
 from databases import add, opened, reading
-from searching import cli
+from searching import NAS, cli
 
 import nas
 
@@ -93,3 +96,13 @@ def test_a_slower_machine_is_no_regression(here):
         journal.close("finished", None)
     assert status("new", "--against", "old") == 0
     assert [each.metrics["latency"].value for each in nas.load("new").front(joint="old")] == [2.5]
+
+
+@pytest.mark.parametrize("form", ["table", "json"])
+def test_the_verdict_survives_a_reader_that_has_left(here, form):
+    written("new", (2, 2))
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [NAS, "check", "new", "--where", "loss<1", "--format", form]
+    assert subprocess.run(command, stdout=writer, env=os.environ | {"PYTHONUNBUFFERED": "1"}).returncode == 3
+    os.close(writer)

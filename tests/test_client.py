@@ -66,6 +66,15 @@ def test_a_search_is_run_returned_extended_measured_again_and_deleted(folder):
     assert cli("delete", "quick").exit_code == 0 and cli("show", "quick").exit_code == 2
 
 
+def test_a_search_whose_plug_in_has_changed_is_not_passed_off_as_current(folder):
+    spec = written(folder, gated(folder, "stale", trial=99, trials=2))
+    assert cli("search", spec).exit_code == 0
+    (folder / "gate.py").write_text(GATE.replace("return 1", "return 2"))
+    for command in (["search", spec], ["resume", "stale", "--trials", 3]):
+        result = cli(*command)
+        assert result.exit_code == 2 and "its code has changed" in result.stderr
+
+
 def test_a_detached_search_is_waited_for_cancelled_and_resumed(folder):
     spec = written(folder, gated(folder, "slow", trial=3))
     started = run("search", spec, "--detach")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from databases import METRICS, add, execute
+from databases import METRICS, add, execute, opened
 
 import nas
 from nas.client.enrolment import enrol
@@ -88,3 +88,30 @@ def test_a_search_has_one_job_at_a_time(store):
         local.push("job", {"trials": 30})
     nas.delete("job")
     assert queue.claim(store.database) is None
+
+
+def test_a_run_in_the_foreground_ends_a_job_that_it_has_done(store):
+    search = nas.load(submit(store, "job"))
+    Journal(store, "job").close("finished", None)
+    assert search.wait(1).state == "finished" and queue.claim(store.database) is None
+
+
+def test_a_failed_extension_is_no_success(store):
+    opened("job").close("finished", None)
+    search, local = nas.load("job"), Local(store)
+    local.push("job", {"trials": 30})
+    Journal(store, *queue.claim(store.database)).close(None, None, nas.BadInput("the corpus has changed"))
+    with pytest.raises(nas.BadInput, match="corpus"):
+        search.wait()
+    assert search.state == "finished" and search.check().verdict == "inconclusive"
+
+
+def test_a_resumption_is_not_lost_to_a_cancellation(store):
+    search, local = nas.load(submit(store, "job")), Local(store)
+    claim = queue.claim(store.database)
+    local.cancel("job")
+    with pytest.raises(Busy, match="being cancelled"):
+        local.push("job", {})
+    queue.release(store.database, claim, blameless=False)
+    local.push("job", {})
+    assert queue.claim(store.database) and search.summary()["active"]

@@ -117,6 +117,12 @@ def test_a_repeated_key_gives_the_same_search(http):
         ({"profile": {"far": {"timings": "../private.json"}}}, "outside"),
         ({"objective": {"flops": {"inputs": ["../private.json"]}}}, "outside"),
         ({"objective": {"compositional": {"train": "../private.json"}}}, "outside"),
+        ({"objective": {"slowness": {"inputs": ["k"], "k": {"../private.json": 1}}}}, "outside"),
+        ({"baseline": "a/" * 100_000}, "no text of over"),
+        (
+            {"data": {"tokenizer": "ids:16000000"}, "budget": {"params": "1B", "count": "non_embedding"}},
+            "at most 10B",
+        ),
         ({"run": {"ray": "127.0.0.1:1"}}, "the service decides"),
         ({"run": {"trials": 1001}}, "at most 1,000"),
         ({"budget": {"params": "11B"}}, "at most 10B"),

@@ -1,6 +1,5 @@
 """The `nas` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
-import os
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from nas.cli import plugins, queries, running, serving, shape
+from nas.cli.output import reader_may_leave
 from nas.errors import NasError
 
 INTERRUPTED = 130
@@ -38,16 +38,14 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
         try:
-            command(**arguments)
-            sys.stdout.flush()
+            with reader_may_leave():
+                command(**arguments)
         except NasError as error:
             print(f"error: {error}" if error.exit_status < 3 else error, file=sys.stderr)
             raise typer.Exit(error.exit_status) from None
         except KeyboardInterrupt as interruption:
             print("Interrupted.", *getattr(interruption, "__notes__", ()), file=sys.stderr)
             raise typer.Exit(INTERRUPTED) from None
-        except BrokenPipeError:  # such as `nas trials NAME | head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     return run
 

@@ -2,8 +2,10 @@
 
 import csv
 import json
+import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich import box
@@ -12,6 +14,16 @@ from rich.table import Table
 
 # Where output is not a terminal, nothing is gained by wrapping a table.
 _UNBOUNDED = 250
+
+
+@contextmanager
+def reader_may_leave() -> Iterator[None]:
+    """As in `nas trials NAME | head`."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def console() -> Console:
@@ -53,4 +65,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
         )
     for row in rows:
         table.add_row(*("" if cell is None else str(cell) for cell in row))
-    console().print(table)
+    with (terminal := console()).capture() as text:  # by itself, Rich exits when the reader has left
+        terminal.print(table)
+    print(text.get(), end="")

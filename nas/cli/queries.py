@@ -8,7 +8,7 @@ import typer
 
 import nas
 from nas.cli.options import Db, Format, FormatOption, Joint, Name, Server, Where
-from nas.cli.output import print_csv, print_json, print_table
+from nas.cli.output import print_csv, print_json, print_table, reader_may_leave
 from nas.cli.tables import print_front, print_notes, print_trial, print_trials
 
 
@@ -142,13 +142,14 @@ def check(
 ) -> None:
     """A gate for pipelines. Exits with 0 if it passes, 3 if it fails, and 4 if it is inconclusive."""
     found = nas.load(name, db=db, server=server).check(where, against, tolerance)
-    if format is Format.json:
-        print_json(found.to_dict())
-    elif format is Format.csv:
-        print_csv(found.findings)
-    else:
-        print_table(["Check", "Verdict", "Reason"], [list(each.values()) for each in found.findings])
-        print(f"\n{name}: {found.verdict}")
+    with reader_may_leave():  # the status must be the verdict's all the same
+        if format is Format.json:
+            print_json(found.to_dict())
+        elif format is Format.csv:
+            print_csv(found.findings)
+        else:
+            print_table(["Check", "Verdict", "Reason"], [list(each.values()) for each in found.findings])
+            print(f"\n{name}: {found.verdict}")
     raise typer.Exit({"pass": 0, "fail": 3, "inconclusive": 4}[found.verdict])
 
 

@@ -218,7 +218,12 @@ def summary(search: SearchRecord) -> dict[str, Any]:
     if search.job is not None:
         pending = "running" if search.held else "queued"
         state = pending if search.job.pending else "done" if search.job.error is None else "failed"
-        job = {"state": state, "error": search.job.error, "exit_status": search.job.exit_status}
+        job = {
+            "kind": search.job.kind,
+            "state": state,
+            "error": search.job.error,
+            "exit_status": search.job.exit_status,
+        }
     return {
         "name": search.name,
         "state": search.state,

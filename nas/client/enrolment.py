@@ -45,8 +45,8 @@ def enrol(
     A repeated `key` gives the same search. Without one, so does a nameless spec whose job is not over.
     """
     with suppress(NotFound):
-        if spec.name is not None and _void(store.head(spec.name)):
-            store.delete(spec.name)
+        if spec.name is not None and _void(failed := store.head(spec.name)):
+            store.delete(failed)
     taken, database = set(store.names()), store.database
     numbered = (f"search-{number}" for number in itertools.count(len(taken) + 1))
     own_key = None if spec.name or not queued else f"given {key}" if key else digest([spec.to_dict(), fresh])

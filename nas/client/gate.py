@@ -48,6 +48,8 @@ def _soundness(view: View) -> Finding:
     failed, complete = counts.get("failed", 0), counts.get("complete", 0)
     if search.state != "finished":
         return UNSURE, f"{search.name!r} is {search.state}, not finished."
+    if search.job and not search.done:
+        return UNSURE, f"The job that was to go on with {search.name!r} failed: {search.job.error}"
     # Shapes that a limit ruled out were never at risk, so they cannot dilute the failures.
     tried = failed + complete + counts.get("stopped", 0)
     if failed and 2 * failed >= tried:

@@ -110,7 +110,7 @@ class Search:
         """Return once the search is finished, or raise why it is not. After `timeout`, StillRunning."""
         seconds = None if timeout is None else parse_duration(timeout)
         with watching(progress) as notify:
-            see_through(self._backend, self.name, notify, queued=False, timeout=seconds)
+            see_through(self._backend, self.name, notify, timeout=seconds)
         return self
 
     def cancel(self) -> "Search":
@@ -150,7 +150,7 @@ class Search:
         }
         with watching(progress) as notify:
             if self._backend.run(self.name, {"evaluate": asked}, notify, detach=False):
-                see_through(self._backend, self.name, notify, queued=True)
+                see_through(self._backend, self.name, notify, kind="evaluate")
         return self.front(objectives=list(dict.fromkeys([*self.spec.objectives, *names])))
 
     def export(

@@ -120,12 +120,12 @@ class Local:
     def run(self, name: str, task: Mapping[str, Any], notify: Notify, detach: bool) -> bool:
         search = self.store.head(name)
         check_extension(search, task)
-        return bool(task or search.state != "finished") and self._run(search, task, notify, detach, None)
+        return bool(task or not search.done) and self._run(search, task, notify, detach, None)
 
     def push(self, name: str, task: Mapping[str, Any]) -> None:
         """Leave a task in the queue, unchecked, if there is anything to do."""
         search = self.store.head(name)
-        if task or (search.state != "finished" and not search.held):
+        if task or not search.done:
             with self.store.database.writing() as connection:
                 queue.push(self.store.database, connection, name, dict(task))
 
@@ -133,7 +133,7 @@ class Local:
         queue.cancel(self.store.database, self.store.head(name).name)
 
     def delete(self, name: str) -> None:
-        self.store.delete(name)
+        self.store.delete(self.store.head(name))
 
     def _run(
         self, search: SearchRecord, task: Mapping[str, Any], notify: Notify, detach: bool, plan: "Plan | None"
@@ -143,9 +143,10 @@ class Local:
         from nas.engine.runner import run_in_background
 
         order = make_order(search, task, notify, plan)
-        if not task and search.state == "finished":
+        if not task and search.done:
             return False
         if not task and search.held and (detach or (search.job and search.job.pending)):
+            self.push(search.name, task)  # which refuses if it is being cancelled
             return True
         if detach:
             require_portable(order.plan.spec)

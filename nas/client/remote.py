@@ -105,13 +105,14 @@ class Remote:
         key = {"Idempotency-Key": uuid.uuid4().hex}
         found = self._json("POST", "/searches", {"fresh": fresh}, json=spec.to_dict(), headers=key)
         notify(Progress("Starting", line=f"Search {found['name']!r}, on {self}"))
-        return found["name"], found["active"]
+        return found["name"], found["active"] or found["state"] != "finished"
 
     def run(self, name: str, task: Mapping[str, Any], notify: Notify, detach: bool) -> bool:
         if "evaluate" in task:
             require_portable(Spec(track=task["evaluate"]["objectives"]))
         route = _at(name, "evaluate" if "evaluate" in task else "resume")
-        return bool(self._json("POST", route, json=task.get("evaluate", task))["active"])
+        self._request("POST", route, json=task.get("evaluate", task))
+        return True
 
     def cancel(self, name: str) -> None:
         self._request("POST", _at(name, "cancel"))

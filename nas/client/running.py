@@ -39,8 +39,8 @@ def search(
     stated = _overridden(stated, backend, budget, data, trials).changed({"name": name})
     with watching(progress) as notify:
         name, queued = backend.start(stated, folder, fresh, notify, detach)
-        if not detach:
-            see_through(backend, name, notify, queued)
+        if queued and not detach:
+            see_through(backend, name, notify)
     return Search(name, backend)
 
 
@@ -62,8 +62,8 @@ def resume(
     task = {key: value for key, value in {"trials": trials, "retry": retry}.items() if value}
     with watching(progress) as notify:
         queued = backend.run(name, task, notify, detach)
-        if not detach:
-            see_through(backend, name, notify, queued)
+        if queued and not detach:
+            see_through(backend, name, notify)
     return Search(name, backend)
 
 

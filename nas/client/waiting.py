@@ -36,15 +36,12 @@ def _wait(backend: Backend, summary: dict[str, Any], notify: Notify, timeout: fl
 
 
 def see_through(
-    backend: Backend, name: str, notify: Notify, queued: bool, timeout: float | None = None
+    backend: Backend, name: str, notify: Notify, kind: str = "search", timeout: float | None = None
 ) -> None:
-    """Wait, and raise what a run in the foreground would have. `queued`: its job is the caller's own."""
-    before = backend.summary(name)
-    summary = _wait(backend, before, notify, timeout)
-    job = summary["job"] or {"error": None}
-    ours = queued or (before["active"] and before["job"] and before["job"]["state"] in ("queued", "running"))
-    if job["error"] and (ours or job["error"] == summary["reason"]):
+    """Wait, and raise what a run of this kind would have raised in the foreground."""
+    summary = _wait(backend, backend.summary(name), notify, timeout)
+    if (job := summary["job"]) and job["kind"] == kind and job["error"]:
         raise (BadInput if job["exit_status"] == BadInput.exit_status else NasError)(job["error"])
-    if summary["state"] != "finished" and not (ours and summary["job"]):
+    if kind == "search" and summary["state"] != "finished":
         story = summary["reason"] or "finished trials are kept, and `nas resume` goes on"
         raise NasError(f"the search {name!r} is {summary['state']}: {story}")

@@ -1,8 +1,10 @@
 """Refusing to mix new measurements with stored ones that they could not be compared with."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from nas.errors import BadInput
 from nas.pareto.names import MetricName
 from nas.plugins.metric import Metric
 from nas.spec import Spec
@@ -53,12 +55,22 @@ def metric_changes(old: Metric, new: Metric) -> list[str]:
     return [f"{new.name}: {each}" for each in changes or ["it is another objective"]]
 
 
-def plan_changes(plan: "Plan", search: SearchRecord) -> list[str]:
-    """What has changed since the search ran. An objective that has never given a value may change."""
+def require_unchanged(plan: "Plan", search: SearchRecord, any_machine: bool = False) -> None:
+    """An objective that has never given a value may change. With `any_machine`, so may its conditions."""
     if not search.tally.trials:
-        return []
+        return
     inputs = [
         f"{what} has changed" for key, what in _INPUTS.items() if plan.inputs[key] != search.inputs[key]
     ]
     measured = (each.metric for each in plan.instruments.values() if search.has_values(each.name))
-    return inputs or [change for new in measured for change in metric_changes(search.metrics[new.name], new)]
+    changes = inputs or [
+        change
+        for old, new in ((search.metrics[new.name], new) for new in measured)
+        for change in metric_changes(old, replace(new, conditions=old.conditions) if any_machine else new)
+    ]
+    if changes:
+        raise BadInput(
+            f"{search.name!r} cannot go on, as new results would not compare with its own: "
+            f"{'; '.join(changes[:3])}. "
+            "Undo the change, or start a search under another name, which reuses whatever still holds"
+        )

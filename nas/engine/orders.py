@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nas.engine.changes import metric_changes, plan_changes
+from nas.engine.changes import metric_changes, require_unchanged
 from nas.engine.events import Notify
 from nas.engine.plan import Plan, make_plan
 from nas.engine.sandbox import Sandbox
@@ -49,12 +49,7 @@ def make_order(
         return _evaluation(search, task["evaluate"], notify)
     spec = validate(Spec, task["spec"]) if "spec" in task else search.spec
     plan = plan or plan_search(spec, Path(search.folder), notify)
-    if changes := plan_changes(plan, search):
-        raise BadInput(
-            f"{search.name!r} cannot go on, as new results would not compare with its own: "
-            f"{'; '.join(changes[:3])}. "
-            "Undo the change, or start a search under another name, which reuses whatever still holds"
-        )
+    require_unchanged(plan, search)
     return Order(plan, task.get("trials"), task.get("retry", False))
 
 

@@ -171,10 +171,17 @@ def _needs_corpus(
     return reference is None and spec.data.tokenizer != "bytes" and not (spec.model.vocab or spec.baseline)
 
 
+def tokenizer_name(spec: DataSpec, folder: Path) -> str:
+    return (
+        str(folder / Path(spec.tokenizer).expanduser())
+        if spec.tokenizer.endswith(".json")
+        else spec.tokenizer
+    )
+
+
 def _corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
     path = None if spec.path is None else folder / Path(spec.path).expanduser()
-    file = folder / Path(spec.tokenizer).expanduser()
-    tokenizer = str(file) if spec.tokenizer.endswith(".json") else spec.tokenizer
+    tokenizer = tokenizer_name(spec, folder)
 
     def progress(done: int, total: int) -> None:
         notify(Progress("Tokenising", done, total))

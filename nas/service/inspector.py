@@ -16,6 +16,7 @@ from nas.engine.events import Progress
 from nas.errors import BadInput, NotHere, Unreachable
 from nas.service.policy import Policy
 from nas.spec import Spec
+from nas.store import SearchRecord
 from nas.units import format_count
 
 CHECK_SECONDS, FORECAST_SECONDS = 30, 240
@@ -35,12 +36,13 @@ class Inspector:
         # Those who wait hold threads that readers need.
         self._places = threading.BoundedSemaphore(2 if forecast else 16)
 
-    def __call__(self, spec: Spec) -> Any:
+    def __call__(self, spec: Spec, stored: SearchRecord | None = None) -> Any:
+        """With the search that is `stored` for the spec, it checks that its data and code are unchanged."""
         if not self._places.acquire(blocking=False):
             raise Unreachable("the service is busy checking other specs; try again")
         try:
             with self._lock:
-                answer = self._ask(spec)
+                answer = self._ask(spec, stored)
         finally:
             self._places.release()
         if isinstance(answer, Exception):
@@ -52,12 +54,12 @@ class Inspector:
         if child is not None:
             child.stop()
 
-    def _ask(self, spec: Spec) -> object:
+    def _ask(self, spec: Spec, stored: SearchRecord | None) -> object:
         if self._child is not None and self._child.process.poll() is not None:
             self.close()
         child = self._child = self._child or Child(__name__, grace=2)
         try:
-            child.connection.send((spec, self._policy, self._forecast))
+            child.connection.send((spec, stored, self._policy, self._forecast))
             return child.receive(self._seconds)
         except TimeoutError:
             self.close()
@@ -87,38 +89,42 @@ def serve(connection: Connection) -> None:
             )
 
 
-def _inspect(spec: Spec, policy: Policy, forecast: bool) -> dict[str, Any] | None:
+def _inspect(
+    spec: Spec, stored: SearchRecord | None, policy: Policy, forecast: bool
+) -> dict[str, Any] | None:
+    from nas.engine.changes import require_unchanged
     from nas.engine.forecast import forecast as estimate
     from nas.engine.orders import plan_search
 
     def hurry(event: Progress) -> None:
-        if event.total > _QUICK_BYTES:
+        if event.total > _QUICK_BYTES and not forecast:
             raise _Slow
 
-    _check_size(spec, policy, policy.folders[0])
+    folder = Path(stored.folder) if stored else policy.folders[0]
+    if stored is None:
+        _check_limits(spec, policy, folder)
     if forecast:
-        return estimate(plan_search(spec, policy.folders[0], lambda _: None))
+        return estimate(plan_search(spec, folder, hurry))
     with suppress(_Slow, NotHere):  # the job's machine may have what this one lacks
-        plan_search(spec, policy.folders[0], hurry)
+        plan = plan_search(spec, folder, hurry)
+        if stored is not None:
+            require_unchanged(plan, stored, any_machine=True)
     return None
 
 
-def _check_size(spec: Spec, policy: Policy, folder: Path) -> None:
+def _check_limits(spec: Spec, policy: Policy, folder: Path) -> None:
     """A baseline, a list, or a budget that counts only some parameters can exceed `budget.params`."""
+    from nas.data import tokenizer
     from nas.engine.domain import make_domain
-    from nas.engine.plan import BYTE_VOCAB
+    from nas.engine.plan import DEFAULT_TRIALS, tokenizer_name
     from nas.engine.request import within
     from nas.plugins.registry import Registry
     from nas.plugins.spaces import draws
 
-    try:
-        domain = make_domain(spec, folder, Registry.of(spec.plugins, folder), BYTE_VOCAB)
-    except BadInput:
-        if spec.data.tokenizer == "bytes":
-            raise
-        return  # it may have shapes with the tokenizer's own vocabulary
-    if domain.listed:
-        policy.check_trials(spec.run.trials or domain.size)
+    choice = tokenizer.Choice.parse(tokenizer_name(spec.data, folder))
+    vocab = choice.size or tokenizer.vocab_size(tokenizer.load(choice))
+    domain = make_domain(spec, folder, Registry.of(spec.plugins, folder), vocab)
+    policy.check_trials(spec.run.trials or (domain.size if domain.listed else DEFAULT_TRIALS))
     with within(folder):
         drawn = draws(domain.space.open(), domain.budget, seed=0, patience=_SAMPLE)
         shapes = [

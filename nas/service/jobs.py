@@ -42,16 +42,18 @@ def add_jobs(api: APIRouter, local: Local, policy: Policy, inspect: Inspector, f
         key: Key = None,
     ) -> Response:
         """Queue a search. It is safe to retry: the same spec under the same name goes on with that search."""
-        spec, before = policy.admit(validate(Spec, body)), set(store.names())
+        spec, names = policy.admit(validate(Spec, body)), set(store.names())
         # The operator may have added plug-ins since the first time.
-        again = spec.changed({"plugins": store.head(spec.name).spec.plugins}) if spec.name in before else spec
+        again = spec.changed({"plugins": store.head(spec.name).spec.plugins}) if spec.name in names else spec
         if (search := require_same(store, again, fresh)) is None:
             inspect(spec)
-            search = enrol(store, spec, policy.folders[0], fresh, queued=True, key=key)
-        else:
-            policy.admit(again, Path(search.folder))
-            local.push(search.name, task_for(search, again))
-        return answer(local.summary(search.name), 200 if search.name in before else 201)
+            name = enrol(store, spec, policy.folders[0], fresh, queued=True, key=key).name
+            return answer(local.summary(name), 200 if spec.name is None and name in names else 201)
+        policy.admit(again, Path(search.folder))
+        if search.done:  # no job will look
+            inspect(again, search)
+        local.push(search.name, task_for(search, again))
+        return answer(local.summary(search.name))
 
     @api.post("/forecasts", response_model=dict[str, Any])
     def dry_run(body: SpecBody) -> Response:

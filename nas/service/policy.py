@@ -13,6 +13,8 @@ from nas.plugins.registry import Registry
 from nas.spec import ObjectiveSpec, Spec, load_spec
 from nas.units import format_count
 
+MAX_TEXT = 1_024
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -101,6 +103,8 @@ class Policy:
 
     def _check_path(self, key: str, text: str, folder: Path) -> None:
         """Any text may be a path to some plug-in, so none may lead out of the data folders."""
+        if len(text) > MAX_TEXT:
+            raise BadInput(f"{key}: this service takes no text of over {MAX_TEXT:,} characters")
         if "\0" not in text and not text.startswith("~"):
             real = Path(os.path.realpath(folder / text))
             if any(real.is_relative_to(each) for each in self.folders):
@@ -116,7 +120,6 @@ class Policy:
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    for each in (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    ):
-        yield from _texts(each)
+    elif isinstance(value, dict | list | tuple):
+        for each in value.items() if isinstance(value, dict) else value:
+            yield from _texts(each)

@@ -37,6 +37,7 @@ class Problem(BaseModel):
 
 
 class Job(BaseModel):
+    kind: Literal["search", "evaluate"]
     state: Literal["queued", "running", "done", "failed"]
     error: str | None
     exit_status: int | None

@@ -154,6 +154,8 @@ class Journal:
                 self._renew(connection, {})
                 if over and (self._job or self.cancelled):
                     queue.end(connection, self.search.id, error)
+                elif state == "finished":
+                    queue.overtake(connection, self.search.id)
                 asked = {} if over else {"cancelled": t.searches.c.cancelled}  # the next runner heeds it
                 ending = {} if state is None else {"state": state, "reason": reason}
                 connection.execute(self._row.values(lease.RELEASED | asked | ending))

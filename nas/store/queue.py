@@ -25,10 +25,14 @@ def push(
     """Queue a job, unless the same one is waiting or running."""
     search = lease.lock(database, connection, name)
     job = connection.execute(sa.select(t.jobs).filter_by(search_id=search.id)).first()
-    if job is not None and job.pending:
+    if search.cancelled and lease.is_held(search):
+        raise Busy(f"the search {name!r} is being cancelled; try again when it has stopped")
+    if job is not None and job.pending and not search.cancelled:
         if task == job.task or (not task and "evaluate" not in job.task):
             return
         raise Busy(f"the search {name!r} has another job waiting or running; wait for it, or cancel it")
+    if not task and lease.is_held(search):
+        return
     lease.require_free(search)
     values = {
         "task": task,
@@ -108,6 +112,14 @@ def end(connection: sa.Connection, search_id: int, error: NasError | None) -> No
     connection.execute(
         t.jobs.update().filter_by(search_id=search_id, pending=True), {"pending": False} | outcome
     )
+
+
+def overtake(connection: sa.Connection, search_id: int) -> None:
+    """A run in the foreground has finished the search, so a job that only meant to is done."""
+    job = connection.execute(sa.select(t.jobs).filter_by(search_id=search_id)).first()
+    if job is not None and not (job.pending and job.task):
+        done = {"pending": False, "error": None, "exit_status": None}
+        connection.execute(t.jobs.update().filter_by(search_id=search_id), done)
 
 
 def cancel(database: Database, name: str) -> None:

@@ -82,6 +82,10 @@ class JobRecord:
     error: str | None
     exit_status: int | None
 
+    @property
+    def kind(self) -> Literal["search", "evaluate"]:
+        return "evaluate" if "evaluate" in self.task else "search"
+
 
 @dataclass
 class SearchRecord:
@@ -120,6 +124,12 @@ class SearchRecord:
     def active(self) -> bool:
         """Whether anything is being measured, or waits to be."""
         return self.held or (self.job is not None and self.job.pending)
+
+    @property
+    def done(self) -> bool:
+        """Finished, and with no later job to go on with it that failed."""
+        failed = self.job is not None and self.job.kind == "search" and self.job.error is not None
+        return self.state == "finished" and not failed
 
     def readings_of(self, metric: str) -> dict[int, list[Reading]]:
         return {trial.id: [each for each in trial.readings if each.metric == metric] for trial in self.trials}

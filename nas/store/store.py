@@ -108,15 +108,16 @@ class Store:
             rows = connection.execute(query.order_by(t.measurements.c.id.desc()).limit(most)).all()
         return ((Shape.from_dict(row.body), to_reading(row, metric.name, reused=True)) for row in rows)
 
-    def delete(self, name: str) -> None:
+    def delete(self, search: SearchRecord) -> None:
         """Remove a search, its files, and the measurements that no other search uses."""
-        search = self.head(name)
         ours, others = (
             sa.select(t.readings.c.measurement_id).where(test)
             for test in (t.readings.c.search_id == search.id, t.readings.c.search_id != search.id)
         )
         with self.database.writing() as connection:
-            lease.require_free(lease.lock(self.database, connection, name))
+            if (row := lease.lock(self.database, connection, search.name)).uid != search.uid:
+                return  # it is gone, and its name is another's by now
+            lease.require_free(row)
             unshared = [{"gone": id} for id in connection.scalars(ours.except_(others))]
             connection.execute(t.searches.delete().filter_by(id=search.id))
             if unshared:

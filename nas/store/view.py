@@ -148,6 +148,6 @@ def read_search(database: Database, connection: sa.Connection, name: str) -> Sea
         search.tally, search.progress = replace(search.tally, counts=counts), None
         if search.state == "running":
             search.state = "cancelled" if row.cancelled else "interrupted"
-    if search.job and search.job.pending and "evaluate" not in search.job.task and search.state != "running":
+    if search.job and search.job.pending and search.job.kind == "search" and search.state != "running":
         search.state, search.reason = "queued", None
     return search
