@@ -40,6 +40,7 @@ def gated(folder, name, trial, trials=6):
         "plugins": ["gate.py"],
         "objectives": ["flops", "kv_cache"],
         "track": ["held"],
+        "objective": {"held": {"search": name}},  # so that no other search's values are reused
         "run": run,
     }
 

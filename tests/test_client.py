@@ -43,6 +43,13 @@ def folder(request, tmp_path_factory):
         yield folder
 
 
+@pytest.fixture(autouse=True)
+def gate_opens(folder):
+    """So that a test that fails leaves no job in the way of the next."""
+    yield
+    (folder / "gate").write_text("99")
+
+
 def written(folder, spec):
     (folder / "spec.json").write_text(json.dumps(spec))
     return "spec.json"
