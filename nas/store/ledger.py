@@ -88,8 +88,9 @@ class Ledger:
     def _update_fronts(self, row: int | None) -> None:
         board, search = self.board(), self._search
         standings = board.standings
-        named = [*standings.objectives, *(each.name for each in standings.limits)]
-        if all(standings.is_fact(name) or MetricName.parse(name).base in search.metrics for name in named):
+        limited = (each.name for each in standings.limits if not standings.is_fact(each.name))
+        # A new search's metrics are defined one by one.
+        if all(MetricName.parse(name).base in search.metrics for name in (*standings.objectives, *limited)):
             search.front, search.stock_front = (front.update(board, row) for front in self._fronts)
 
 
