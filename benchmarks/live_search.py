@@ -1,6 +1,6 @@
 """One real search beside plain_tune.py, with the same number of shapes, one after the other.
 
-    python benchmarks/live_search.py [--data FOLDER] [--trials 32]
+    python benchmarks/live_search.py [--data FOLDER] [--trials 16]
 
 Neither repeats its front, so both fronts are judged afterwards on a seed that neither saw, and timed anew.
 Hypervolumes are on a log scale, normalised to the joint front, with the reference point at 1.1.
@@ -48,7 +48,7 @@ def plain(folder: Path, trials: int, data: Path | None) -> tuple[list[nas.Shape]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=lambda text: Path(text).absolute())
-    parser.add_argument("--trials", type=int, default=32)
+    parser.add_argument("--trials", type=int, default=16)
     given, results = parser.parse_args(), {}
     prepare(given.data)
     with tempfile.TemporaryDirectory() as folder:

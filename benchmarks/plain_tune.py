@@ -8,13 +8,15 @@ import json
 import sys
 from pathlib import Path
 
+import optuna
 from nas_search_spaces.width_schedule import WidthSchedule
 
-from nas import Budget, Choice, Proxy, Serving, Shape
+from nas import Budget, Proxy, Serving, Shape
 from nas.data import prepare
 from nas.engine import machine
 from nas.engine.pool import embedded_ray
-from nas.plugins.spaces import build_valid, resolve_knobs
+from nas.engine.strategy.distributions import distribution
+from nas.plugins.spaces import build_valid, draw_shapes, resolve_knobs
 
 SPACE, BUDGET, METRICS = WidthSchedule(), Budget(100_000), ["loss", "latency", "kv_cache"]
 
@@ -32,39 +34,39 @@ def measure(shape: Shape, tokens: int, seed: int, data: Path | None) -> dict[str
     }
 
 
+def searcher():
+    """Ray's OptunaSearch, asked again until it gives a new, valid shape; after five tries, a random one."""
+    from ray.tune.search.optuna import OptunaSearch
+
+    seen, random_draws = set(), draw_shapes(SPACE, BUDGET, 100, seed=0)
+
+    class ValidShapes(OptunaSearch):
+        def suggest(self, trial_id):
+            for attempt in range(1_000):
+                if attempt >= 5:
+                    self._ot_study.enqueue_trial(random_draws.pop().values)
+                shape = build_valid(SPACE, super().suggest(trial_id), BUDGET)
+                if shape is not None and shape.id not in seen:
+                    seen.add(shape.id)
+                    return {"shape": json.dumps(shape.to_dict())}
+                self._ot_study.tell(self._ot_trials.pop(trial_id), state=optuna.trial.TrialState.FAIL)
+            return self.FINISHED
+
+    space = {name: distribution(knob) for name, knob in resolve_knobs(SPACE, BUDGET).items()}
+    return ValidShapes(space, metric=METRICS, mode=["min"] * 3, seed=0)
+
+
 def search(trials: int, tokens: int, data: Path | None) -> list[dict]:
     with embedded_ray({"CPU": machine.cores(), "GPU": 0}) as scratch:  # Ray's defaults call outside addresses
         from ray import tune
-        from ray.tune.search.optuna import OptunaSearch
-
-        seen = set()
-
-        class ValidShapes(OptunaSearch):
-            def suggest(self, trial_id):
-                while True:
-                    shape = build_valid(SPACE, super().suggest(trial_id), BUDGET)
-                    if shape is not None and shape.id not in seen:
-                        seen.add(shape.id)
-                        return {"shape": json.dumps(shape.to_dict())}
-                    self.on_trial_complete(trial_id, error=True)
-                    del self._ot_trials[trial_id]
-                    self._completed_trials.discard(trial_id)
 
         def trainable(config):
             return measure(Shape.from_dict(json.loads(config["shape"])), tokens, 0, data)
 
-        space = {
-            name: tune.choice(knob.options)
-            if isinstance(knob, Choice)
-            else tune.lograndint(knob.low, knob.high + 1)
-            if knob.whole
-            else (tune.loguniform if knob.log else tune.uniform)(knob.low, knob.high)
-            for name, knob in resolve_knobs(SPACE, BUDGET).items()
-        }
         results = tune.Tuner(
             trainable,
             tune_config=tune.TuneConfig(
-                search_alg=ValidShapes(space, metric=METRICS, mode=["min"] * 3, seed=0),
+                search_alg=searcher(),
                 num_samples=trials,
                 max_concurrent_trials=machine.cores(),
                 reuse_actors=True,
