@@ -15,7 +15,6 @@ from proxy_runs import (
     EFFICIENCY_TOKENS,
     FIDELITY_SHAPES,
     FULL,
-    FURTHER_SCALES,
     LONG_SEEDS,
     PLAIN_SCALES,
     RUNGS,
@@ -138,12 +137,12 @@ def learning_rates() -> None:
 
 
 def efficiency() -> None:
-    rows, scales = [], sorted({*PLAIN_SCALES, *FURTHER_SCALES.values()})
+    rows = []
     for name in SMALL_SWEPT:
-        plain = [LOSSES.get(Run(name, "plain", FULL, lr_scale=each), np.nan) for each in scales]
+        plain = [LOSSES.get(Run(name, "plain", FULL, lr_scale=each), np.nan) for each in PLAIN_SCALES]
         muon = [LOSSES.get(Run(name, "muon", tokens), np.nan) for tokens in EFFICIENCY_TOKENS]
-        rows.append([name, *("" if np.isnan(loss) else f"{loss:.3f}" for loss in plain + muon)])
-    header = [f"plain, rate x {each:g}" for each in scales]
+        rows.append([name, *(f"{loss:.3f}" for loss in plain + muon)])
+    header = [f"plain, rate x {each:g}" for each in PLAIN_SCALES]
     header += [f"muon, 1/{FULL // tokens}" for tokens in EFFICIENCY_TOKENS]
     print_table("Token efficiency", ["Shape", *header], rows)
 

@@ -53,8 +53,6 @@ SWEPT = {
 SMALL_SWEPT = [name for name in SWEPT if name.endswith("100k")]
 SWEEP_SCALES, SWEEP_TOKENS = (0.33, 1.0, 3.0), FULL // 2
 PLAIN_SCALES, EFFICIENCY_TOKENS = (0.5, 1.0, 2.0, 4.0), (FULL // 4, FULL // 3)
-# Where the best of those rates was at an end.
-FURTHER_SCALES = {"wide-100k": 0.25, "deep-100k": 8.0}
 
 
 class Run(NamedTuple):
@@ -81,7 +79,6 @@ def efficiency() -> Iterator[Run]:
     for shape in SMALL_SWEPT:
         yield from (Run(shape, "plain", FULL, lr_scale=scale) for scale in PLAIN_SCALES)
         yield from (Run(shape, "muon", tokens) for tokens in EFFICIENCY_TOKENS)
-    yield from (Run(shape, "plain", FULL, lr_scale=scale) for shape, scale in FURTHER_SCALES.items())
 
 
 def table() -> Iterator[Run]:
