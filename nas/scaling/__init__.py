@@ -1,0 +1,21 @@
+"""Scaling laws: from runs of small models to the loss of large ones. Nothing here trains or stores."""
+
+from nas.scaling.fitting import fit
+from nas.scaling.ladder import Forecast, Forecasts, Point, Target, extrapolate_ladder
+from nas.scaling.law import Law, predict
+from nas.scaling.savings import Rung, Saving, Savings, savings_at_equal_loss
+
+__all__ = [
+    "Forecast",
+    "Forecasts",
+    "Law",
+    "Point",
+    "Rung",
+    "Saving",
+    "Savings",
+    "Target",
+    "extrapolate_ladder",
+    "fit",
+    "predict",
+    "savings_at_equal_loss",
+]

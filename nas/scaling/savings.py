@@ -1,0 +1,150 @@
+"""What one family of shapes saves over another at the same loss."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nas.errors import BadInput
+from nas.pareto.estimate import Noise, pooled, relative
+from nas.scaling.solver import Array, Problem, interval
+
+_DRAWS = 400
+# Of log loss, where no seed was repeated: about that of the built-in trainer's short runs.
+_NOISE = Noise(0.005, 1)
+# Means and standard deviations of logarithms: the floor, the second family's over it, and each family's
+# factor and exponent. Given enough of a cost, both families should end near one floor.
+_PRIOR = np.array(
+    [(math.log(0.5), 0.7), (0, 0.05), *[(math.log(0.4), 1.5), (math.log(0.3), 1.0)] * 2],
+).T
+_FLAT = 1e-9
+_MOST_RATIO = math.log(1e6)
+
+
+class Rung(NamedTuple):
+    """One model of a family's ladder: its loss for each seed, and its costs by name."""
+
+    losses: Sequence[float]
+    costs: Mapping[str, float]
+
+
+class Saving(NamedTuple):
+    """The share of the reference's cost that is saved, with its 90% interval, and both costs."""
+
+    share: float
+    low: float
+    high: float
+    cost: float
+    reference_cost: float
+
+
+@dataclass(frozen=True)
+class Savings:
+    """`overlap` is the range of losses that both ladders reached, if there is one."""
+
+    loss: float
+    overlap: tuple[float, float] | None
+    extrapolated: bool
+    costs: Mapping[str, Saving]
+    warnings: list[str]
+
+
+def savings_at_equal_loss(
+    family: Sequence[Rung], reference: Sequence[Rung], loss: float | None = None, *, extrapolate: bool = False
+) -> Savings:
+    """The share of each cost that `family` saves over `reference`; a negative one costs more.
+
+    Each ladder's loss is fitted as a floor plus a power of the cost, so a ladder should climb along one
+    path, not fill a grid. `loss` defaults to the middle of the range that both reached. One outside that
+    range is refused, unless `extrapolate` is set.
+    """
+    ladders = {"the family": family, "the reference": reference}
+    for name, ladder in ladders.items():
+        _check(name, ladder)
+    means = [np.array([fmean(rung.losses) for rung in ladder]) for ladder in ladders.values()]
+    low, high = float(max(each.min() for each in means)), float(min(each.max() for each in means))
+    loss = math.sqrt(low * high) if loss is None else loss
+    if not 0 < loss < math.inf:
+        raise BadInput(f"the loss to compare at must be above zero, not {loss}")
+    warnings = []
+    if outside := not low <= loss <= high:
+        reached = " and ".join(f"{each.min():.4g} to {each.max():.4g}" for each in means)
+        problem = f"the ladders reached losses of {reached}, so not both cover {loss:.4g}"
+        if not extrapolate:
+            raise BadInput(f"{problem}; extend a ladder, or compare at a loss that both reached")
+        warnings.append(f"Extrapolated: {problem}.")
+
+    rungs = [*family, *reference]
+    seeds = pooled(relative(rung.losses) for rung in rungs)
+    if not seeds.dof:
+        warnings.append("No seed was repeated, so the noise is judged by the scatter around the curves.")
+    # Seeds show only part of the scatter, so however many there are, they must not drown the residuals.
+    guess = Noise(max(seeds.sd, 1e-4), min(seeds.dof, 3)) if seeds.dof else _NOISE
+    second = np.arange(len(rungs)) >= len(family)
+    losses, counts = (
+        np.log(np.concatenate(means) / loss),
+        np.array([len(each.losses) for each in rungs], float),
+    )
+
+    found = {}
+    for name in dict.fromkeys(name for rung in rungs for name in rung.costs):
+        if not all(name in rung.costs for rung in rungs):
+            warnings.append(f"{name} is left out: not every rung has it.")
+            continue
+        costs = np.log([rung.costs[name] for rung in rungs])
+        sides = [(costs[side], losses[side]) for side in (~second, second)]
+        if all(np.ptp(cost) < _FLAT for cost, _ in sides):
+            ours, theirs = family[0].costs[name], reference[0].costs[name]
+            share = 1 - ours / theirs
+            found[name] = Saving(share, share, share, ours, theirs)
+        elif any(np.ptp(cost) < _FLAT or np.cov(cost, each)[0, 1] >= 0 for cost, each in sides):
+            warnings.append(f"{name} is left out: loss does not fall as it grows, in one ladder or both.")
+        elif (saving := _saving(costs, losses, counts, second.astype(np.intp), guess)) is None:
+            warnings.append(f"{name} is left out: a fitted curve never reaches a loss of {loss:.4g}.")
+        else:
+            found[name] = saving
+    if not found:
+        raise BadInput(f"no cost can be compared. {' '.join(warnings)}".strip())
+    return Savings(loss, (low, high) if low <= high else None, outside, found, warnings)
+
+
+def _check(name: str, ladder: Sequence[Rung]) -> None:
+    if len(ladder) < 2:
+        raise BadInput(f"{name} has {len(ladder)} of the 2 rungs that a curve needs; train more sizes")
+    for number, rung in enumerate(ladder, 1):
+        if not len(rung.losses) or not all(0 < x < math.inf for x in (*rung.losses, *rung.costs.values())):
+            raise BadInput(f"{name}, rung {number}: it needs a loss, and losses and costs must be above zero")
+
+
+def _saving(
+    costs: Array, losses: Array, counts: Array, side: NDArray[np.intp], guess: Noise
+) -> Saving | None:
+    """`costs` and `losses` are logarithms, the latter over the loss to compare at."""
+    centres = np.array([costs[side == each].mean() for each in (0, 1)])
+    own, offsets = np.eye(2)[side], costs - centres[side]
+
+    def curve(constants: Array) -> tuple[Array, Array]:
+        floor = np.exp(constants[:, :1] + constants[:, 1:2] * side)
+        power = -np.exp(constants[:, 3::2] @ own.T) * offsets
+        term = np.exp(constants[:, 2::2] @ own.T + power)
+        parts = [floor, floor * side, *(each * mask for mask in own.T for each in (term, term * power))]
+        return np.log(floor + term), np.stack(parts, axis=-1) / (floor + term)[..., None]
+
+    def needed(constants: Array) -> Array:
+        """Each family's log cost at that loss; vast, where the loss is below its floor."""
+        gap = np.maximum(1 - np.exp(constants[:, :1] + constants[:, 1:2] * [0, 1]), 1e-300)
+        return np.asarray(centres + (constants[:, 2::2] - np.log(gap)) / np.exp(constants[:, 3::2]))
+
+    problem = Problem(curve, losses, np.minimum(counts / counts.min(), 10), *_PRIOR)
+    best, noise = problem.settle(guess.of_mean(int(counts.min())))
+    ours, theirs = at_best = needed(best[None])[0]
+    if np.abs(at_best - centres).max() > np.ptp(costs) + _MOST_RATIO:
+        return None
+    draws = needed(problem.simulate(best, noise, _DRAWS, np.random.default_rng(0))) @ [1, -1]
+    low, high = np.clip(interval(ours - theirs, draws, 0), -_MOST_RATIO, _MOST_RATIO)
+    share, least, most = (-math.expm1(each) for each in (ours - theirs, high, low))
+    return Saving(share, least, most, math.exp(ours), math.exp(theirs))
