@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nas import testing as testing
+    from nas.client import Advice as Advice
     from nas.client import Check as Check
     from nas.client import Search as Search
     from nas.client import Trial as Trial
     from nas.client import Trials as Trials
+    from nas.client import advise as advise
     from nas.client import delete as delete
     from nas.client import dry_run as dry_run
     from nas.client import list_objectives as list_objectives
@@ -37,6 +39,9 @@ if TYPE_CHECKING:
     from nas.plugins import Space as Space
     from nas.plugins import objective as objective
     from nas.plugins import space as space
+    from nas.scaling import Law as Law
+    from nas.scaling import fit as fit
+    from nas.scaling import predict as predict
     from nas.settings import Proxy as Proxy
     from nas.settings import Serving as Serving
     from nas.shape import Layer as Layer
@@ -47,10 +52,12 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "nas.client": [
+        "Advice",
         "Check",
         "Search",
         "Trial",
         "Trials",
+        "advise",
         "delete",
         "dry_run",
         "list_objectives",
@@ -75,6 +82,7 @@ _EXPORTS = {
         "objective",
         "space",
     ],
+    "nas.scaling": ["Law", "fit", "predict"],
     "nas.settings": ["Proxy", "Serving"],
     "nas.shape": ["Layer", "Shape", "explain", "load_shape"],
     "nas.spec": ["Spec"],

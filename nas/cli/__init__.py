@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nas.cli import plugins, queries, running, serving, shape
+from nas.cli import plugins, queries, running, scaling, serving, shape
 from nas.cli.output import reader_may_leave
 from nas.errors import NasError
 
@@ -68,6 +68,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "time": running.time_shapes,
     "export": running.export,
     "shape": shape.shape,
+    "fit": scaling.fit,
+    "predict": scaling.predict,
+    "advise": scaling.advise,
     "objectives": plugins.objectives,
     "spaces": plugins.spaces,
     "serve": serving.serve,

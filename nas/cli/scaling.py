@@ -1,0 +1,210 @@
+"""`nas fit`, `nas predict` and `nas advise`: scaling laws."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import nas
+from nas.cli.options import Db, Format, FormatOption, Server, Where
+from nas.cli.output import print_csv, print_json, print_table
+from nas.cli.tables import print_notes
+from nas.errors import BadInput, NotFound
+from nas.units import DTYPE_BYTES, format_count, format_quantity
+
+if TYPE_CHECKING:
+    from nas.client import Advice, Search
+
+_MOST_WARNINGS = 10
+
+
+def _file(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, show_default=False)
+
+
+def _knob(text: str) -> Any:
+    return typer.Option(help=text, show_default="that of the law's runs")
+
+
+def fit(
+    runs: Annotated[
+        list[str],
+        _file("RUNS.csv | NAME...", "A file with depth, width, params, tokens and loss, or stored searches."),
+    ],
+    to: Annotated[Path | None, typer.Option(metavar="LAW.json", help="Where to save the law.")] = None,
+    db: Db = None,
+    server: Server = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Fit a law of loss in depth, width, parameters and tokens to your past runs."""
+    if not any(map(_is_file, runs)):
+        law = nas.fit([_search(name, db, server) for name in runs], to)
+    elif len(runs) > 1:
+        raise BadInput("give one file, or the names of searches; files may be joined, headers and all")
+    elif to is not None and to.resolve() == Path(runs[0]).resolve():
+        raise BadInput(f"--to {to} would overwrite the runs; name another file")
+    else:
+        law = nas.fit(runs[0], to)
+    if format is Format.json:
+        print_json(law.summary())
+    elif format is Format.csv:
+        print_csv([law.summary()])
+    else:
+        print(f"{law.formula}\n")
+        rows = (
+            [name, law.domain.range(name), "yes" if name in law.ranks else "no"] for name in law.domain.spans
+        )
+        print_table(["Variable", "Range of the runs", "Ranked"], rows)
+        print(
+            f"\nFrom {law.rows:,} rows of {law.models:,} models. Mean error on one left out: {law.error:.2%}."
+        )
+    print_notes(law.notes, sys.stderr)
+    print(f"Saved to {to}." if to else "To keep the law, add --to LAW.json.", file=sys.stderr)
+
+
+def _is_file(name: str) -> bool:
+    """The name of a search has no slash, and at most 100 characters."""
+    return "/" in name or len(name) > 100 or name.lower().endswith((".csv", ".tsv")) or Path(name).is_file()
+
+
+def _search(name: str, db: str | None, server: str | None) -> "Search":
+    try:
+        return nas.load(name, db=db, server=server)
+    except NotFound as error:
+        raise NotFound(f"{name} is not a file, and {error}") from None
+
+
+def predict(
+    law: Annotated[Path, _file("LAW.json", "From `nas fit`.")],
+    rows: Annotated[Path, _file("ROWS.csv", "Columns depth, width, params and tokens.")],
+    format: FormatOption = Format.table,
+) -> None:
+    """Predict the loss of models from a fitted law, with 90% intervals."""
+    fitted = nas.Law.load(law)
+    found = fitted.predict(rows)
+    if format is Format.json:
+        print_json(found)
+    elif format is Format.csv:
+        print_csv([row | {"warnings": "; ".join(row["warnings"])} for row in found])
+    else:
+        _print_predictions(found)
+        print("\nThese losses hold for the text, tokenizer and recipe of the law's runs.")
+    warnings = [f"Row {number}: {each}." for number, row in enumerate(found, 1) for each in row["warnings"]]
+    if len(warnings) > _MOST_WARNINGS:
+        warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS:,} more; JSON and CSV list them all."]
+    if ignored := [name for name in fitted.domain.spans if name not in fitted.ranks]:
+        print_notes([f"The law does not rank {', '.join(ignored)}: its runs could not tell."], sys.stderr)
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+
+
+def _print_predictions(found: list[dict[str, Any]]) -> None:
+    known = {"depth", "width", "params", "tokens", "observed", "loss", "low", "high", "source", "warnings"}
+    label = [key for key in found[0] if key not in known][:1]
+    observed = any("observed" in row for row in found)
+    rows = (
+        [f"{number}{' !' * bool(row['warnings'])}", *(row[key] for key in label)]
+        + [f"{row['depth']} x {row['width']:g}", format_count(row["params"]), format_count(row["tokens"])]
+        + [f"{row['loss']:.4f}", f"{row['low']:.4f} to {row['high']:.4f}"]
+        + [f"{row['observed']:.4f}" if "observed" in row else ""] * observed
+        for number, row in enumerate(found, 1)
+    )
+    header = ["Row", *label, "Layers x width", "Params", "Tokens", "Predicted loss", "90% interval"]
+    print_table(header + ["Observed"] * observed, rows, right=range(2 + len(label), len(header) + 1))
+
+
+def advise(
+    budget: Annotated[str, typer.Option(metavar="COUNT", help="The cap on total parameters, such as 1B.")],
+    where: Where = None,
+    law: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="From `nas fit`.", show_default="that of Gemstones")
+    ] = None,
+    tokens: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COUNT", help="Of training.", show_default="20 a parameter, within the law's range"
+        ),
+    ] = None,
+    tolerance: Annotated[str, typer.Option(help="How far below the budget a shape may be.")] = "10%",
+    vocab: Annotated[str | None, _knob("Tokens in the vocabulary.")] = None,
+    tied: Annotated[bool, typer.Option("--tied", help="Share the embedding with the unembedding.")] = False,
+    head_dim: Annotated[int | None, _knob("Head size.")] = None,
+    kv_ratio: Annotated[int | None, _knob("Query heads to a KV head.")] = None,
+    ff_ratio: Annotated[float | None, _knob("d_ff over width.")] = None,
+    context: Annotated[str, typer.Option(metavar="COUNT", help="Tokens attended to and cached.")] = "1024",
+    batch: Annotated[int, typer.Option(help="Sequences in the KV cache.")] = 1,
+    kv_dtype: Annotated[str, typer.Option(help=f"{', '.join(DTYPE_BYTES)}.")] = "bfloat16",
+    to: Annotated[Path | None, typer.Option(metavar="SPEC.toml", help="Save the spec as a new file.")] = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Suggest depths and widths for a budget from a scaling law, without training."""
+    advice = nas.advise(
+        budget,
+        where,
+        law=law,
+        tokens=tokens,
+        tolerance=tolerance,
+        vocab=vocab,
+        tied=tied,
+        head_dim=head_dim,
+        kv_ratio=kv_ratio,
+        ff_ratio=ff_ratio,
+        context=context,
+        batch=batch,
+        kv_dtype=kv_dtype,
+    )
+    if to is not None:
+        _save_spec(advice.spec, to)
+    if format is Format.json:
+        print_json(advice.to_dict())
+    elif format is Format.csv:
+        print_csv([each.to_row() for each in advice.front])
+        print_notes(advice.warnings, sys.stderr)
+    else:
+        _print_advice(advice)
+        print(f"\nTo measure these on your text and device: nas search {to or 'SPEC.toml'}", end="")
+        print("" if to else f", with this spec (--to saves it).\n\n{advice.spec.rstrip()}")
+
+
+def _save_spec(spec: str, to: Path) -> None:
+    try:
+        with to.open("x", encoding="utf-8") as file:
+            file.write(spec)
+    except FileExistsError:
+        raise BadInput(f"{to} exists, and may hold your edits; remove it, or name another file") from None
+    except OSError as error:
+        raise BadInput(f"cannot write {to}: {error.strerror or error}") from None
+
+
+def _print_advice(advice: "Advice") -> None:
+    given, law, count = advice.conditions, advice.law, len(advice.front)
+    print(
+        f"Predicted front for {format_count(given['budget'])} parameters and {format_count(given['tokens'])} "
+        f"tokens: {count} shape{'s' * (count > 1)}\n"
+    )
+    rows = (
+        [
+            f"{each.shape.depth} x {each.shape.d_model}",
+            format_count(each.shape.params.total),
+            f"{each.change:+.2%} ({each.low:+.2%} to {each.high:+.2%})" if index else "best",
+            format_quantity(each.kv_cache, "bytes"),
+            format_count(each.flops),
+            each.nearest,
+        ]
+        for index, each in enumerate(advice.front)
+    )
+    header = ["Layers x width", "params\nexact", "loss\npredicted", "kv_cache\nexact", "flops\nexact"]
+    print_table([*header, "Nearest known model"], rows, right=range(1, 5))
+    fixed = (f"{name} {json.dumps(value)}" for name, value in advice.fixed.items())
+    print(
+        "\nLoss is against the best shape, with a 90% interval. Its level depends on text and tokenizer.\n"
+        f"Costs are at context {given['context']:,} and batch {given['batch']:,}, with a {given['kv_dtype']} "
+        "cache. Latency is not predicted; it grows with depth.\n"
+        f"Held fixed, since the law cannot rank them: {', '.join(fixed)}.\n"
+        f"The law covers {', '.join(f'{name} {law.domain.range(name)}' for name in law.domain.spans)}."
+    )
+    if law.credit:
+        print(law.credit)
+    print_notes(advice.warnings)
