@@ -78,6 +78,15 @@ def predicted(short, tokens: int, known: int):
     return expected
 
 
+def untrained(known: int):
+    """The same from the other shapes' long runs alone, which shows what the short runs add."""
+    others = DRAWN[len(FIDELITY_SHAPES) :][:known]
+    drawn = [shapes()[name].shape for name in FIDELITY_SHAPES + others]
+    ours, theirs = np.split(Features(drawn)(drawn), [len(FIDELITY_SHAPES)])
+    values = np.log(measured("muon", FULL, [0], others)[0])
+    return Surrogate([FULL]).predict(theirs, [0] * known, values, ours).mean[None]
+
+
 def with_interval(statistic: Callable[..., float], short, long, digits: int) -> str:
     picks = np.random.default_rng(0).integers(len(long), size=(RESAMPLES, len(long)))
     low, high = np.nanquantile([statistic(short[:, pick], long[pick]) for pick in picks], [0.05, 0.95])
@@ -102,6 +111,8 @@ def fidelity() -> None:
         short = predicted(measured("muon", tokens, seeds), tokens, known)
         name = f"muon, 1/{FULL // tokens}, corrected from {known} other shapes"
         comparisons.append((name, "muon", short, long["muon"]))
+    name = f"none, predicted from {KNOWN[-1]} other shapes"
+    comparisons.append((name, "muon", untrained(KNOWN[-1]), long["muon"]))
     rows = []
     for name, target, short, runs in comparisons:
         truth, cells = runs.mean(0), ["not run"] * 3

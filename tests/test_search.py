@@ -105,7 +105,7 @@ def test_the_cap_on_repeats_flags_the_rest(inline):
 def test_noise_that_drowns_the_differences_is_said_plainly(inline):
     quiet = search().front()
     loud = search(name="loud", objective={"quality": {"noise": 3.0}}).front()
-    assert not any("too short" in warning for warning in quiet.warnings)
+    assert not any("too short to tell" in warning for warning in quiet.warnings)
     assert any("too short to tell the shapes apart" in warning for warning in loud.warnings)
     assert any(trial.ties for trial in loud)
     estimate = quiet[0].metrics["quality"]

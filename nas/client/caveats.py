@@ -13,8 +13,8 @@ from nas.units import format_count
 
 # At a shorter context, fewer KV heads cost a proxy next to nothing.
 KV_CONTEXT = 512
-# Fewer tokens a parameter than this leave a proxy in the early phase that flatters shallow shapes.
-LEAST_TOKENS_PER_PARAM = 0.5
+# With fewer tokens a parameter, proxies ranked shapes poorly in the benchmark of docs/training.md.
+LEAST_TOKENS_PER_PARAM = 5
 
 
 def caveats(view: View, objectives: Sequence[str], front: Sequence[Entry]) -> list[str]:
@@ -93,9 +93,8 @@ def _proxy(view: View) -> Iterator[str]:
         return
     if proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
         yield (
-            f"The proxy was too short to be fair to depth: {proxy.tokens / size:.2g} "
-            "tokens a parameter "
-            "flatter wide, shallow ones. Raise proxy.tokens to at least "
+            f"The proxy was too short to be fair to depth: {proxy.tokens / size:.2g} tokens a parameter "
+            "flatter wide, shallow shapes. Raise proxy.tokens to at least "
             f"{format_count(LEAST_TOKENS_PER_PARAM * size)}."
         )
     elif (target := search.spec.budget.tokens) is not None and target > 100 * proxy.tokens:
