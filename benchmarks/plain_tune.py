@@ -14,7 +14,7 @@ from nas_search_spaces.width_schedule import WidthSchedule
 from nas import Budget, Proxy, Serving, Shape
 from nas.data import prepare
 from nas.engine import machine
-from nas.engine.pool import embedded_ray
+from nas.engine.pool.connection import embedded_ray
 from nas.engine.strategy.distributions import distribution
 from nas.plugins.spaces import build_valid, draw_shapes, resolve_knobs
 

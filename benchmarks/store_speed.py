@@ -9,10 +9,10 @@ Figures are medians of wall time, in milliseconds.
 """
 
 import argparse
+import json
 import math
 import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
@@ -112,7 +112,7 @@ def service(location: str) -> Iterator[httpx.Client]:
         command, env=os.environ | {"NAS_DB": location}, stderr=subprocess.PIPE, text=True
     ) as process:
         try:
-            url = re.search(r"at (http://\S+)", process.stderr.readline())[1]
+            url = json.loads(process.stderr.readline())["url"]
             yield httpx.Client(base_url=f"{url}/api/v1/searches/big", timeout=60, trust_env=False)
         finally:
             process.terminate()

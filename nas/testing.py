@@ -100,7 +100,7 @@ def _request(
     stated = validate(Spec, {**spec, **tables, "objective": {objective.name: dict(options or {})}})
     with collecting():
         define("objective", objective.name, objective)
-        plan = make_plan(stated, Path.cwd(), only=[objective.name], reference=SHAPES[0])
+        plan = make_plan(stated, Path.cwd(), only=[objective.name], reference=SHAPES[0], local=True)
     instrument = plan.instruments[objective.name]
     return Request(
         replace(plan.setting, files=files), instrument, shape, instrument.metric.tokens, stated.seed

@@ -22,6 +22,9 @@ _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _RESULT_KEYS = ("value", "samples", "metrics", "details", "warnings", "source", "infeasible")
 _LOG_TAIL = 4_000
 _GRACE_SECONDS = 2
+_NO_MEMORY = re.compile(r"(CUDA|HIP) out of memory|\b(OutOf)?MemoryError\b")
+# By a signal from outside, as Python and as a shell report it.
+_KILLED = [status for each in (signal.SIGKILL, signal.SIGTERM) for status in (-each, 128 + each)]
 
 
 def _check(options: Mapping[str, Any]) -> list[str]:
@@ -60,7 +63,10 @@ def command(candidate: nas.Candidate) -> nas.Measurement:
             file.seek(max(0, log.stat().st_size - _LOG_TAIL))
             tail = file.read().decode(errors="replace").strip()
         problem = f"exited with status {status}" if status else "wrote no result to $NAS_RESULT"
-        error = RuntimeError(f"{argv[0]} {problem}" + (f": {tail.splitlines()[-1]}" if tail else ""))
+        if status and _NO_MEMORY.search(tail):
+            raise nas.Infeasible("out of memory")
+        kind = InterruptedError if status in _KILLED else RuntimeError
+        error = kind(f"{argv[0]} {problem}" + (f": {tail.splitlines()[-1]}" if tail else ""))
         error.add_note(f"The end of its output:\n{tail}")
         raise error
     return _measurement(read_json(result))

@@ -4,10 +4,15 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-for name in ("NAS_DB", "NAS_SERVER", "NAS_TOKEN"):
+for name in ("NAS_DB", "NAS_SERVER", "NAS_TOKEN", "NAS_RAY", "NAS_RAY_WAIT", "NAS_CHECKPOINTS", "NAS_LOG"):
     os.environ.pop(name, None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=1, help="above 1, the fault tests take their long form")
+    parser.addoption("--fault-seed", type=int, default=0, help="it chooses the moments of the faults")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -45,7 +45,7 @@ class InlinePool:
         monkeypatch.setattr(driver, "run_on_pool", self.run)
         monkeypatch.setattr(Sandbox, "measure", lambda _, request: measure(request))
 
-    def run(self, dispatcher, capacity, first):
+    def run(self, dispatcher, plan, first):
         running, order = [first], random.Random(0)
         while running:
             while len(running) < 3 and (job := dispatcher.next_job()):
@@ -54,7 +54,8 @@ class InlinePool:
                 self.interrupt_after = None
                 raise KeyboardInterrupt
             self.jobs.append(job := running.pop(order.randrange(len(running))))
-            dispatcher.finish(job, [measure(request) for request in job.requests])
+            for work, request in zip(job.work, job.requests, strict=True):
+                dispatcher.finish(work, measure(request))
             running += filter(None, [dispatcher.next_job()])
 
     def measured(self, name):

@@ -79,7 +79,7 @@ def service(folder, *arguments, env=None):
     """`nas serve` on a free port, in `folder`. It gives the process, with its `url` and its `log` file."""
     log = folder / f"service-{time.monotonic_ns()}.log"
     with started(log, "serve", "--port", 0, *arguments, env=env) as process:
-        found = until(lambda: re.search(r"at (http://\S+)", log.read_text()) or process.poll() is not None)
+        found = until(lambda: re.search('"url": "(.+?)"', log.read_text()) or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         process.url, process.log = found[1], log
         yield process

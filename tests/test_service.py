@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from searching import InlinePool, cli, toy_spec
 from serving import service, until
 from shapes import uniform
@@ -161,6 +162,24 @@ def test_the_token(served, http, monkeypatch):
     assert httpx.get(f"{served.url}/healthz", trust_env=False).json() == {"status": "ok"}
     result = cli("list", "--server", served.url)
     assert result.exit_code == 2 and "NAS_TOKEN" in result.stderr
+
+
+def test_metrics_and_the_log(served, http):
+    def scrape():
+        families = text_string_to_metric_families(http.get(f"{served.url}/metrics").text)
+        return {(each.name, *each.labels.values()): each.value for one in families for each in one.samples}
+
+    assert httpx.get(f"{served.url}/metrics", trust_env=False).status_code == 401
+    before = scrape()
+    assert http.post("/searches", json=QUICK | {"name": 'watched "one"'}).status_code == 201
+    after = scrape()
+    for key in (("nas_searches", "queued"), ("nas_jobs", "waiting")):
+        assert after[key] == before[key] + 1
+    assert after["nas_database_up",] == 1 and after["nas_search_measurements", 'watched "one"'] == 0
+    assert after["nas_http_request_seconds_count", "POST", "/api/v1/searches", "201"] >= 1
+    entries = [json.loads(line) for line in served.log.read_text().splitlines()]
+    assert all({"time", "level", "message"} <= each.keys() for each in entries)
+    assert any(each.get("path") == "/api/v1/searches" and each["status"] == 201 for each in entries)
 
 
 def test_other_origins_and_host_names(served, http):

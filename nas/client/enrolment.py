@@ -69,9 +69,10 @@ def enrol(
 
 
 def task_for(search: SearchRecord, spec: Spec) -> dict[str, Any]:
-    """A spec that differs from the stored one mends an objective, whose failures are then tried again."""
+    """A spec may differ from the stored one in its pool, or mend failures, which are then tried again."""
     named = spec.changed({"name": search.name})
-    return {} if named == search.spec else {"spec": named.to_dict(), "retry": True}
+    old, new = ((each.objective, each.run.timeout, each.run.retries) for each in (search.spec, named))
+    return {} if named == search.spec else {"spec": named.to_dict(), "retry": old != new}
 
 
 def _void(search: SearchRecord) -> bool:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,9 @@ from nas.client.enrolment import enrol, require_same, task_for
 from nas.client.portable import require_portable
 from nas.client.query import Query, names_of
 from nas.client.results import Check, Trial, Trials
+from nas.engine.checkpoints import Checkpoints, weights_file
 from nas.engine.events import Notify, Progress
-from nas.engine.kept import copies, weights_path
-from nas.errors import BadInput, NotFound
+from nas.errors import BadInput, NasError, NotFound
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.store import SearchRecord, Store, queue
@@ -88,14 +89,19 @@ class Local:
     def weights(self, name: str, id: int, scratch: Path) -> Path:
         with self.store.view(name) as view:
             search, shape = view.search, view.trial(id).shape
-        spec, files = search.spec, self.store.files(search)
-        for found in copies(
-            weights_path(files, shape, search.inputs["training"], spec.proxy.tokens, spec.seed)
-        ):
-            return found
+        file = weights_file(shape, search.inputs["training"], search.spec.proxy.tokens, search.spec.seed)
+        kept = Checkpoints(search.inputs.get("checkpoints") or str(self.store.files(search).parent))
+        try:
+            # A measurement that was reused has its weights with the search that took it.
+            for uid in sorted(kept.names(), key=lambda each: each != search.uid):
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    kept.fetch(f"{uid}/{file}", found := scratch / "proxy.safetensors")
+                    return found
+        except OSError as error:
+            raise NasError(f"cannot read the checkpoints in {kept}: {error}") from None
         raise NotFound(
-            f"the trained proxy of trial {id} is not on this machine: only those of the front and the "
-            "baseline are kept, where they were trained. Export without --weights"
+            f"the trained proxy of trial {id} is not in {kept}: only those of the front and the baseline "
+            "are kept, and on a cluster only with run.checkpoints. Export without --weights"
         )
 
     def path(self, given: PathLike) -> str:
@@ -133,7 +139,12 @@ class Local:
         queue.cancel(self.store.database, self.store.head(name).name)
 
     def delete(self, name: str) -> None:
-        self.store.delete(self.store.head(name))
+        self.store.delete(search := self.store.head(name))
+        if location := search.inputs.get("checkpoints"):
+            try:
+                Checkpoints(location).remove(search.uid)
+            except OSError as error:
+                raise NasError(f"{name!r} is deleted, but not {location}/{search.uid}: {error}") from None
 
     def _run(
         self, search: SearchRecord, task: Mapping[str, Any], notify: Notify, detach: bool, plan: "Plan | None"

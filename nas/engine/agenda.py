@@ -57,6 +57,8 @@ class SearchAgenda:
         if self._stopping.must_end():
             return []
         work = self._carry_on(busy)
+        if not work and any(self._disrupts(each.instrument) for each in busy):
+            return []  # a batch of new shapes is being timed, and will fill the pool
         while not work and self._step():
             work = self._carry_on(busy)
         if work:

@@ -35,6 +35,9 @@ class LiveCandidate:
             import torch
 
             torch.set_num_threads(self.proxy.threads if needs == "trained" else self.serving.threads)
+            if 0 < (share := self._request.instrument.resources.get("GPU", 0)) < 1:
+                # Or one shape could make the others on its GPU run out of memory, and count as infeasible.
+                torch.cuda.set_per_process_memory_fraction(share)
             torch.manual_seed(self.seed)
             getattr(self, needs)
             torch.manual_seed(self.seed)  # alike whether the model was made or found
@@ -60,8 +63,8 @@ class LiveCandidate:
 
     @cached_property
     def workdir(self) -> Path:
-        metric = self._request.instrument.metric
-        folder = self._request.setting.files / self.shape.id / f"{metric.name}-{metric.setup}-{self.seed}"
+        assert self._request.setting.files is not None
+        folder = self._request.setting.files / self._request.folders[0]
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 

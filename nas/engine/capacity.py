@@ -1,12 +1,14 @@
-"""Whether the machine can run what a spec asks for, and how much of it at once."""
+"""Whether the pool has the memory for what a spec asks, and how much of it can run at once."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from nas.engine import machine
+from nas.engine.pool.nodes import Pool, Resources
 from nas.engine.request import Instrument, Setting
-from nas.errors import BadInput, NotHere
+from nas.errors import NotHere
 from nas.spec import Spec
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
@@ -15,63 +17,71 @@ BASE_MEMORY = 900 * 2**20
 WORKER_MEMORY = 500 * 2**20
 # Weights, gradients and the optimiser's state, all in float32.
 _TRAINING_BYTES = 16
+# How long a running search waits for a kind of node that it has lost, unless `run.wait` says.
+_WAIT_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The pool's resources, the most jobs to run at once, and the bytes that one job's tensors take."""
+    """A pool when the search was planned. Without an `address`, it is this machine.
 
-    resources: Mapping[str, float]
-    workers: int
+    `requests` are what the main jobs ask for, `job_memory` the bytes that one job's tensors take, and
+    `environment` that of a node which runs them. A `stated` number of workers holds whatever the nodes.
+    """
+
+    address: str | None
+    nodes: Sequence[Resources]
+    requests: Sequence[Resources]
+    stated: int | None
     job_memory: int
+    environment: dict[str, Any]
+    wait: float
+    retries: int
+
+    @property
+    def workers(self) -> int:
+        return self.workers_on(self.nodes)
+
+    def workers_on(self, nodes: Sequence[Resources]) -> int:
+        """The most jobs to hand to Ray at once."""
+        slots = (sum(_slots(each, node) for node in nodes) for each in self.requests)
+        return self.stated or max(1, max(slots, default=1))
 
 
-def make_capacity(spec: Spec, setting: Setting, instruments: Sequence[Instrument]) -> Capacity:
-    pool = {"CPU": float(machine.cores()), "GPU": float(len(machine.gpus()))}
-    if spec.run.gpus_per_trial and not pool["GPU"]:
-        raise NotHere(
-            "run.gpus_per_trial: PyTorch finds no GPU on this machine; remove the key to use the CPU"
-        )
+def _slots(asked: Resources, node: Resources) -> int:
+    return math.floor(min(node.get(key, 0) / amount for key, amount in asked.items()) + 1e-9)
+
+
+def make_capacity(spec: Spec, setting: Setting, instruments: Sequence[Instrument], pool: Pool) -> Capacity:
     working = [each for each in instruments if each.resources]
-    for each in working:
-        _check_resources(each, pool)
-    memory = [_memory(each, setting) for each in working]
+    memory = [_memory(each, setting, pool) for each in working]
+    main = [each for each in working if each.metric.cost == "expensive"] or working
+    node = pool.able(main[0].resources, main[0].name)[0] if main else machine.this_node()
+    capacity = Capacity(
+        pool.address,
+        [each.resources for each in pool.nodes] if main else [],
+        [each.resources for each in main],
+        spec.run.workers if pool.address else None,
+        max(memory, default=0),
+        node.environment,
+        pool.wait or _WAIT_SECONDS,
+        spec.run.retries,
+    )
+    if pool.address:
+        return capacity
     on_host = max(
         (size for size, each in zip(memory, working, strict=True) if "GPU" not in each.resources), default=0
     )
-    main = [each for each in working if each.metric.cost == "expensive"] or working
-    slots = max(
-        (min(pool[key] / amount for key, amount in each.resources.items()) for each in main), default=1
-    )
-    fitting = (machine.cpu().memory - BASE_MEMORY) // (WORKER_MEMORY + on_host)
-    workers = max(1, min(math.floor(slots + 1e-9), fitting, spec.run.workers or math.inf))
+    fitting = (node.devices["cpu"].memory - BASE_MEMORY) // (WORKER_MEMORY + on_host)
+    workers = max(1, min(capacity.workers, fitting, spec.run.workers or fitting))
     # Ray starts an idle process for every core that it is told of.
-    pool["CPU"] = min(
-        pool["CPU"], workers * max((each.resources.get("CPU", 1) for each in working), default=1)
+    cores = workers * max((each.resources.get("CPU", 1) for each in working), default=1)
+    return replace(
+        capacity, stated=workers, nodes=[{**node.resources, "CPU": min(node.resources["CPU"], cores)}]
     )
-    return Capacity(pool, int(workers), max(memory, default=0))
 
 
-def _check_resources(instrument: Instrument, pool: Mapping[str, float]) -> None:
-    name, gpus = instrument.name, instrument.resources.get("GPU", 0)
-    if instrument.needs in ("model", "export") and instrument.serving.device == "cuda" and not pool["GPU"]:
-        raise NotHere(
-            f"serving.device: {name} needs a GPU, and PyTorch finds none on this machine. "
-            'Set device = "cpu", or time the shapes on that device with `nas time`'
-        )
-    if gpus > 1 and instrument.needs == "trained":
-        raise BadInput(f"run.gpus_per_trial: the built-in trainer uses at most one GPU, not {gpus:g}")
-    if gpus > 1 and gpus % 1:
-        raise BadInput(f"{name} asks for {gpus:g} GPUs; above one, ask for whole ones")
-    for key, amount in instrument.resources.items():
-        if amount > pool.get(key, 0):
-            raise NotHere(
-                f"{name} needs {amount:g} {key}, and this machine has {pool.get(key, 0):g}; "
-                "lower run.cpus_per_trial, run.gpus_per_trial, serving.threads or the objective's resources"
-            )
-
-
-def _memory(instrument: Instrument, setting: Setting) -> int:
+def _memory(instrument: Instrument, setting: Setting, pool: Pool) -> int:
     """Roughly what measuring the reference takes. A job that cannot fit is refused."""
     serving, shape = instrument.serving, setting.reference
     if instrument.needs == "trained":
@@ -86,12 +96,16 @@ def _memory(instrument: Instrument, setting: Setting) -> int:
         least = size = 2 * (shape.params.total * DTYPE_BYTES[serving.dtype] + cache)  # and the reference
     else:
         return 0
-    if least > (device := machine.device(kind)).memory:
-        raise NotHere(
-            f"budget.params: measuring {instrument.name} at {format_count(shape.params.total)} "
-            "parameters takes "
-            f"{format_quantity(least, 'bytes')}, and {device.name} has "
-            f"{format_quantity(device.memory, 'bytes')}; "
-            f"lower the budget or the batch, or search without {instrument.name}"
-        )
+    for node in pool.able(instrument.resources, instrument.name):
+        if kind not in node.devices:
+            raise NotHere(
+                f"{instrument.name} needs a GPU, and PyTorch finds none on {node.name}; install a CUDA build"
+            )
+        if least > (device := node.devices[kind]).memory:
+            raise NotHere(
+                f"budget.params: measuring {instrument.name} at {format_count(shape.params.total)} "
+                f"parameters takes {format_quantity(least, 'bytes')}, and {device.name} has "
+                f"{format_quantity(device.memory, 'bytes')}; "
+                f"lower the budget or the batch, or search without {instrument.name}"
+            )
     return size

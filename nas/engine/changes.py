@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 _INPUTS = {"data": "the corpus", "space": "the space's code or files", "baseline": "the baseline"}
 
+# They say where and how patiently a search runs, and change no result.
+_FREE = ("ray", "node", "wait", "workers", "checkpoints", "retries", "timeout")
+
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """Each dotted key that differs, with both values."""
@@ -31,17 +34,18 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
 
 
 def spec_changes(spec: Spec, search: SearchRecord) -> list[str]:
-    """How the spec differs from the stored one, apart from mending an objective that has failed.
+    """How the spec differs from the stored one, apart from its pool and from mending an objective.
 
-    Its time limit may change, and so may the rest of its table if it has never given a value.
+    One that has failed may change its time limit, and the rest of its table if it has never given a value.
     """
     failed, worked = (
         {MetricName.parse(name).objective for name in names}
         for names in (search.tally.failures, search.tally.valued)
     )
     mendable = tuple(f"objective.{name}.{'timeout ' * (name in worked)}" for name in failed)
+    allowed = (*mendable, *(f"run.{key} " for key in _FREE), "serving.node ")
     return [
-        each for each in differences(search.spec.to_dict(), spec.to_dict()) if not each.startswith(mendable)
+        each for each in differences(search.spec.to_dict(), spec.to_dict()) if not each.startswith(allowed)
     ]
 
 

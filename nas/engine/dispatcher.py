@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nas.engine.agenda import Agenda
+from nas.engine.deadlines import Deadlines
 from nas.engine.events import Notify, Progress, describe
 from nas.engine.plan import Plan
+from nas.engine.pruning import Pruner
 from nas.engine.request import Instrument, Request
 from nas.engine.stages import Work
 from nas.engine.stopping import FAILURES_TO_STOP
@@ -27,6 +29,13 @@ class Job:
     resources: Mapping[str, float]
     alone: bool
 
+    def split(self) -> tuple["Job", "Job"]:
+        """Its first measurement, and the rest."""
+        return (
+            replace(self, work=self.work[:1], requests=self.requests[:1]),
+            replace(self, work=self.work[1:], requests=self.requests[1:]),
+        )
+
 
 class Dispatcher:
     def __init__(
@@ -36,9 +45,11 @@ class Dispatcher:
         agenda: Agenda,
         instant: Callable[[Instrument, Shape], Outcome],
         notify: Notify,
+        pruner: Pruner,
     ) -> None:
         self._plan, self._journal, self._agenda = plan, journal, agenda
-        self._instant, self._notify = instant, notify
+        self._instant, self._notify, self._pruner = instant, notify, pruner
+        self._deadlines = Deadlines(plan.spec.run.timeout, journal.search)
         self._busy: dict[object, Work] = {}
 
     def next_job(self) -> Job | None:
@@ -52,12 +63,10 @@ class Dispatcher:
                 return self._job(left)
         return None
 
-    def finish(self, job: Job, outcomes: Sequence[Outcome]) -> None:
-        for work in job.work:
-            del self._busy[work.key]
-        self._record(
-            [(work, _reading(work, outcome)) for work, outcome in zip(job.work, outcomes, strict=True)]
-        )
+    def finish(self, work: Work, outcome: Outcome) -> None:
+        del self._busy[work.key]
+        self._record([(work, _reading(work, outcome))])
+        self._pruner.now_and_then()
 
     def _alike(self, reading: Reading) -> Reading:
         """Ratios to a reference and plain values cannot be averaged."""
@@ -75,12 +84,15 @@ class Dispatcher:
         for key, amount in itertools.chain.from_iterable(each.instrument.resources.items() for each in work):
             resources[key] = max(amount, resources.get(key, 0))
         requests = [
-            self._plan.request(each.instrument, each.trial.shape, each.tokens, each.seed) for each in work
+            self._plan.request(
+                each.instrument, each.trial.shape, each.tokens, each.seed, self._deadlines.of(each.tokens)
+            )
+            for each in work
         ]
-        self._report()
-        return Job(
-            work, requests, resources, self._agenda.alone(work) or any(each.instrument.alone for each in work)
-        )
+        self.say()
+        alone = self._agenda.alone(work) or any(each.instrument.alone for each in work)
+        # On a cluster, a timing's resources keep its device free.
+        return Job(work, requests, resources, alone and not self._plan.capacity.address)
 
     def _without_worker(self, work: Work) -> Reading | None:
         instrument, shape = work.instrument, work.trial.shape
@@ -104,11 +116,13 @@ class Dispatcher:
             readings = [self._alike(reading) for work, reading in results if work.trial is trial]
             running = any(work.trial is trial for work in self._busy.values())
             self._journal.record(trial, readings, partial(self._agenda.verdict, running=running))
-            self._report(describe(self._journal.search, trial, readings))
+            self._deadlines.learn(readings)
+            self.say(describe(self._journal.search, trial, readings))
         for name in {reading.metric for _, reading in results if reading.outcome.state == "failed"}:
             self._stop_if_broken(name)
 
-    def _report(self, line: str | None = None) -> None:
+    def say(self, line: str | None = None) -> None:
+        """Report the progress, with any news."""
         running = len({(work.trial.id, work.seed) for work in self._busy.values()})
         done, total = self._agenda.progress()
         self._notify(

@@ -3,22 +3,22 @@
 It is a process of its own, since Ray allows one Tuner in a process and needs its environment changed.
 """
 
-import shutil
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from nas.engine import machine
 from nas.engine.agenda import Agenda, SearchAgenda
-from nas.engine.capacity import Capacity
+from nas.engine.checkpoints import Checkpoints
 from nas.engine.dispatcher import Dispatcher, Job
 from nas.engine.evaluation import EvaluationAgenda
 from nas.engine.events import Notify, Progress
 from nas.engine.orders import Order
 from nas.engine.plan import Plan
-from nas.engine.pool import embedded_ray
+from nas.engine.pool.connection import attached_ray, embedded_ray
+from nas.engine.pool.schedule import Schedule
+from nas.engine.pruning import Pruner
 from nas.engine.sandbox import Sandbox
 from nas.engine.screen import Screen
 from nas.errors import NasError
@@ -42,12 +42,10 @@ def carry_out(journal: Journal, make_order: Callable[[Notify], Order], watcher: 
     try:
         order = make_order(notify)
         searching = not order.evaluate
-        setting = replace(order.plan.setting, files=journal.store.files(search), fresh=search.fresh)
-        order = replace(order, plan=replace(order.plan, setting=setting))
+        order = replace(order, plan=_settled(order, journal))
         with closing(Sandbox()) as sandbox:
             screen = Screen(order.plan, sandbox, order.trials or search.trials_wanted or order.plan.trials)
             reason = (_search if searching else _evaluate)(order, journal, screen, notify)
-        _prune(journal)
     except Exception as failure:
         error = failure if isinstance(failure, NasError) else NasError(traceback.format_exc())
         journal.close("failed" if searching else None, str(error), error)
@@ -61,12 +59,25 @@ def carry_out(journal: Journal, make_order: Callable[[Notify], Order], watcher: 
     journal.close("finished" if searching else None, reason)
 
 
+def _settled(order: Order, journal: Journal) -> Plan:
+    """The plan, with the search's own place for checkpoints. A cluster has none unless one is named."""
+    plan, search = order.plan, journal.search
+    stored = search.inputs.get("checkpoints")
+    location = (stored or plan.checkpoints) if order.evaluate else (plan.checkpoints or stored)
+    files, bucket = None if plan.capacity.address else journal.store.files(search), None
+    if location is not None:
+        place = Checkpoints(location) / search.uid
+        files, bucket = place.folder, None if place.folder else str(place)
+    setting = replace(plan.setting, files=files, bucket=bucket, fresh=search.fresh)
+    return replace(plan, setting=setting, checkpoints=location)
+
+
 def _search(order: Order, journal: Journal, screen: Screen, notify: Notify) -> str | None:
     plan, search, corpus = order.plan, journal.search, order.plan.setting.corpus
     if not search.trials:
         journal.update(
             trials_wanted=search.trials_wanted or plan.trials,
-            environment=machine.environment(),
+            environment=plan.capacity.environment,
             notes=list(corpus.notes) if corpus else [],
             tokenizer=corpus.tokenizer_json() if corpus else None,
         )
@@ -120,25 +131,26 @@ def _redefine(journal: Journal, metric: Metric, retried: Sequence[TrialRecord]) 
 
 
 def _work_through(agenda: Agenda, plan: Plan, journal: Journal, screen: Screen, notify: Notify) -> str | None:
-    dispatcher = Dispatcher(plan, journal, agenda, screen.outcome, notify)
+    place = plan.setting.bucket or plan.setting.files
+    pruner = Pruner(journal, Checkpoints(str(place)) if place else None)
+    dispatcher = Dispatcher(plan, journal, agenda, screen.outcome, notify, pruner)
     if (first := dispatcher.next_job()) is not None:  # many searches need no worker, and so no Ray
-        run_on_pool(dispatcher, plan.capacity, first)
-    return agenda.finish()
+        if not place and plan.of_cost("expensive"):
+            dispatcher.say("No checkpoints are kept, so each rung and retry starts anew; set run.checkpoints")
+        run_on_pool(dispatcher, plan, first)
+    reason = agenda.finish()
+    pruner.at_the_end()
+    return reason
 
 
-def run_on_pool(dispatcher: Dispatcher, capacity: Capacity, first: Job) -> None:
-    with embedded_ray(capacity.resources) as scratch:
-        from nas.engine.tune import run_jobs
+def run_on_pool(dispatcher: Dispatcher, plan: Plan, first: Job) -> None:
+    capacity = plan.capacity
+    with attached_ray(capacity.address) if capacity.address else embedded_ray(capacity.nodes[0]) as scratch:
+        from nas.engine.pool.cargo import Cargo
+        from nas.engine.pool.tune import run_jobs
 
-        run_jobs(dispatcher, capacity, first, scratch)
-
-
-def _prune(journal: Journal) -> None:
-    """Delete the checkpoints of all but the front and the baseline. A failure's files may explain it."""
-    search = journal.search
-    for trial in search.trials:
-        if trial.id not in search.front and not trial.baseline and all(each.ok for each in trial.readings):
-            shutil.rmtree(journal.store.files(search) / trial.shape.id, ignore_errors=True)
+        cargo = Cargo.pack(plan.setting, plan.instruments.values()) if capacity.address else None
+        run_jobs(Schedule(dispatcher, capacity, first), cargo, scratch)
 
 
 def serve(connection: Connection) -> None:

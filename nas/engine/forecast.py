@@ -73,7 +73,11 @@ def _tokens_per_second(plan: Plan) -> float | None:
     slow = (
         proxy.device == "cpu" and 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens > _QUICK_FLOPS
     )
-    if slow or not any(each.needs == "trained" for each in plan.instruments.values()):
+    if (
+        slow
+        or plan.capacity.address
+        or not any(each.needs == "trained" for each in plan.instruments.values())
+    ):
         return None
     from nas.training import new_model, training_throughput
 

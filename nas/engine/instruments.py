@@ -1,12 +1,12 @@
 """From the names in a spec to Instruments: which plug-in, with which options, under which conditions."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from nas.engine import machine
+from nas.engine.placement import Placement, is_timing, pin, place
+from nas.engine.pool.nodes import Pool
 from nas.engine.request import Instrument, Setting, within
 from nas.errors import BadInput, unknown
 from nas.pareto.names import MetricName
@@ -115,23 +115,30 @@ def _options(name: MetricName, objective: Objective, given: Mapping[str, Any]) -
     } | dict(given)
 
 
-def make_instrument(spec: Spec, registry: Registry, chosen: Chosen, setting: Setting) -> Instrument:
+def make_instrument(
+    spec: Spec, registry: Registry, chosen: Chosen, setting: Setting, pool: Pool
+) -> Instrument:
     objective, found, cost = chosen.objective, chosen.found, chosen.cost
     if objective.fidelity and objective.needs != "trained" and setting.proxy.equal == "time":
         raise BadInput(
             f'proxy.equal: {chosen.name} is not the built-in trainer, so it cannot get "time"; try "flops"'
         )
-    serving = chosen.serving.resolve(gpu=bool(machine.gpus()))
-    resources = {} if cost == "instant" else _resources(spec, objective, serving, setting)
+    name, node = str(chosen.name), chosen.serving.node
+    carried = cost == "timed" and chosen.serving.timings is not None
+    auto = chosen.serving.device in (None, "auto") and not carried
+    serving = chosen.serving.resolve(gpu=auto and pool.has_gpus(pin(node), name))
+    placed = Placement()
+    if cost != "instant" and not carried:
+        placed = place(name, objective, spec.run, setting.proxy, serving, node, pool)
     repeats = 1 if not objective.noisy else spec.proxy.seeds if objective.expensive else TIMED_REPEATS
     metric = Metric(
-        name=str(chosen.name),
+        name=name,
         objective=objective.name,
         unit=objective.unit,
         goal=objective.goal,
         cost=cost,
         version=_version(chosen, setting.folder),
-        conditions=_conditions(chosen, serving, setting),
+        conditions=_conditions(chosen, serving, setting, placed.hardware),
         tokens=setting.tokens if objective.expensive else None,
         noisy=objective.noisy,
         repeats=repeats,
@@ -145,35 +152,17 @@ def make_instrument(spec: Spec, registry: Registry, chosen: Chosen, setting: Set
         source=objective.default_source,
         fidelity=objective.fidelity,
         timeout=objective.timeout or TIMEOUTS[cost],
-        resources=resources,
-        alone=objective.exclusive and not resources.get("GPU"),
+        resources=placed.resources,
+        alone=objective.exclusive and not placed.resources.get("GPU"),
         options=chosen.options,
         serving=serving,
         required=chosen.required,
+        hardware=(placed.device, placed.hardware) if pool.address and placed.hardware else None,
     )
 
 
-def _resources(spec: Spec, objective: Objective, serving: Serving, setting: Setting) -> dict[str, float]:
-    cpus, gpus = float(spec.run.cpus_per_trial), spec.run.gpus_per_trial
-    if gpus is None:
-        gpus = float(setting.proxy.device == "cuda")
-    if objective.needs in ("model", "export") or (objective.exclusive and not objective.expensive):
-        # Never a share: a GPU that is also training would be timed wrongly.
-        cpus, gpus = max(cpus, serving.threads), float(serving.device == "cuda")
-    elif not objective.expensive:
-        gpus = 0
-    asked = {
-        key.upper() if key.lower() in ("cpu", "gpu") else key: value
-        for key, value in objective.resources.items()
-    }
-    resources = {"CPU": cpus, "GPU": gpus} | asked
-    if objective.exclusive:
-        resources["GPU"] = math.ceil(resources["GPU"])
-    return {key: float(amount) for key, amount in resources.items() if amount} or {"CPU": 1.0}
-
-
 def _version(chosen: Chosen, folder: Path) -> dict[str, Any]:
-    objective, place = chosen.objective, f"objective.{chosen.name.objective}"
+    objective, key = chosen.objective, f"objective.{chosen.name.objective}"
     version: dict[str, Any] = {"version": objective.version}
     with within(folder):
         try:
@@ -186,24 +175,24 @@ def _version(chosen: Chosen, folder: Path) -> dict[str, Any]:
             inputs = {str(path): file_fingerprint(Path(path)) for path in paths}
         except Exception as error:
             raise BadInput(
-                f"{place}: {error if isinstance(error, BadInput) else describe_failure(error)}"
+                f"{key}: {error if isinstance(error, BadInput) else describe_failure(error)}"
             ) from error
     return version | ({"inputs": inputs} if inputs else {})
 
 
-def _conditions(chosen: Chosen, serving: Serving, setting: Setting) -> dict[str, Any]:
+def _conditions(
+    chosen: Chosen, serving: Serving, setting: Setting, hardware: dict[str, str]
+) -> dict[str, Any]:
     objective = chosen.objective
     conditions: dict[str, Any] = asdict(serving) if objective.serving else {}
-    if objective.needs in ("model", "export") or objective.exclusive:
-        # A GPU that is not there is reported later, with the other resources.
-        kind = serving.device if objective.serving else setting.proxy.device
-        conditions |= machine.timing_conditions(kind if kind == "cpu" or machine.gpus() else "cpu")
+    if is_timing(objective):
+        conditions |= hardware
     if objective.needs == "model":
         conditions["reference"] = setting.reference.id
     if objective.expensive:
         training = setting.training_conditions | ({} if setting.corpus else {"vocab": setting.vocab})
         if setting.proxy.equal == "time":
-            training["hardware"] = machine.device(setting.proxy.device).name
+            training["hardware"] = hardware["hardware"]
         conditions |= {"training": training} if conditions else training
     if objective.resources:
         conditions["resources"] = dict(objective.resources)

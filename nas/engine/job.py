@@ -22,11 +22,12 @@ def serve(connection: Connection) -> None:
 
         def log(event: Progress) -> None:
             if event.line:
-                logger.info("%r: %s", name, event.line)
+                facts = {"search": name, "event": "progress", "done": event.done, "total": event.total}
+                logger.info("%r: %s", name, event.line, extra=facts)
 
         search = journal.search
         assert search.job is not None
         task = search.job.task
         carry_out(journal, lambda notify: make_order(search, task, notify), log)
     except NasError as error:
-        logger.warning("%r: %s", name, error)
+        logger.warning("%r: %s", name, error, extra={"search": name, "event": "error"})

@@ -2,7 +2,9 @@
 
 import os
 import platform
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -10,12 +12,33 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from nas.errors import NotHere
+
+VERSION = version("aspect-nas")
 _LIBRARIES = ("aspect-nas", "torch", "ray", "optuna", "scikit-learn", "numpy", "tokenizers")
 
 
 class Device(NamedTuple):
     name: str
     memory: int
+
+
+@dataclass(frozen=True)
+class Node:
+    """A machine that runs jobs. Its `devices` are the "cpu" and, if PyTorch finds one, the first "cuda"."""
+
+    name: str
+    resources: Mapping[str, float]
+    devices: Mapping[str, Device]
+    environment: dict[str, Any]
+
+    def timing_conditions(self, kind: str) -> dict[str, str]:
+        """What of the machine can change a timing."""
+        return {
+            "hardware": self.devices.get(kind, self.devices["cpu"]).name,
+            "torch": self.environment["libraries"]["torch"],
+            "python": self.environment["python"].rpartition(".")[0],
+        }
 
 
 @cache
@@ -39,10 +62,6 @@ def cpu() -> Device:
     return Device(name, memory)
 
 
-def device(kind: str) -> Device:
-    return gpus()[0] if kind == "cuda" else cpu()
-
-
 def cores() -> int:
     """How many cores this process may use, within a container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -52,16 +71,26 @@ def cores() -> int:
     return count
 
 
-def timing_conditions(kind: str) -> dict[str, str]:
-    """What of this machine can change a timing."""
-    return {
-        "hardware": device(kind).name,
-        "torch": version("torch"),
-        "python": platform.python_version().rpartition(".")[0],
-    }
+def memory_kills() -> int:
+    """How many processes the kernel has ended for want of memory."""
+    with suppress(OSError, KeyError):
+        return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
+    return 0
 
 
-def environment() -> dict[str, Any]:
+def require_version(node: str, found: str, wanted: str) -> None:
+    if found != wanted:
+        raise NotHere(
+            f"run.ray: the node {node} has aspect-nas {found}, and the driver {wanted}; install one"
+        )
+
+
+def this_node() -> Node:
+    devices = {"cpu": cpu()} | ({"cuda": gpus()[0]} if gpus() else {})
+    return Node(platform.node(), {"CPU": float(cores()), "GPU": float(len(gpus()))}, devices, _environment())
+
+
+def _environment() -> dict[str, Any]:
     return {
         "python": platform.python_version(),
         "platform": platform.platform(),

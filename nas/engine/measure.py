@@ -1,5 +1,6 @@
 """Taking one measurement and checking what comes back."""
 
+import errno
 import json
 import math
 import random
@@ -14,10 +15,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
 
+from nas.engine import machine
 from nas.engine.candidate import LiveCandidate, release_memory
 from nas.engine.request import Instrument, Request, within
-from nas.errors import Infeasible
-from nas.plugins.metric import Outcome
+from nas.errors import Infeasible, NasError, NotHere
+from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.objectives import Measurement, Source
 from nas.plugins.parcel import Parcel
 
@@ -33,7 +35,11 @@ class BadResult(Exception):
 
 
 def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Outcome:
-    """The outcome, whatever the objective does short of hanging or ending the process."""
+    """The outcome, whatever the objective does short of hanging or ending the process.
+
+    Raises NasError if the machine is at fault, as every later measurement would fail as well.
+    """
+    _require_hardware(request.instrument)
     start, candidate = time.perf_counter(), LiveCandidate(request)
     try:
         with within(request.setting.folder):
@@ -53,16 +59,31 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
     return replace(outcome, seconds=time.perf_counter() - start)
 
 
+def _require_hardware(instrument: Instrument) -> None:
+    if instrument.hardware is None:
+        return
+    node, (kind, wanted) = machine.this_node(), instrument.hardware
+    if (found := node.timing_conditions(kind)) != wanted:
+        raise NotHere(
+            f"{instrument.name} is measured on {', '.join(wanted.values())}, and the node {node.name} has "
+            f"{', '.join(found.values())}; remove that node, or choose a kind with serving.node or run.node"
+        )
+
+
 def _failure(error: BaseException) -> Outcome:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        place = f" at {error.filename}" if error.filename else ""
+        raise NasError(f"the disk of {machine.this_node().name} is full{place}; make room, and `nas resume`")
     kind = type(error).__name__
     if kind in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator" in str(error):
-        return Outcome("infeasible", error="out of memory")
+        return OUT_OF_MEMORY
     frames = error.__traceback__
     while frames is not None and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_ENGINE):
         frames = frames.tb_next  # begin at the user's own code
     text = "".join(traceback.format_exception(type(error), error, frames))
     line = f"{kind}: {error}".splitlines()[0]
-    return Outcome("failed", error=_clean(line)[:_MAX_ERROR], traceback=_clean(text)[-_MAX_TRACEBACK:])
+    sort = Killed if isinstance(error, InterruptedError) else Outcome
+    return sort("failed", error=_clean(line)[:_MAX_ERROR], traceback=_clean(text)[-_MAX_TRACEBACK:])
 
 
 def _clean(text: str) -> str:
@@ -115,6 +136,10 @@ def _checked(result: object, instrument: Instrument) -> Outcome:
 def serve(connection: Connection) -> None:
     """The sandbox's process."""
     while True:
-        outcome = measure(connection.recv(), on_ready=lambda: connection.send(None))
+        outcome: Outcome | NasError
+        try:
+            outcome = measure(connection.recv(), on_ready=lambda: connection.send(None))
+        except NasError as error:
+            outcome = error
         release_memory()
         connection.send(outcome)

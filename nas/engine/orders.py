@@ -13,6 +13,7 @@ from typing import Any
 from nas.engine.changes import metric_changes, require_unchanged
 from nas.engine.events import Notify
 from nas.engine.plan import Plan, make_plan
+from nas.engine.pool.nodes import cluster_address
 from nas.engine.sandbox import Sandbox
 from nas.engine.screen import Screen
 from nas.errors import BadInput
@@ -33,8 +34,8 @@ class Order:
     everything: bool = False
 
 
-def plan_search(spec: Spec, folder: Path, notify: Notify) -> Plan:
-    plan = make_plan(spec, folder, notify)
+def plan_search(spec: Spec, folder: Path, notify: Notify, local: bool = False) -> Plan:
+    plan = make_plan(spec, folder, notify, local=local)
     if plan.limits or plan.timings:
         with closing(Sandbox()) as sandbox:
             Screen(plan, sandbox).require_any()
@@ -62,13 +63,12 @@ def evaluation_spec(search: SearchRecord, asked: Mapping[str, Any]) -> Spec:
     table["plugins"] = [path for path in search.spec.plugins if Path(search.folder, path).is_file()]
     table["plugins"] += asked["plugins"]
     table["objective"] |= asked.get("tables", {})
-    table["run"] = {
-        key: table["run"][key]
-        for key in ("cpus_per_trial", "gpus_per_trial", "workers")
-        if key in table["run"]
-    }
+    local = cluster_address(search.spec.run) is None
+    if local:
+        table["run"].pop("node", None)
     for settings in (table["serving"], *table["profile"].values()):
-        settings.pop("timings", None)  # this machine is the one to be timed
+        for key in ("timings", "node") if local else ("timings",):  # the pool is what is to be timed
+            settings.pop(key, None)
     for each in map(MetricName.parse, asked["objectives"]):
         if asked["options"]:
             table["objective"].setdefault(each.objective, {}).update(asked["options"])

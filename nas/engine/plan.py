@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from nas import data
-from nas.engine import machine
 from nas.engine.capacity import Capacity, make_capacity
+from nas.engine.checkpoints import Checkpoints, checkpoint_location
 from nas.engine.domain import Domain, make_domain
 from nas.engine.events import Notify, Progress
 from nas.engine.instruments import Chosen, choose, make_instrument
+from nas.engine.placement import pin
+from nas.engine.pool.nodes import Pool
 from nas.engine.request import Instrument, Request, Setting
 from nas.engine.timings import Timings, as_timed, read_timings
-from nas.errors import BadInput, unknown
+from nas.errors import BadInput, NotHere, unknown
 from nas.pareto.names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
 from nas.plugins.registry import Registry
@@ -41,6 +43,7 @@ class Plan:
     limits: Sequence[Condition]
     rungs: Sequence[int]
     capacity: Capacity
+    checkpoints: str | None
     timings: Mapping[str, Timings] = field(default_factory=dict)
 
     @property
@@ -68,12 +71,14 @@ class Plan:
     def of_cost(self, cost: str) -> list[Instrument]:
         return [each for each in self.instruments.values() if each.metric.cost == cost]
 
-    def request(self, instrument: Instrument, shape: Shape, tokens: int | None, seed: int) -> Request:
-        return Request(self.setting, instrument, shape, tokens, seed)
+    def request(
+        self, instrument: Instrument, shape: Shape, tokens: int | None, seed: int, limit: float | None = None
+    ) -> Request:
+        return Request(self.setting, instrument, shape, tokens, seed, limit)
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """What, besides the spec and the objectives, a resumed search must find unchanged."""
+        """What, besides the spec and the objectives, a resumed search must find unchanged, or find again."""
         corpus, baseline = self.setting.corpus, self.domain.baseline
         return {
             "data": corpus and corpus.fingerprint,
@@ -82,6 +87,7 @@ class Plan:
             "baseline_objection": self.domain.baseline_objection,
             "training": self.setting.training_conditions,
             "reference": self.setting.reference.to_dict(),
+            "checkpoints": self.checkpoints,
         }
 
 
@@ -92,12 +98,16 @@ def make_plan(
     *,
     only: Sequence[str] | None = None,
     reference: Shape | None = None,
+    local: bool = False,
 ) -> Plan:
-    """Raises BadInput for whatever would stop the search. With `only`, just those metrics are planned."""
+    """Raises BadInput for whatever would stop the search.
+
+    With `only`, just those metrics are planned. With `local`, it is for this machine, whatever the pool.
+    """
     if spec.proxy.params is not None:
         raise BadInput("proxy.params: this version trains proxies at full size only; remove the key")
-    if spec.run.ray != "local":
-        raise BadInput('run.ray: this version runs on the local machine only; set it to "local"')
+    checkpoints = checkpoint_location(spec.run.checkpoints, folder)
+    pool = Pool(spec.run, checkpoints, local)
     registry = Registry.of(spec.plugins, folder)
     limits = _keyed("limits", lambda: parse_conditions(spec.limits)) if only is None else []
     chosen = choose(spec, registry, only or _names(spec, registry, limits))
@@ -114,24 +124,32 @@ def make_plan(
         if reference is None
         else Domain.around(reference)
     )
-    proxy = _proxy(spec, expensive)
+    if pool.address:
+        notify(Progress("Looking at the cluster"))
+    elif checkpoints and not local:
+        with Checkpoints(checkpoints).marked():
+            pass
+    proxy = _proxy(spec, expensive, pool)
     setting = Setting(folder, proxy, spec.proxy.tokens, corpus, vocab, domain.reference)
 
     instruments, timings = {}, {}
     for each in chosen:
         path = folder / each.serving.timings if each.serving.timings else None
         instrument = make_instrument(
-            spec, registry, replace(each, serving=as_timed(path, each.serving)) if path else each, setting
+            spec,
+            registry,
+            replace(each, serving=as_timed(path, each.serving)) if path else each,
+            setting,
+            pool,
         )
         if path and each.cost == "timed":
             timings[instrument.name] = found = read_timings(path, instrument)
-            instrument = replace(instrument, metric=found.metric, resources={})
+            instrument = replace(instrument, metric=found.metric)
         instruments[instrument.name] = instrument
     _check_contexts(setting, list(instruments.values()))
-    capacity = make_capacity(spec, setting, list(instruments.values()))
-    plan = Plan(
-        spec, domain, setting, instruments, limits, _rungs(spec, proxy, domain, chosen), capacity, timings
-    )
+    capacity = make_capacity(spec, setting, list(instruments.values()), pool)
+    rungs = _rungs(spec, proxy, domain, chosen)
+    plan = Plan(spec, domain, setting, instruments, limits, rungs, capacity, checkpoints, timings)
     for limit in limits:
         _keyed("limits", lambda limit=limit: limit.threshold(plan.unit(limit.name)))
     return plan
@@ -189,12 +207,16 @@ def _corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
     return data.prepare(path, tokenizer, field=spec.field, dtype=spec.dtype, progress=progress)
 
 
-def _proxy(spec: Spec, expensive: bool) -> Proxy:
+def _proxy(spec: Spec, expensive: bool, pool: Pool) -> Proxy:
     given, gpus = spec.proxy, spec.run.gpus_per_trial
     batch_tokens = given.batch_tokens or max(Proxy.batch_tokens, 4 * given.context)
     if batch_tokens < given.context:
         raise BadInput(f"proxy.batch_tokens: a batch holds at least one context, so {given.context} tokens")
-    on_gpu = expensive and bool(machine.gpus() if gpus is None else gpus)
+    if gpus and not (pool.address or pool.has_gpus({}, "training")):
+        raise NotHere(
+            "run.gpus_per_trial: PyTorch finds no GPU on this machine; remove the key to use the CPU"
+        )
+    on_gpu = expensive and (pool.has_gpus(pin(spec.run.node), "training") if gpus is None else gpus > 0)
     return Proxy(
         context=given.context,
         batch_tokens=batch_tokens,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nas.data import Corpus
+from nas.engine.checkpoints import proxy_folder
 from nas.plugins.metric import Metric
 from nas.plugins.objectives import Needs
 from nas.plugins.parcel import Parcel
@@ -18,7 +19,10 @@ from nas.training.report import RECIPE_VERSION
 
 @dataclass(frozen=True)
 class Setting:
-    """What all of a search's measurements share. `reference` is what timings and budgets are relative to."""
+    """What all of a search's measurements share. `reference` is what timings and budgets are relative to.
+
+    `files` is the folder for checkpoints. Without one, a worker lends its own, mirrored to any `bucket`.
+    """
 
     folder: Path
     proxy: Proxy
@@ -26,7 +30,8 @@ class Setting:
     corpus: Corpus | None
     vocab: int | None
     reference: Shape
-    files: Path = Path()
+    files: Path | None = None
+    bucket: str | None = None
     fresh: bool = False
 
     def proxy_shape(self, shape: Shape) -> Shape:
@@ -46,7 +51,8 @@ class Instrument:
     """An objective with its options, serving settings and resources settled.
 
     `required` are the further values that the search reads from it. One that runs `alone` shares
-    the machine with no other measurement.
+    the machine with no other measurement. On a cluster, `hardware` is the kind of device that it times,
+    with the conditions that a node must have.
     """
 
     metric: Metric
@@ -60,6 +66,7 @@ class Instrument:
     options: Mapping[str, Any]
     serving: Serving
     required: frozenset[str]
+    hardware: tuple[str, Mapping[str, str]] | None = None
 
     @property
     def name(self) -> str:
@@ -68,11 +75,21 @@ class Instrument:
 
 @dataclass(frozen=True)
 class Request:
+    """`limit` is the most seconds for building or training the model, and for a call with no timeout."""
+
     setting: Setting
     instrument: Instrument
     shape: Shape
     tokens: int | None
     seed: int
+    limit: float | None = None
+
+    @property
+    def folders(self) -> list[str]:
+        """Within the search's files: the objective's working folder, and that of any trained proxy."""
+        metric = self.instrument.metric
+        proxy = [proxy_folder(self.shape, self.seed)] if self.instrument.needs == "trained" else []
+        return [f"{self.shape.id}/{metric.name}-{metric.setup}-{self.seed}", *proxy]
 
 
 @contextmanager

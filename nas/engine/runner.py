@@ -52,7 +52,7 @@ class Runner:
                 child.stop()
                 with suppress(NasError):
                     queue.release(self._store.database, claim, blameless=True)
-                logger.info("%r: interrupted, and left in the queue", claim.name)
+                _log(claim, child, "interrupted", "interrupted, and left in the queue")
 
     def run_until_signalled(self) -> None:
         for each in (signal.SIGINT, signal.SIGTERM):
@@ -67,7 +67,7 @@ class Runner:
             child = self._children[claim] = Child("nas.engine.job", _GRACE_SECONDS)
             with suppress(ConnectionError):  # it is dead already, and will be reaped
                 child.connection.send((self._store.location, claim))
-            logger.info("%r: started in process %d", claim.name, child.process.pid)
+            _log(claim, child, "started", f"started in process {child.process.pid}")
 
     def _reap(self) -> None:
         for claim, child in list(self._children.items()):
@@ -75,7 +75,12 @@ class Runner:
                 child.stop(interrupt=False)
                 queue.release(self._store.database, claim, blameless=False)
                 del self._children[claim]
-                logger.info("%r: its process %s", claim.name, child.ending)
+                _log(claim, child, "ended", f"its process {child.ending}")
+
+
+def _log(claim: queue.Claim, child: Child, event: str, words: str) -> None:
+    facts = {"search": claim.name, "event": event, "pid": child.process.pid}
+    logger.info("%r: %s", claim.name, words, extra=facts)
 
 
 def run_in_background(store: Store, search: SearchRecord) -> None:

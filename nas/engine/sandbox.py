@@ -1,19 +1,24 @@
 """Objectives run in a process of their own, so that one that hangs or exits costs only its measurement."""
 
 import os
+import signal
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
+from nas.engine import machine
 from nas.engine.child import Child
 from nas.engine.request import Request
-from nas.plugins.metric import Outcome
+from nas.errors import NasError
+from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 
 _GRACE_SECONDS = 4
 
 
 def _is_ours(key: str, value: str) -> bool:
     """Credentials that an objective has no use for, and might print."""
-    return key in ("NAS_TOKEN", "RAY_AUTH_TOKEN", "PGPASSWORD") or (key == "NAS_DB" and "://" in value)
+    ours = ("NAS_TOKEN", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "PGPASSWORD")
+    return key in ours or (key == "NAS_DB" and "://" in value)
 
 
 class Sandbox:
@@ -27,28 +32,36 @@ class Sandbox:
         self._child: Child | None = None
 
     def measure(self, request: Request) -> Outcome:
+        start, kills = time.perf_counter(), machine.memory_kills()
+        outcome = self._ask(request)
+        if isinstance(outcome, Killed) and machine.memory_kills() > kills:
+            outcome = OUT_OF_MEMORY
+        return replace(outcome, seconds=outcome.seconds or time.perf_counter() - start)
+
+    def _ask(self, request: Request) -> Outcome:
         if self._child is not None and self._child.process.poll() is not None:
             self.close()
         child = self._child = self._child or Child("nas.engine.measure", _GRACE_SECONDS, self._env)
-        start, timeout = time.perf_counter(), request.instrument.timeout
+        seconds, key = request.limit, "run.timeout"
         try:
             child.connection.send(request)
-            outcome = child.receive() or child.receive(timeout)  # None first, once the model is ready
+            if (outcome := child.receive(seconds)) is None:  # the model is ready, and the call begins
+                if own := request.instrument.timeout:
+                    seconds, key = own, f"objective.{request.instrument.name.partition('@')[0]}.timeout"
+                outcome = child.receive(seconds)
         except TimeoutError:
             self.close()
-            error = (
-                f"timed out after {timeout:g} s; raise "
-                f"objective.{request.instrument.name.partition('@')[0]}.timeout"
-            )
+            return Outcome("failed", error=f"timed out after {seconds:g} s; raise {key}")
         except (EOFError, ConnectionError):
             self.close(interrupt=False)
-            error = f"its process {child.ending}"
-        else:
-            assert isinstance(outcome, Outcome)
-            if "CUDA" in (outcome.error or ""):
-                self.close()  # a CUDA error spoils the process for good
-            return outcome
-        return Outcome("failed", error=error, seconds=time.perf_counter() - start)
+            from_outside = -child.process.returncode in (signal.SIGKILL, signal.SIGTERM)
+            return (Killed if from_outside else Outcome)("failed", error=f"its process {child.ending}")
+        if isinstance(outcome, NasError):
+            raise outcome
+        assert isinstance(outcome, Outcome)
+        if "CUDA" in (outcome.error or ""):
+            self.close()  # a CUDA error spoils the process for good
+        return outcome
 
     def close(self, interrupt: bool = True) -> None:
         child, self._child = self._child, None

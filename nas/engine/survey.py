@@ -20,6 +20,7 @@ from nas.plugins.registry import Registry
 from nas.spec import Spec
 
 PASSES = 2
+_HERE = {"timings": None, "node": None}
 
 
 def survey(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Notify) -> int:
@@ -30,14 +31,12 @@ def survey(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, 
         )
     spec = spec.model_copy(
         update={
-            "serving": spec.serving.model_copy(update={"timings": None}),
-            "profile": {
-                name: each.model_copy(update={"timings": None}) for name, each in spec.profile.items()
-            },
+            "serving": spec.serving.model_copy(update=_HERE),
+            "profile": {name: each.model_copy(update=_HERE) for name, each in spec.profile.items()},
             "run": type(spec.run)(),  # the pool's settings, not this device's
         }
     )
-    plan = make_plan(spec, folder, only=_timed_names(spec, folder, profile))
+    plan = make_plan(spec, folder, only=_timed_names(spec, folder, profile), local=True)
     with within(folder):
         drawn = draw_shapes(plan.domain.space.open(), plan.domain.budget, count, spec.seed)
     knobs = dict.fromkeys([plan.domain.reference]) | {draw.shape: draw.values for draw in drawn}

@@ -1,7 +1,8 @@
 """Trained proxies: trained once, shared by every objective that needs them, and kept for later ones."""
 
 import json
-import os
+import logging
+import uuid
 from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
@@ -11,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from nas.engine.kept import copies, weights_path
+from nas.engine.checkpoints import copies, weights_file
 from nas.engine.request import Setting
 from nas.errors import Infeasible
 from nas.model import Decoder
@@ -19,6 +20,8 @@ from nas.shape import Shape
 from nas.training import train
 
 Run = tuple[Decoder, dict[str, Any]]
+
+logger = logging.getLogger(__name__)
 
 
 def trained_proxy(setting: Setting, shape: Shape, tokens: int, seed: int) -> Run:
@@ -29,9 +32,9 @@ def trained_proxy(setting: Setting, shape: Shape, tokens: int, seed: int) -> Run
     return run
 
 
-def find_proxy(path: Path, anywhere: bool = False) -> Run | None:
-    """The run at `path`, or with `anywhere` the same run in the folder of another search."""
-    for each in copies(path) if anywhere else [path]:
+def find_proxy(*paths: Path) -> Run | None:
+    """The run in the first of these files that is whole."""
+    for each in paths:
         with suppress(OSError, SafetensorError):  # missing, or cut short
             with safe_open(each, "pt") as file:
                 facts = {key: json.loads(text) for key, text in file.metadata().items()}
@@ -44,13 +47,12 @@ def find_proxy(path: Path, anywhere: bool = False) -> Run | None:
 @lru_cache(maxsize=1)
 def _latest(setting: Setting, shape: Shape, tokens: int, seed: int) -> Run | str:
     """The run, or why it is infeasible: the next objective must not pay to find that out again."""
-    assert setting.corpus is not None
-    path = weights_path(setting.files, shape, setting.training_conditions, tokens, seed)
-    if (found := find_proxy(path, anywhere=not setting.fresh)) is not None:
+    assert setting.corpus is not None and setting.files is not None
+    path = setting.files / (name := weights_file(shape, setting.training_conditions, tokens, seed))
+    if (found := find_proxy(*([path] if setting.fresh else copies(setting.files, name)))) is not None:
         return found[0].to(setting.proxy.device), found[1]
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    checkpoint = path.with_name(f"checkpoint-{seed}.pt")
+    checkpoint = path.with_name("checkpoint.pt")
     small, anchor = setting.proxy_shape(shape), setting.proxy_shape(setting.reference)
     try:
         model, report = train(
@@ -58,13 +60,21 @@ def _latest(setting: Setting, shape: Shape, tokens: int, seed: int) -> Run | str
         )
     except Infeasible as error:
         return str(error)
-    if tokens == setting.tokens:
-        partial = path.with_suffix(f".{os.getpid()}.part")
-        save_file(
-            model.state_dict(),
-            partial,
-            {"shape": json.dumps(small.to_dict()), "report": json.dumps(asdict(report))},
-        )
-        partial.replace(path)
+    if tokens == setting.tokens and _keep(path, model, asdict(report)):
         checkpoint.unlink(missing_ok=True)
     return model.eval(), asdict(report)
+
+
+def _keep(path: Path, model: Decoder, report: dict[str, Any]) -> bool:
+    """A full disk costs the weights, and not the run's result."""
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    facts = {"shape": json.dumps(model.shape.to_dict()), "report": json.dumps(report)}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(model.state_dict(), partial, facts)
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        logger.warning("could not keep the trained proxy in %s: %s", path.parent, error)
+        partial.unlink(missing_ok=True)
+        return False
+    return True

@@ -59,3 +59,10 @@ class Outcome:
     error: str | None = None
     traceback: str | None = None
     seconds: float = 0.0
+
+
+class Killed(Outcome):
+    """A failure from outside, such as a pre-emption, so that another try may work."""
+
+
+OUT_OF_MEMORY = Outcome("infeasible", error="out of memory")

@@ -24,6 +24,11 @@ class Address(NamedTuple):
     attribute: str
 
 
+def under(root: Path | None, path: Path | str) -> Path:
+    """Where a machine that keeps copies of another's files under `root` has this absolute path."""
+    return Path(path) if root is None else root.joinpath(*Path(path).parts[1:])
+
+
 @dataclass(frozen=True)
 class SourceFile:
     """A plug-in file as it was when the search started."""
@@ -40,12 +45,12 @@ class SourceFile:
         """A private module name, so that a user's `objectives.py` or `random.py` shadows nothing."""
         return f"_nas_plugin_{digest([self.path, self.text])}"
 
-    def run(self) -> ModuleType:
+    def run(self, root: Path | None = None) -> ModuleType:
         module = sys.modules[self.module] = ModuleType(self.module)
-        module.__file__ = self.path
+        module.__file__ = str(under(root, self.path))
         # No time stamp: tracebacks then show this text, whatever becomes of the file.
         linecache.cache[self.path] = (len(self.text), None, self.text.splitlines(keepends=True), self.path)
-        if (folder := str(Path(self.path).parent)) not in sys.path:
+        if (folder := str(Path(module.__file__).parent)) not in sys.path:
             sys.path.append(folder)  # last, so that it can import its neighbours but they hide no library
         try:
             with redirect_stdout(sys.stderr):  # standard output is for results
@@ -67,11 +72,12 @@ def describe_failure(error: BaseException, path: str | None = None) -> str:
 
 @dataclass(frozen=True)
 class Parcel:
-    """A Python object with the plug-in files that it may refer to."""
+    """A Python object with the plug-in files that it may refer to. See `under` for the `root`."""
 
     content: Address | bytes
     files: tuple[SourceFile, ...]
     import_path: tuple[str, ...]
+    root: Path | None = None
 
     @classmethod
     def pack(cls, content: object, files: tuple[SourceFile, ...] = (), module: str | None = None) -> "Parcel":
@@ -94,10 +100,11 @@ class Parcel:
                 cloudpickle.unregister_pickle_by_value(whole)
 
     def open(self) -> Any:
-        sys.path.extend(entry for entry in self.import_path if entry not in sys.path)
+        entries = (str(under(self.root, entry)) for entry in self.import_path)
+        sys.path.extend(entry for entry in entries if entry not in sys.path)
         for file in self.files:
             if file.module not in sys.modules:
-                file.run()
+                file.run(self.root)
         if isinstance(self.content, Address):
             return reduce(getattr, self.content.attribute.split("."), import_module(self.content.module))
         return pickle.loads(self.content)

@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI, HTTPException
 from fastapi.responses import FileResponse, HTMLResponse, Response
 from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nas import report
 from nas.client.local import Local
@@ -18,6 +19,7 @@ from nas.service import problems, schemas
 from nas.service.guards import Guards
 from nas.service.inspector import Inspector
 from nas.service.jobs import add_jobs
+from nas.service.monitoring import Monitor, make_registry
 from nas.service.policy import Policy
 from nas.service.queries import add_queries, answer
 from nas.store import Store
@@ -52,6 +54,7 @@ def create_app(store: Store, policy: Policy, jobs: int, token: str | None, hosts
         redirect_slashes=False,
     )
     app.add_middleware(Guards, token=token, hosts=hosts)
+    app.add_middleware(Monitor, registry=(registry := make_registry(store)))
     problems.report_problems(app)
 
     # The guards check the token. This only declares it.
@@ -69,6 +72,10 @@ def create_app(store: Store, policy: Policy, jobs: int, token: str | None, hosts
         except NasError:
             return problems.problem(503, "the database does not answer", "unreachable")
         return answer({"status": "ok"})
+
+    @app.get("/metrics", include_in_schema=False)
+    def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def dashboard() -> Response:

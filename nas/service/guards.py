@@ -71,7 +71,7 @@ class Guards:
             return problem(
                 421, f"the service does not go by {host[:100]!r}; its operator can add that with --allow-host"
             )
-        if not scope["path"].startswith("/api"):
+        if not scope["path"].startswith(("/api", "/metrics")):
             return None
         foreign = origin is not None and origin.partition("://")[2].lower() != host.lower()
         if foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):

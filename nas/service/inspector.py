@@ -106,7 +106,7 @@ def _inspect(
     if forecast:
         return estimate(plan_search(spec, folder, hurry))
     with suppress(_Slow, NotHere):  # the job's machine may have what this one lacks
-        plan = plan_search(spec, folder, hurry)
+        plan = plan_search(spec, folder, hurry, local=True)
         if stored is not None:
             require_unchanged(plan, stored, any_machine=True)
     return None

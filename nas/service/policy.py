@@ -54,8 +54,10 @@ class Policy:
         self.check_trials(spec.run.trials)
         if (spec.budget.params or 0) > self.max_params:
             raise BadInput(f"budget.params: this service takes at most {format_count(self.max_params)}")
-        if spec.run.ray != "local":
+        if spec.run.ray not in (None, "local"):
             raise BadInput("run.ray: the service decides where searches run; remove the key")
+        if spec.run.checkpoints is not None:
+            raise BadInput("run.checkpoints: the service decides where they go; remove the key")
         self.check_plugins(spec.plugins)
         own = {name: table for name, table in spec.objective.items() if table != self.commands.get(name)}
         for name, table in own.items():

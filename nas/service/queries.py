@@ -1,13 +1,16 @@
 """The routes that only read."""
 
+from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 from fastapi import Path as Part
 from fastapi.responses import FileResponse, Response
 from pydantic_core import to_json
+from starlette.background import BackgroundTask
 
 from nas.client import query
 from nas.client.backend import PAGE
@@ -83,7 +86,10 @@ def add_queries(api: APIRouter, local: Local) -> None:
     )
     def download_weights(name: str, id: Id) -> Response:
         """The trained proxy, in the form that `nas export --weights` reads."""
-        return FileResponse(local.weights(name, id, Path()), media_type="application/octet-stream")
+        with ExitStack() as stack:
+            file = local.weights(name, id, Path(stack.enter_context(TemporaryDirectory())))
+            afterwards = BackgroundTask(stack.pop_all().close)
+            return FileResponse(file, media_type="application/octet-stream", background=afterwards)
 
     @api.get("/searches/{name}/tokenizer", response_model=schemas.Tokenizer)
     def show_tokenizer(name: str) -> Response:

@@ -51,5 +51,6 @@ def serve(store: Store, policy: Policy, host: str, port: int, jobs: int, names: 
             timeout_graceful_shutdown=5,
         )
         address = f"[{host}]" if ":" in host else host
-        logger.info("Serving %s at http://%s:%d", store.database, address, listener.getsockname()[1])
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        logger.info("Serving %s at %s", store.database, url, extra={"event": "serving", "url": url})
         uvicorn.Server(config).run([listener])

@@ -136,11 +136,12 @@ class ServingSpec(Section):
     context: Size | None = None
     runtime: Runtime | None = None
     threads: Annotated[Size, Field(le=1024)] | None = None
+    node: Text | None = None
     timings: Text | None = None
 
     def resolve(self, gpu: bool) -> Serving:
         """The settings in full, on a machine with or without a GPU."""
-        given = {key: value for key, value in self.given().items() if key != "timings"}
+        given = {key: value for key, value in self.given().items() if key not in ("node", "timings")}
         if given.get("device", "auto") == "auto":
             given["device"] = "cuda" if gpu else "cpu"
         given.setdefault("dtype", "bfloat16" if given["device"] == "cuda" else "float32")
@@ -176,7 +177,12 @@ class RunSpec(Section):
     patience: Size | None = None
     repeats: Whole | None = None
     sampler: Literal["auto", "tpe", "nsga2", "gp", "random", "grid"] = "auto"
-    ray: Text = "local"
+    ray: Text | None = None
+    node: Text | None = None
+    wait: Seconds | None = None
+    checkpoints: Text | None = None
+    retries: Annotated[Whole, Field(le=100)] = 3
+    timeout: Seconds | None = None
     cpus_per_trial: Size = 1
     gpus_per_trial: Amount | None = None
     workers: Size | None = None

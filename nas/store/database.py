@@ -1,5 +1,6 @@
 """Opening the database, bringing it up to date, and transactions."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -12,15 +13,24 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 
 from nas.errors import BadInput, NasError, Unreachable
-from nas.store.tables import REVISION, VERSION_TABLE
+from nas.store.tables import REVISION, VERSION_TABLE, metadata
 
 DEFAULT = "nas.db"
-LOCK_WAIT_SECONDS = 60
+LOCK_WAIT_SECONDS = 10
+# PostgreSQL ends a write that is silent for so long, as its machine may be gone with a search's row locked.
+IDLE_SECONDS = 30
 # How long a running search waits for a database that is restarting, locked or out of space.
 PATIENCE_SECONDS = 600
 _MIGRATION_LOCK = 0x6E6173
+# Without these, a server that vanishes is waited for for hours.
+_LIMITS = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
+
+# Optuna's, with which a file may be shared.
+_NEIGHBOUR_TABLES = {"studies", "trials", "version_info"}
 
 T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 def database_url(location: str | os.PathLike[str] | None) -> sa.URL:
@@ -54,12 +64,14 @@ class Database:
     def __init__(self, location: str | os.PathLike[str] | None, pooled: bool = False) -> None:
         self.url = database_url(location)
         self.file = Path(str(self.url.database)) if self.url.get_backend_name() == "sqlite" else None
-        self._current = False
+        self._current = self._sound = False
         options: dict[str, Any] = {"poolclass": sa.NullPool}
         if pooled:
             options = {"pool_size": 8, "max_overflow": 8, "pool_pre_ping": self.file is None}
-        if self.file is None and "connect_timeout" not in self.url.query:
-            options["connect_args"] = {"connect_timeout": 10}
+        if self.file is None:
+            options["connect_args"] = {
+                key: each for key, each in _LIMITS.items() if key not in self.url.query
+            }
         try:
             self.engine = sa.create_engine(self.url, **options)
         except ImportError:
@@ -95,25 +107,28 @@ class Database:
     def writing(self) -> Iterator[sa.Connection]:
         if not self.exists():
             self._upgrade()
+        self._require_sound()
         # Taking SQLite's lock at once waits for other writers; asking for it midway would fail.
-        with self._transaction("BEGIN IMMEDIATE" if self.file else None) as connection:
+        limit = f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'"
+        with self._transaction("BEGIN IMMEDIATE" if self.file else limit) as connection:
             yield connection
 
     def exists(self) -> bool:
         """Whether our tables are there. Those of an older version are migrated."""
         if self._current or (self.file is not None and not self.file.exists()):
             return self._current
-        try:
-            with self.reading() as connection:
-                if not sa.inspect(connection).has_table(VERSION_TABLE):
-                    return False
-                revision = connection.scalar(
-                    sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
+        with self.reading() as connection:
+            tables = set(sa.inspect(connection).get_table_names())
+            revisions = sa.select(sa.column("version_num", sa.Text)).select_from(sa.table(VERSION_TABLE))
+            revision = connection.scalar(revisions) if VERSION_TABLE in tables else None
+        if revision is None:
+            ours = {VERSION_TABLE, *metadata.tables} & tables
+            if ours or (self.file is not None and tables and not tables >= _NEIGHBOUR_TABLES):
+                raise BadInput(
+                    f"{self} is not an aspect-nas database: it has the table {min(ours or tables)!r}, and "
+                    "no version of ours; name another with --db"
                 )
-        except NasError as error:
-            if self.file is None:
-                raise
-            raise BadInput(f"{error}; name another with --db") from error
+            return False
         if str(revision) > REVISION:
             raise BadInput(
                 f"{self} was written by a newer aspect-nas (format {revision}); upgrade to open it"
@@ -123,11 +138,26 @@ class Database:
         self._current = True
         return True
 
+    def _require_sound(self) -> None:
+        """Look through a file once before the first write, which could make damage worse."""
+        if self.file is not None and not self._sound and self.file.exists():
+            with self.reading() as connection:
+                if (finding := connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()) != "ok":
+                    raise self._damaged(str(finding).splitlines()[-1])
+            self._sound = True
+
+    def _damaged(self, finding: str) -> BadInput:
+        return BadInput(
+            f"{self} is damaged, or is no database ({finding}), and is left as it is. "
+            "Restore a backup, or name another with --db"
+        )
+
     def _upgrade(self) -> None:
         from alembic import command  # slow to import, and seldom needed
         from alembic.config import Config
         from filelock import FileLock
 
+        self._require_sound()
         if self.file is not None:
             try:
                 self.file.parent.mkdir(parents=True, exist_ok=True)
@@ -155,6 +185,11 @@ class Database:
                     connection.exec_driver_sql(first)
                 yield connection
         except DBAPIError as error:
+            code = getattr(error.orig, "sqlite_errorname", "")
+            if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+                raise self._damaged(str(error.orig)) from error
+            if code.startswith("SQLITE_CANTOPEN") and not (self._current or self._sound):
+                raise BadInput(f"cannot open {self}: {error.orig}; name another with --db") from error
             kind = Unreachable if isinstance(error, OperationalError | InterfaceError) else NasError
             raise kind(f"cannot use the database {self}: {str(error.orig).splitlines()[0]}") from error
         except sa.exc.TimeoutError:
@@ -163,13 +198,16 @@ class Database:
 
 def patiently(work: Callable[[], T]) -> T:
     """Try again and again while the database is out of reach."""
-    end = time.monotonic() + PATIENCE_SECONDS
+    end, told = time.monotonic() + PATIENCE_SECONDS, False
     while True:
         try:
             return work()
-        except Unreachable:
+        except Unreachable as error:
             if time.monotonic() > end:
                 raise
+            if not told:
+                logger.warning("%s; trying again for %d minutes", error, PATIENCE_SECONDS // 60)
+            told = True
         time.sleep(1)
 
 

@@ -4,7 +4,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -31,8 +30,8 @@ HEARTBEAT_SECONDS = 1.0
 class Journal:
     """Holds a search in memory, and writes each change together with the front that follows from it.
 
-    With an `owner`, it takes over the lease that a job runner claimed. When the search is cancelled, it
-    interrupts the main thread. `progress` is stored with the next heartbeat.
+    With an `owner`, it takes over the lease that a job runner claimed. When the search is cancelled or
+    taken over, it interrupts the main thread. `progress` is stored with the next heartbeat.
     """
 
     def __init__(self, store: Store, name: str, owner: str | None = None) -> None:
@@ -72,6 +71,10 @@ class Journal:
         if "seconds" in changes:
             self._clock = time.monotonic()
         self._write(lambda connection: connection.execute(self._row, row))
+
+    def require_lease(self) -> None:
+        """Raises Busy if another driver has taken over."""
+        self._write(lambda _: None)
 
     def add_trial(self, shape: Shape, values: dict[str, Any] | None, baseline: bool = False) -> TrialRecord:
         trial = TrialRecord(len(self.search.trials) + 1, shape, values, baseline)
@@ -249,8 +252,13 @@ class Journal:
 
     def _beat(self) -> None:
         while not self.cancelled and not self._closed.wait(HEARTBEAT_SECONDS):
-            with suppress(NasError), self._database.writing() as connection:  # the next write meets the error
-                self.cancelled = self._renew(connection, {"progress": self.progress})
+            try:
+                with self._database.writing() as connection:
+                    self.cancelled = self._renew(connection, {"progress": self.progress})
+            except Busy:
+                break
+            except NasError:
+                continue  # the next write meets the error
         with self._closing:
             if not self._closed.is_set():
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

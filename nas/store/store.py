@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -104,9 +105,14 @@ class Store:
         """The latest good measurements of any shape that are comparable with this metric's."""
         query = sa.select(*READING, t.shapes.c.body).join_from(t.measurements, t.shapes)
         query = query.where(t.measurements.c.setup == metric.setup, t.measurements.c.state == "ok")
-        with self.database.reading() as connection:
-            rows = connection.execute(query.order_by(t.measurements.c.id.desc()).limit(most)).all()
-        return ((Shape.from_dict(row.body), to_reading(row, metric.name, reused=True)) for row in rows)
+
+        def read() -> Sequence[Any]:
+            with self.database.reading() as connection:
+                return connection.execute(query.order_by(t.measurements.c.id.desc()).limit(most)).all()
+
+        return (
+            (Shape.from_dict(row.body), to_reading(row, metric.name, reused=True)) for row in patiently(read)
+        )
 
     def delete(self, search: SearchRecord) -> None:
         """Remove a search, its files, and the measurements that no other search uses."""

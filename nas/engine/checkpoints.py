@@ -1,0 +1,137 @@
+"""Where trained proxies and objectives' working folders are kept: in a folder, or under an S3 URL.
+
+The layout is SEARCH/SHAPE/RUN/..., and any of it can be thrown away. Nothing here loads PyTorch.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nas.errors import BadInput, NotHere
+from nas.shape import Shape
+from nas.units import digest
+
+_S3 = "s3://"
+_BLOCK_BYTES = 16 * 2**20
+
+
+def proxy_folder(shape: Shape, seed: int) -> str:
+    return f"{shape.id}/proxy-{seed}"
+
+
+def weights_file(shape: Shape, conditions: Mapping[str, Any], tokens: int, seed: int) -> str:
+    return f"{proxy_folder(shape, seed)}/{digest([conditions, tokens, seed])}.safetensors"
+
+
+def copies(files: Path, name: str) -> list[Path]:
+    """The files that hold this run: that in a search's own folder, then those of the searches beside it."""
+    return sorted(files.parent.glob(f"*/{name}"), key=lambda each: each != files / name)
+
+
+def checkpoint_location(given: str | None, folder: Path) -> str | None:
+    """An absolute path or an S3 URL, from the environment or else the spec."""
+    if own := os.environ.get("NAS_CHECKPOINTS", "").strip():
+        given, folder = own, Path.cwd()
+    if given is None:
+        return None
+    if "://" not in given:
+        return os.path.normpath(folder / Path(given).expanduser())
+    if not given.startswith(_S3) or not given.removeprefix(_S3)[:1].isalnum() or {"?", "@"} & set(given):
+        raise BadInput(
+            "run.checkpoints: give a folder, or s3://BUCKET/PREFIX with the keys and any "
+            "AWS_ENDPOINT_URL in the environment"
+        )
+    return given.rstrip("/")
+
+
+class Checkpoints:
+    """A place, and the files under it by their relative paths. Its methods raise OSError."""
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self.folder = None if location.startswith(_S3) else Path(location)
+
+    def __str__(self) -> str:
+        return self._location
+
+    def __truediv__(self, name: str) -> "Checkpoints":
+        return Checkpoints(f"{self._location}/{name}")
+
+    @cached_property
+    def _system(self) -> Any:
+        from pyarrow import fs
+
+        if self.folder is not None:
+            return fs.LocalFileSystem()
+        return fs.S3FileSystem(
+            region=os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
+            endpoint_override=os.environ.get("AWS_ENDPOINT_URL"),
+            connect_timeout=10,
+            request_timeout=60,
+        )
+
+    def _path(self, name: str) -> str:
+        return f"{self._location.removeprefix(_S3)}/{name}".rstrip("/")
+
+    def _entries(self, folder: str, recursive: bool) -> Any:
+        from pyarrow.fs import FileSelector
+
+        selector = FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
+        return self._system.get_file_info(selector)
+
+    def names(self) -> list[str]:
+        """What is directly in this place."""
+        return [each.base_name for each in self._entries("", recursive=False)]
+
+    def files(self, folder: str) -> list[str]:
+        found = (each.path for each in self._entries(folder, recursive=True) if each.is_file)
+        return [path[len(self._path("")) + 1 :] for path in found if ".." not in path.split("/")]
+
+    def fetch(self, name: str, to: Path) -> None:
+        with self._system.open_input_stream(self._path(name), compression=None) as source:
+            to.parent.mkdir(parents=True, exist_ok=True)
+            with to.open("wb") as target:
+                shutil.copyfileobj(source, target, _BLOCK_BYTES)
+
+    def store(self, file: Path, name: str) -> None:
+        with file.open("rb") as source, self._system.open_output_stream(self._path(name), None) as target:
+            shutil.copyfileobj(source, target, _BLOCK_BYTES)
+
+    def remove(self, name: str = "") -> None:
+        """Remove a file or a folder, if it is there."""
+        with suppress(FileNotFoundError):
+            if self._system.get_file_info(self._path(name)).is_file:
+                self._system.delete_file(self._path(name))
+            else:
+                self._system.delete_dir(self._path(name))
+
+    @contextmanager
+    def marked(self) -> Iterator[str]:
+        """The name of a file that is there during the block. Raises NotHere if it cannot be written."""
+        mark = f"check-{uuid.uuid4().hex}"
+        try:
+            if self.folder is not None:
+                self.folder.mkdir(parents=True, exist_ok=True)
+            self._system.open_output_stream(self._path(mark)).close()
+        except (OSError, ValueError) as error:
+            raise NotHere(f"run.checkpoints: cannot write to {self}: {error}") from None
+        try:
+            yield mark
+        finally:
+            with suppress(OSError):
+                self.remove(mark)
+
+    def why_unseen(self, mark: str) -> str | None:
+        """What keeps this machine from sharing the place with the one that marked it."""
+        try:
+            if not self._system.get_file_info(self._path(mark)).is_file:
+                return f"does not see the driver's files in {self}; name a shared folder, or an S3 URL"
+            with self.marked():
+                return None
+        except (OSError, NotHere) as error:
+            return f"cannot use {self}: {error}"

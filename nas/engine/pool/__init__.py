@@ -1,0 +1,1 @@
+"""The machines that run a search's jobs, through Ray: this one, or a cluster."""

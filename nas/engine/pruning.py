@@ -1,0 +1,56 @@
+"""Deleting the checkpoints that a search no longer needs."""
+
+import logging
+import time
+
+import numpy as np
+
+from nas.engine.checkpoints import Checkpoints
+from nas.pareto.dominance import undominated
+from nas.store import Journal
+
+# Repeats can bring a shape back to the front, though hardly from behind this many fronts.
+FRONTS_KEPT = 3
+SECONDS_BETWEEN = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+class Pruner:
+    """The baseline's files always stay, and so do those of a failure, which they may explain."""
+
+    def __init__(self, journal: Journal, checkpoints: Checkpoints | None) -> None:
+        self._journal, self._checkpoints = journal, checkpoints
+        self._last = time.monotonic()
+
+    def now_and_then(self) -> None:
+        """While the search runs: those of infeasible shapes, and of complete ones far behind the front."""
+        if self._checkpoints is None or time.monotonic() - self._last < SECONDS_BETWEEN:
+            return
+        board = self._journal.board()
+        (behind,) = board.eligible(objectives := board.standings.objectives).nonzero()
+        for _ in range(FRONTS_KEPT):
+            if len(behind):
+                kept = behind[undominated(board.points(behind, objectives))]
+                behind = behind[~np.isin(behind, kept)]
+        infeasible = (each.id for each in self._journal.search.trials if each.state == "infeasible")
+        self._remove({*(behind + 1).tolist(), *infeasible})
+        self._last = time.monotonic()
+
+    def at_the_end(self) -> None:
+        search = self._journal.search
+        unfinished = ("queued", "running")  # as after an evaluation of an interrupted search
+        self._remove({each.id for each in search.trials if each.state not in unfinished} - search.front)
+
+    def _remove(self, ids: set[int]) -> None:
+        if self._checkpoints is None:
+            return
+        self._journal.require_lease()
+        try:
+            stored = set(self._checkpoints.names())
+            for trial in self._journal.search.trials:
+                failed = any(each.outcome.state == "failed" for each in trial.readings)
+                if trial.id in ids and trial.shape.id in stored and not (trial.baseline or failed):
+                    self._checkpoints.remove(trial.shape.id)
+        except OSError as error:
+            logger.warning("could not delete old checkpoints in %s: %s", self._checkpoints, error)

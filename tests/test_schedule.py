@@ -1,0 +1,60 @@
+"""What goes to the pool when, as its nodes come and go."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from nas import NasError
+from nas.engine.capacity import Capacity
+from nas.engine.deadlines import FIRST_SECONDS, LEAST_SECONDS, MARGIN, Deadlines
+from nas.engine.dispatcher import Job
+from nas.engine.pool.schedule import Schedule
+from nas.plugins.metric import Outcome
+from nas.store import Reading
+
+NODE, HALF, WHOLE = {"CPU": 8, "GPU": 1}, {"CPU": 1, "GPU": 0.5}, {"CPU": 1, "GPU": 1}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr("nas.engine.pool.schedule.time", SimpleNamespace(monotonic=lambda: now.seconds))
+    return now
+
+
+def schedule_of(*requests):
+    jobs = iter([Job([], [], each, alone=False) for each in requests])
+    dispatcher = SimpleNamespace(next_job=lambda: next(jobs, None), say=lambda _: None)
+    return Schedule(dispatcher, Capacity("head:6379", [NODE], [HALF], None, 0, {}, 100, 3), next(jobs))
+
+
+def test_a_node_that_joins_gets_jobs():
+    schedule = schedule_of(*[HALF] * 5)
+    assert [bool(schedule.send(id)) for id in "abc"] == [True, True, False]
+    schedule.see([NODE, NODE])
+    assert [bool(schedule.send(id)) for id in "cde"] == [True, True, False]
+
+
+def test_small_jobs_do_not_overtake_one_that_waits_for_a_whole_gpu():
+    schedule = schedule_of(WHOLE, HALF)
+    assert schedule.send("timing") and not schedule.send("training")
+    schedule.started("timing")
+    assert schedule.send("training")
+
+
+def test_a_kind_of_node_that_stays_away_ends_the_search(clock):
+    (schedule := schedule_of(HALF)).send("a")
+    clock.seconds = 1000
+    schedule.see([NODE])
+    clock.seconds = 1099
+    schedule.see([{"CPU": 8}])
+    clock.seconds = 1101
+    with pytest.raises(NasError, match=r"no node has had 1 CPU \+ 0.5 GPU for 100 s"):
+        schedule.see([{"CPU": 8}])
+
+
+def test_a_run_counts_as_hung_by_the_pace_of_others():
+    deadlines = Deadlines(None, SimpleNamespace(trials=[]))
+    assert deadlines.of(1000) == FIRST_SECONDS
+    deadlines.learn([Reading("loss", 1000, 0, Outcome("ok", 1, seconds=100))])
+    assert (deadlines.of(4000), deadlines.of(10)) == (MARGIN * 400, LEAST_SECONDS)
