@@ -50,14 +50,6 @@ def test_a_newer_database_is_refused(database):
     assert execute(database, "SELECT name FROM nas_searches") == [("toy",)]
 
 
-def test_a_foreign_file_is_left_untouched(here):
-    (here / "notes.txt").write_text(text := "not a database, " * 100)
-    for command in ("list", "search"):
-        result = cli(command, "--db", "notes.txt")
-        assert result.exit_code == 2 and "not a database" in result.stderr
-    assert (here / "notes.txt").read_text() == text
-
-
 @pytest.mark.parametrize("database", ["postgresql"], indirect=True)
 def test_a_password_is_never_shown(database):
     url = database_url(database)

@@ -1,0 +1,50 @@
+"""Measurements that die, hang or run out of memory, on the embedded Ray."""
+
+import os
+import signal
+import time
+
+from auditing import audit
+from shapes import uniform
+
+import nas
+
+DIES_ONCE, ALWAYS_DIES, TOO_LARGE, HANGS, FINE = 1, 2, 3, 4, 5
+
+
+def test_only_deaths_are_tried_again_and_not_for_ever(here):
+    @nas.objective(expensive=True)
+    def trainer(candidate):
+        depth = candidate.shape.depth
+        with (here / f"tries-{depth}").open("a") as tries:
+            tries.write("x")
+        if (checkpoint := candidate.workdir / "checkpoint").exists() and depth == DIES_ONCE:
+            return float(checkpoint.read_text())
+        checkpoint.write_text("0.5")
+        if depth in (DIES_ONCE, ALWAYS_DIES):
+            os.kill(os.getppid() if depth == DIES_ONCE else os.getpid(), signal.SIGKILL)
+        if depth == TOO_LARGE:
+            bytearray(2**60)
+        time.sleep(0 if depth == FINE else 1000)
+        return 1
+
+    spec = {
+        "name": "faults",
+        "objectives": [trainer],
+        "space": {"kind": "list", "shapes": [uniform(depth).to_dict() for depth in range(1, FINE + 1)]},
+        "objective": {"trainer": {"timeout": "5s"}},
+        "run": {"retries": 2},
+    }
+    nas.search(spec, progress=False)
+    trials = {each.shape.depth: each for each in audit("nas.db", "faults", 5).trials()}
+    assert {
+        depth: (each.state, each.reason, len((here / f"tries-{depth}").read_text()))
+        for depth, each in trials.items()
+    } == {
+        DIES_ONCE: ("complete", None, 2),
+        ALWAYS_DIES: ("failed", "trainer: its process was killed by SIGKILL, 3 times", 3),
+        TOO_LARGE: ("infeasible", "trainer: out of memory", 1),
+        HANGS: ("failed", "trainer: timed out after 5 s; raise objective.trainer.timeout", 1),
+        FINE: ("complete", None, 1),
+    }
+    assert trials[DIES_ONCE].metrics["trainer"].value == 0.5
