@@ -1,0 +1,35 @@
+# One image for the service and for every Ray node. From the repository's root:
+#   docker build -f deploy/Dockerfile -t aspect-nas .
+FROM python:3.11-slim
+
+# torch.compile needs a C++ compiler. tini reaps the processes that Ray leaves behind.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ tini \
+    && rm -rf /var/lib/apt/lists/*
+
+# Empty gives pip's usual PyTorch, the CUDA build. For the CPU build, give the URL of its index.
+ARG TORCH_INDEX=""
+WORKDIR /src
+COPY constraints.txt .
+RUN pip install --no-cache-dir -c constraints.txt --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
+    && pip install --no-cache-dir -c constraints.txt torch
+COPY . .
+RUN pip install --no-cache-dir -c constraints.txt ".[postgres,transformers]" && rm -rf build
+
+# Ray asks cloud metadata addresses what it runs on, unless its home folder holds a cluster config.
+RUN useradd --create-home --uid 10001 nas \
+    && echo '{}' > /home/nas/ray_bootstrap_config.yaml \
+    && install -d -o nas -g nas /cache /checkpoints /data
+ENV HOME=/home/nas \
+    NAS_CACHE=/cache \
+    RAY_AUTH_MODE=token \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=disabled
+USER 10001
+WORKDIR /home/nas
+
+EXPOSE 8000
+HEALTHCHECK --start-period=60s \
+    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"]
+ENTRYPOINT ["tini", "--"]
+CMD ["nas", "serve", "--host=0.0.0.0", "--data-dir=/data"]
