@@ -112,8 +112,9 @@ class Owner:
     def drivers(self):
         found = []
         for each in self.family():
-            with suppress(psutil.Error):
-                if {"nas.engine.driver", "nas.engine.job"} & set(each.cmdline()):
+            with suppress(psutil.Error, OSError):
+                leads = os.getsid(each.pid) == each.pid
+                if leads and {"nas.engine.driver", "nas.engine.job"} & set(each.cmdline()):
                     found.append(each)
         return found
 

@@ -1,11 +1,11 @@
 """Child processes that can be talked to, stopped with all that they started, and that never outlive us."""
 
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 import psutil
 
 _STDERR = 2
+_ORPHAN_SECONDS = 10
 
 
 class Child:
@@ -83,8 +84,14 @@ def _main(module: str, descriptor: int, parent: int, grace: float) -> None:
     """The child's side: serve until that ends, is interrupted, or the parent is gone."""
     os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, _interrupt_once)
-    threading.Thread(target=_end_with, args=(parent, grace), daemon=True).start()
     with suppress(KeyboardInterrupt):  # which may come just after the connection has closed
+        child = os.getpid()
+        if not os.fork():  # a thread would die with us, and some of Ray's processes wait long for others
+            try:
+                os.close(descriptor)
+                _watch(child, parent, grace)
+            finally:
+                os._exit(0)
         with suppress(EOFError, ConnectionError):
             import_module(module).serve(Connection(descriptor))
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -98,13 +105,20 @@ def _interrupt_once(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _end_with(parent: int, grace: float) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGINT)
-    time.sleep(grace)
-    _kill([*_descendants(os.getpid()), *_session(os.getpid())])
-    os._exit(1)
+def _watch(child: int, parent: int, grace: float) -> None:
+    """End what the child started once it is gone, however it went; and end the child once its parent is."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end = math.inf
+    with suppress(psutil.Error):
+        process = psutil.Process(child)
+        while os.getppid() == child and time.monotonic() < end:
+            if end == math.inf and process.ppid() != parent:
+                process.send_signal(signal.SIGINT)
+                end = time.monotonic() + min(grace, _ORPHAN_SECONDS)
+            time.sleep(0.5)
+        if os.getppid() == child:
+            _kill([*_descendants(child), process])
+    _kill(_session(child))
 
 
 def _descendants(pid: int) -> list[psutil.Process]:
@@ -127,7 +141,8 @@ def _session(leader: int) -> list[psutil.Process]:
 def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
-            process.kill()
+            if process.pid != os.getpid():
+                process.kill()
 
 
 if __name__ == "__main__":
