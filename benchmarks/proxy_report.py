@@ -15,11 +15,15 @@ from proxy_runs import (
     EFFICIENCY_TOKENS,
     FIDELITY_SHAPES,
     FULL,
+    LARGE_TOKENS,
     LONG_SEEDS,
+    PAIRS,
     PLAIN_SCALES,
     RUNGS,
     SHORT_SEEDS,
+    SMALL_SEEDS,
     SMALL_SWEPT,
+    SMALL_TOKENS,
     SWEEP_SCALES,
     SWEEP_TOKENS,
     SWEPT,
@@ -158,7 +162,21 @@ def efficiency() -> None:
     print_table("Token efficiency", ["Shape", *header], rows)
 
 
+def scale() -> None:
+    large, small = ([f"{size}-{index}" for index in PAIRS] for size in ("large", "small"))
+    (truth,) = measured("muon", LARGE_TOKENS, [0], large)
+    statistics, rows = [(rank_correlation, 2), (in_better_half, 2), (given_up, 3)], []
+    for tokens in SMALL_TOKENS:
+        short = measured("muon", tokens, SMALL_SEEDS, small)
+        cells = (with_interval(each, short, truth, digits) for each, digits in statistics)
+        rows.append([f"{tokens / 1e6:.1f}M tokens", *cells])
+    print_table("Scale", ["Proxies of 50k", "Rank correlation", "In the better half", "Loss given up"], rows)
+    print(f"\nLarge runs: {truth.min():.3f} to {truth.max():.3f}.")
+    print(f"A shape picked at random gives up {truth.mean() - truth.min():.3f}.")
+
+
 if __name__ == "__main__":
     fidelity()
     learning_rates()
     efficiency()
+    scale()

@@ -1,6 +1,6 @@
 """Train the runs behind proxy_report.py and the search benchmark, adding them to results/proxy_runs.csv.
 
-    python benchmarks/proxy_runs.py NOVELS [fidelity rates efficiency table]
+    python benchmarks/proxy_runs.py NOVELS [fidelity rates efficiency table scale]
 
 Runs that are already in the file are skipped, so this can be stopped and started again. It uses one
 thread: start one copy for each core, and they share the work.
@@ -27,6 +27,7 @@ from nas.errors import Infeasible
 from nas.plugins import Budget, Draw, draw_shapes
 from nas.settings import Proxy
 from nas.shape import Shape
+from nas.shape.shrinking import Shrinking
 from nas.training import RECIPE_VERSION
 from nas.units import digest
 
@@ -53,6 +54,10 @@ SWEPT = {
 SMALL_SWEPT = [name for name in SWEPT if name.endswith("100k")]
 SWEEP_SCALES, SWEEP_TOKENS = (0.33, 1.0, 3.0), FULL // 2
 PLAIN_SCALES, EFFICIENCY_TOKENS = (0.5, 1.0, 2.0, 4.0), (FULL // 4, FULL // 3)
+
+# A dozen shapes, each at full size and as the proxy that `proxy.params` makes of it.
+LARGE, SMALL, PAIRS = 500_000, 50_000, range(12)
+LARGE_TOKENS, SMALL_TOKENS, SMALL_SEEDS = 2 * FULL, (FULL // 5, FULL), (2, 3)
 
 
 class Run(NamedTuple):
@@ -85,8 +90,14 @@ def table() -> Iterator[Run]:
     return (Run(shape, "muon", tokens) for tokens, shape in product(RUNGS, DRAWN))
 
 
+def scale() -> Iterator[Run]:
+    yield from (Run(f"large-{index}", "muon", LARGE_TOKENS) for index in PAIRS)
+    for seed, tokens, index in product(SMALL_SEEDS, SMALL_TOKENS, PAIRS):
+        yield Run(f"small-{index}", "muon", tokens, seed)
+
+
 EXPERIMENTS: dict[str, Callable[[], Iterator[Run]]] = {
-    each.__name__: each for each in (rates, efficiency, table, fidelity)
+    each.__name__: each for each in (rates, efficiency, table, fidelity, scale)
 }
 
 
@@ -110,6 +121,10 @@ def _draw() -> Iterator[tuple[str, Draw]]:
         knobs = {"depth": depth, "schedule": schedule, "ff_ratio": 2.5, "turn": 0.75, "ratio": 0.4}
         values = drawn[0].values | knobs
         yield name, Draw(values, space.build(values, Budget(size)))
+    shrink = Shrinking.to(SMALL, space.baseline(Budget(LARGE)), 256, Proxy.context)
+    for index, each in zip(PAIRS, draw_shapes(space, Budget(LARGE), len(PAIRS), seed=0), strict=True):
+        yield f"large-{index}", each
+        yield f"small-{index}", Draw(each.values, shrink(each.shape))
 
 
 def losses() -> dict[Run, float]:

@@ -3,7 +3,7 @@ import nas
 from ._timing import OPTIONS, timed
 
 
-@nas.objective(unit="tokens/s", goal="max", needs="model", noisy=True, options=OPTIONS)
+@nas.objective(unit="tokens/s", goal="max", needs="model", noisy=True, stand_in=True, options=OPTIONS)
 def throughput(candidate: nas.Candidate) -> nas.Measurement:
     """Tokens decoded a second over the whole batch, with the KV cache full."""
     step = timed(candidate, "decode")
@@ -11,6 +11,8 @@ def throughput(candidate: nas.Candidate) -> nas.Measurement:
     return nas.Measurement(
         tokens / step.value,
         [tokens / ms for ms in step.samples],
+        source=step.source,
+        warnings=step.warnings,
         details=step.details,
         reference=step.reference and tokens / step.reference,
     )

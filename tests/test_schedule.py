@@ -22,10 +22,12 @@ def clock(monkeypatch):
     return now
 
 
-def schedule_of(*requests):
+def schedule_of(*requests, growth=()):
     jobs = iter([Job([], [], each, alone=False) for each in requests])
     dispatcher = SimpleNamespace(next_job=lambda: next(jobs, None), say=lambda _: None)
-    return Schedule(dispatcher, Capacity("head:6379", [NODE], [HALF], None, 0, {}, 100, 3), next(jobs))
+    return Schedule(
+        dispatcher, Capacity("head:6379", [NODE], [HALF], None, 0, {}, 100, 3, growth), next(jobs)
+    )
 
 
 def test_a_node_that_joins_gets_jobs():
@@ -33,6 +35,11 @@ def test_a_node_that_joins_gets_jobs():
     assert [bool(schedule.send(id)) for id in "abc"] == [True, True, False]
     schedule.see([NODE, NODE])
     assert [bool(schedule.send(id)) for id in "cde"] == [True, True, False]
+
+
+def test_a_cluster_that_can_grow_has_jobs_waiting_for_another_node():
+    schedule = schedule_of(*[HALF] * 5, growth=[NODE])
+    assert [bool(schedule.send(id)) for id in "abcde"] == [True] * 4 + [False]
 
 
 def test_small_jobs_do_not_overtake_one_that_waits_for_a_whole_gpu():

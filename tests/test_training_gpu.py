@@ -9,6 +9,7 @@ import pytest
 import torch
 from shapes import random_shape, uniform, varying
 
+import nas
 from nas.settings import Proxy
 from nas.training import new_model, run, train
 from nas.training.recipes import optimizers_for
@@ -86,3 +87,15 @@ def test_running_out_of_memory_splits_the_batch():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert trainer.pieces > 1
+
+
+def test_a_share_of_a_gpu_is_a_share_of_its_memory(here):
+    @nas.objective(needs="trained")
+    def greedy(candidate):
+        import torch
+
+        size = torch.cuda.get_device_properties(0).total_memory * 3 // 4
+        return torch.empty(size, dtype=torch.uint8, device="cuda").numel()
+
+    with pytest.raises(AssertionError, match="out of memory"):
+        nas.testing.check_objective(greedy, run={"gpus_per_trial": 0.5})

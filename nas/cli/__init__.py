@@ -71,6 +71,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "fit": scaling.fit,
     "predict": scaling.predict,
     "advise": scaling.advise,
+    "savings": scaling.savings,
     "objectives": plugins.objectives,
     "spaces": plugins.spaces,
     "serve": serving.serve,

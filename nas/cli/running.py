@@ -181,6 +181,7 @@ def _print_forecast(forecast: dict[str, Any], format: Format) -> None:
         ),
         *((f"  {name}", knob) for name, knob in space["knobs"].items()),
         ("Baseline", _shape(forecast["baseline"]) if forecast["baseline"] else "none"),
+        *([("Its proxy", _shape(forecast["proxy"]))] if forecast["proxy"] else []),
         *(("Sample", _shape(each)) for each in forecast["samples"]),
         ("Trials", f"{forecast['trials']}, up to {forecast['workers']} at a time"),
         (

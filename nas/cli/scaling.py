@@ -1,4 +1,4 @@
-"""`nas fit`, `nas predict` and `nas advise`: scaling laws."""
+"""Commands that reason from small models to large ones."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Server, Where
+from nas.cli.options import Db, Format, FormatOption, Name, Server, Where
 from nas.cli.output import print_csv, print_json, print_table
 from nas.cli.tables import print_notes
 from nas.errors import BadInput, NotFound
@@ -208,3 +208,36 @@ def _print_advice(advice: "Advice") -> None:
     if law.credit:
         print(law.credit)
     print_notes(advice.warnings)
+
+
+def savings(
+    name: Name,
+    trial: Annotated[int | None, typer.Option(metavar="ID", help="By default, the recommended one.")] = None,
+    against: Annotated[int | None, typer.Option(metavar="ID", help="By default, the baseline.")] = None,
+    loss: Annotated[float | None, typer.Option(help="By default, the middle of both ladders.")] = None,
+    db: Db = None,
+    server: Server = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Show what one kind of shape saves over another at equal loss, from a search's ladder."""
+    found = nas.load(name, db=db, server=server).savings(trial, against, loss)
+    rows = [{"metric": metric, "loss": found.loss} | each._asdict() for metric, each in found.costs.items()]
+    if format is Format.json:
+        print_json({"search": name, "loss": found.loss, "savings": rows, "warnings": found.warnings})
+        return
+    if format is Format.csv:
+        print_csv(rows)
+    else:
+        units = {"flops": "FLOPs", "kv_cache": "bytes", "latency": "ms"}
+        table = [
+            [
+                metric,
+                *(format_quantity(cost, units[metric]) for cost in (each.cost, each.reference_cost)),
+                f"{each.share:.1%}",
+                f"{each.low:.1%} to {each.high:.1%}",
+            ]
+            for metric, each in found.costs.items()
+        ]
+        print(f"At a loss of {found.loss:.4g}, at the ladder's sizes (predicted):\n")
+        print_table(["Cost", "Trial", "Against", "Saved", "90% interval"], table, right=[1, 2, 3])
+    print_notes(found.warnings, sys.stderr)

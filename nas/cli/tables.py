@@ -31,7 +31,8 @@ def print_front(front: "Trials", format: Format) -> None:
 
 
 def print_trials(trials: "Trials") -> None:
-    names = list(dict.fromkeys(name for trial in trials for name in trial.metrics if "." not in name))
+    names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
+    names = [name for name in names if "." not in name and "@step" not in name]
     rows = []
     for trial in trials:
         notes = (
@@ -53,6 +54,8 @@ def print_trial(trial: "Trial") -> None:
             f"Widths {' '.join(map(str, trial.shape.widths))}, embedding {trial.shape.d_model}. It "
             "needs custom code."
         )
+    if trial.proxy_shape is not None:
+        print(f"Its proxy: {summary(trial.proxy_shape)}; {trial.proxy_shape.params.total:,} parameters")
     rows = []
     for name, each in trial.metrics.items():
         bounds = (
@@ -84,7 +87,8 @@ def print_trial(trial: "Trial") -> None:
 
 
 def _print_front(front: "Trials", recommended: "Trial") -> None:
-    names = [objective["name"] for objective in front.objectives]
+    searched = [objective["name"] for objective in front.objectives]
+    names = list(dict.fromkeys([*searched, *(name for name in recommended.metrics if name == "loss@target")]))
     others = {
         _label(each, front): each for each in (front.best_stock, front.baseline) if each and not each.rank
     }
@@ -102,7 +106,8 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
         )
     count = sum(trial.on_front for trial in front)
     print(f"Pareto front of {front.search!r}: {count} shape{'s' * (count > 1)}\n")
-    header = [f"{name}\n{recommended.metrics[name].source}" for name in names]
+    sources = ({trial.metrics[name].source for trial in shown if name in trial.metrics} for name in names)
+    header = [f"{name}\n{', '.join(sorted(each))}" for name, each in zip(names, sources, strict=True)]
     print_table(["Trial", "Layers x width", *header, "Notes"], rows, right=[0, *range(2, 2 + len(names))])
 
     print()
@@ -132,7 +137,7 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
         )
     print(
         f"To weigh the objectives your way: nas pick {shlex.quote(front.search)} --weights "
-        f"{','.join(f'{name}=1' for name in names)}"
+        f"{','.join(f'{name}=1' for name in searched)}"
     )
 
 

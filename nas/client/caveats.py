@@ -1,5 +1,6 @@
 """What a reader must know before trusting a front, in plain sentences."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from nas.units import format_count
 KV_CONTEXT = 512
 # With fewer tokens a parameter, proxies ranked shapes poorly in the benchmark of docs/training.md.
 LEAST_TOKENS_PER_PARAM = 5
+# How many times the real run's tokens a parameter may differ from the proxy's without a note.
+FAR = 5
 
 
 def caveats(view: View, objectives: Sequence[str], front: Sequence[Entry]) -> list[str]:
@@ -50,7 +53,9 @@ def _progress(view: View, objectives: Sequence[str]) -> Iterator[str]:
         if tally.measured.get(name, 0) < tally.counts.get("complete", 0):
             lacking = np.flatnonzero(view.board.measured([]) & ~view.board.measured([name])) + 1
             ids = _ids(lacking.tolist())
-            yield f"Left out for want of {name}: {ids}. `nas evaluate --all` measures them."
+            on_ladder = re.search(r"@(target|step\d+)$", name)
+            cure = "They were not on the ladder" if on_ladder else "`nas evaluate --all` measures them"
+            yield f"Left out for want of {name}: {ids}. {cure}."
     for name, group in tally.failures.items():
         yield f"{name} failed on {_group(group)}: {group['text']}"
 
@@ -97,11 +102,16 @@ def _proxy(view: View) -> Iterator[str]:
             "flatter wide, shallow shapes. Raise proxy.tokens to at least "
             f"{format_count(LEAST_TOKENS_PER_PARAM * size)}."
         )
-    elif (target := search.spec.budget.tokens) is not None and target > 100 * proxy.tokens:
-        yield (
-            f"The real run is {format_count(target // proxy.tokens)} times as long as the proxy's, and "
-            "longer runs favour depth."
-        )
+    if (tokens := search.spec.budget.tokens) is not None:
+        factor = (search.inputs.get("shrinking") or {"factor": 1})["factor"]
+        if not 1 / FAR <= (times := tokens * factor / proxy.tokens) <= FAR:
+            yield (
+                f"The real run has about {format_count(times * proxy.tokens / size)} tokens a parameter, "
+                f"and the proxy {format_count(proxy.tokens / size)}. More of them favour depth."
+            )
+    if twins := search.tally.twins:
+        groups = "; ".join(" and ".join(map(str, each[:FEW_TRIALS])) for each in twins)
+        yield f"Trials with the same proxy, which cannot tell them apart: {groups}. Raise proxy.params."
     if proxy.context < KV_CONTEXT and len(search.tally.kv_ratios) > 1:
         yield (
             f"KV heads were searched at a context of {proxy.context}, too short to show what fewer "

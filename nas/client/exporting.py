@@ -9,6 +9,7 @@ from nas.client.results import Trial
 from nas.engine.weights import find_proxy
 from nas.errors import BadInput
 from nas.export import Card, Exported, Row, write_model
+from nas.shape.summary import summary
 
 
 def export(
@@ -33,7 +34,8 @@ def export(
         shape, state = found[0].shape, found[0].state_dict()
         if shape != trial.shape:
             notes.append(
-                f"This is the proxy, with the tokenizer's vocabulary. The target's is {trial.shape.vocab:,}."
+                f"This is the proxy, {summary(shape)}, with the tokenizer's vocabulary. The target is "
+                f"{summary(trial.shape)}, with a vocabulary of {trial.shape.vocab:,}."
             )
     tokenizer = backend.tokenizer(trial.search)
     card = Card(f"{trial.search}, trial {trial.id}", rows, notes)

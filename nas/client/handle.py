@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import optuna
 
     from nas.export import Exported
+    from nas.scaling import Savings
 
 Texts = str | Iterable[str] | None
 
@@ -105,6 +106,20 @@ class Search:
         With `against`, also whether its front has lost at most `tolerance` of that search's hypervolume.
         """
         return self._backend.check(self.name, Query(listed(where)).where, against, parse_fraction(tolerance))
+
+    def savings(
+        self, trial: int | None = None, against: int | None = None, loss: float | None = None
+    ) -> "Savings":
+        """What a trial's kind of shape saves at equal loss, from the ladders of it and another trial.
+
+        By default they are the recommended one and the baseline, at a loss in the middle of both ladders.
+        """
+        from nas.client.savings import savings
+
+        ours = self.pick() if trial is None else self.trial(trial)
+        if (theirs := self.front().baseline if against is None else self.trial(against)) is None:
+            raise BadInput(f"the search {self.name!r} has no baseline; name a trial with --against")
+        return savings(ours, theirs, loss)
 
     def wait(self, timeout: float | str | None = None, *, progress: Watcher = True) -> "Search":
         """Return once the search is finished, or raise why it is not. After `timeout`, StillRunning."""

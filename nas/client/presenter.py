@@ -45,7 +45,8 @@ class Presenter:
     def trials(self, entries: Sequence[Entry]) -> list[Trial]:
         ties: dict[tuple[str, int], dict[str, list[int | str]]] = {each.key: {} for each in entries}
         changes: dict[tuple[str, int], dict[str, Any]] = {each.key: {} for each in entries}
-        for name in self._objectives:
+        predicted = (each for entry in entries for each in entry.metrics if each.endswith("@target"))
+        for name in dict.fromkeys([*self._objectives, *predicted]):
             having = [each for each in entries if each.record.state == "complete" and name in each.metrics]
             for entry, others in self._ties(
                 name, [each for each in having if each.metrics[name].low is not None]
@@ -73,6 +74,7 @@ class Presenter:
             ties=ties,
             borderline=[str(each) for each in conditions if straddles(entry.metrics.get(each.name), each)],
             against_baseline=changes,
+            proxy_shape=standings.search.scaled(record.shape),
             failures=[
                 {
                     "metric": each.metric,
@@ -94,12 +96,13 @@ class Presenter:
         return known and not standings.broken(record, conditions)
 
     def _ties(self, name: str, entries: Sequence[Entry]) -> list[tuple[Entry, list[int | str]]]:
-        keys = [each.key for each in self._front]
+        front = [each for each in self._front if name in each.metrics]
+        keys = [each.key for each in front]
         labels: dict[str, list[int | str]] = {
             ours: [id if search == ours else f"{search}:{id}" for search, id in keys]
             for ours in {each.key[0] for each in entries}
         }
-        pairs = tied([each.metrics[name] for each in entries], [each.metrics[name] for each in self._front])
+        pairs = tied([each.metrics[name] for each in entries], [each.metrics[name] for each in front])
         found = (
             (entry, [label for label in compress(labels[entry.key[0]], row) if label != entry.record.id])
             for entry, row in zip(entries, pairs.tolist(), strict=True)

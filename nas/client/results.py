@@ -24,6 +24,7 @@ class Trial:
     of another search are written SEARCH:ID. `borderline`
     lists the limits that lie within its intervals. `against_baseline` gives each objective's `change`,
     that as a `share` of the baseline's value, and a `verdict`: better, worse or tie.
+    `proxy_shape` is what was trained in its place, if the search sets `proxy.params`.
     """
 
     id: int
@@ -41,6 +42,7 @@ class Trial:
     borderline: list[str]
     against_baseline: Mapping[str, Mapping[str, Any]]
     failures: list[Mapping[str, Any]]
+    proxy_shape: Shape | None = None
 
     @property
     def on_front(self) -> bool:
@@ -64,7 +66,7 @@ class Trial:
         first = {"id": self.id, "state": self.state, "reason": self.reason, "shape": self.shape.to_dict()}
         first |= {"stock": self.stock, "params": self.params.to_dict()}
         first |= {"metrics": {name: each.to_dict() for name, each in self.metrics.items()}}
-        first["on_front"] = self.on_front
+        first |= {"on_front": self.on_front, "proxy_shape": self.proxy_shape and self.proxy_shape.to_dict()}
         return first | {key: value for key, value in vars(self).items() if key not in first}
 
     @classmethod
@@ -72,6 +74,7 @@ class Trial:
         metrics = {name: Estimate.from_dict(each) for name, each in data["metrics"].items()}
         given = {each.name: data[each.name] for each in fields(cls)}
         given.update(shape=Shape.from_dict(data["shape"]), metrics=metrics)
+        given["proxy_shape"] = data["proxy_shape"] and Shape.from_dict(data["proxy_shape"])
         return cls(**given)
 
     def to_row(self) -> dict[str, Any]:

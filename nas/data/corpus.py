@@ -49,6 +49,5 @@ class Corpus:
             return np.memmap(self.folder / name, token_dtype(self.vocab), mode="r", shape=(tokens,))
         except (OSError, ValueError) as error:
             raise NasError(
-                f"cannot read the tokens in {self.folder} ({error}); run again to rebuild them, "
-                "and on a cluster set NAS_CACHE to a folder that every node can read"
+                f"cannot read the tokens in {self.folder} ({error}); run again to rebuild them"
             ) from None

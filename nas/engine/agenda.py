@@ -5,6 +5,7 @@ from typing import Protocol
 
 from nas.engine.confirmation import Confirmation
 from nas.engine.history import History
+from nas.engine.ladder import Ladder
 from nas.engine.plan import Plan
 from nas.engine.request import Instrument
 from nas.engine.screen import Screen
@@ -45,6 +46,7 @@ class SearchAgenda:
         self._strategy = Strategy(screen.problem(), plan.spec.run.sampler, plan.spec.seed)
         self._promoted: dict[int, int] = {}
         self._exhausted = False
+        self._ladder: Ladder | None = None
         self.phase = "Searching"
 
         for trial in self._search.trials:
@@ -56,6 +58,8 @@ class SearchAgenda:
     def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
         if self._stopping.must_end():
             return []
+        if self._ladder is not None:
+            return self._ladder.next_work(busy)
         work = self._carry_on(busy)
         if not work and any(self._disrupts(each.instrument) for each in busy):
             return []  # a batch of new shapes is being timed, and will fill the pool
@@ -66,7 +70,10 @@ class SearchAgenda:
         if self._starts_left() and busy:
             return []
         self.phase = "Confirming the front"
-        return self._confirmation.next_work(busy)
+        if (repeats := self._confirmation.next_work(busy)) or busy or not self._plan.steps:
+            return repeats
+        self.phase, self._ladder = "Training the ladder", Ladder(self._plan, self._journal)
+        return self._ladder.next_work(busy)
 
     def alone(self, work: Sequence[Work]) -> bool:
         return self._confirmation.is_sitting(work)
@@ -129,7 +136,7 @@ class SearchAgenda:
 
     def progress(self) -> tuple[int, int]:
         if self.phase != "Searching":
-            return self._confirmation.progress()
+            return (self._ladder or self._confirmation).progress()
         tried = (trial for trial in self._search.trials if self._stages.counts(trial))
         done = sum(self._stages.reached_expensive(trial) or not self._under_way(trial) for trial in tried)
         return done, self._search.trials_wanted
@@ -143,6 +150,8 @@ class SearchAgenda:
                     f"after {format_count(self._plan.rungs[rung - 1])} tokens" if rung > 0 else "untrained"
                 )
                 self._settle(trial, ("stopped", f"{after}: {reason}"))
+        if self._plan.steps:
+            (self._ladder or Ladder(self._plan, self._journal)).predict()
         if self._exhausted and not self._screen.ran_out:
             return "an objective is too slow to screen more shapes with; mark it expensive"
         if self._exhausted and not self._plan.domain.listed:

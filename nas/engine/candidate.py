@@ -14,6 +14,7 @@ from nas.engine.request import Request
 from nas.errors import BadInput
 from nas.settings import Serving
 from nas.shape import Shape
+from nas.shape.stand_in import stand_in
 
 if TYPE_CHECKING:
     from nas.model import Decoder
@@ -23,6 +24,7 @@ class LiveCandidate:
     def __init__(self, request: Request) -> None:
         self._request = request
         self.shape = request.shape
+        self.reference_shape = request.setting.reference
         self._tokens = request.tokens or request.setting.tokens
         self.seed = request.seed
         self.serving = request.instrument.serving
@@ -73,12 +75,16 @@ class LiveCandidate:
         from nas.model.timer import served_model
 
         self._require("model", "model")
-        return served_model(self.shape, self.serving)
+        return served_model(self._served(self.shape), self.serving)
 
     @property
     def reference(self) -> "Decoder":
         self._require("model", "reference")
-        return _reference(self._request.setting.reference, self.serving)
+        return _reference(self._served(self.reference_shape), self.serving)
+
+    def _served(self, shape: Shape) -> Shape:
+        allowed = self._request.instrument.allowance
+        return stand_in(shape, self.serving, allowed) if allowed else shape
 
     @cached_property
     def export(self) -> Path:

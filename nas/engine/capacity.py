@@ -9,8 +9,9 @@ from nas.engine import machine
 from nas.engine.pool.nodes import Pool, Resources
 from nas.engine.request import Instrument, Setting
 from nas.errors import NotHere
+from nas.shape.stand_in import served_bytes, stand_in
 from nas.spec import Spec
-from nas.units import DTYPE_BYTES, format_count, format_quantity
+from nas.units import format_count, format_quantity
 
 # Measured with the CPU build of PyTorch: Ray and the driver, and each worker before it holds a model.
 BASE_MEMORY = 900 * 2**20
@@ -27,6 +28,7 @@ class Capacity:
 
     `requests` are what the main jobs ask for, `job_memory` the bytes that one job's tensors take, and
     `environment` that of a node which runs them. A `stated` number of workers holds whatever the nodes.
+    `growth` is a node that may join, and that jobs are sent for in advance.
     """
 
     address: str | None
@@ -37,6 +39,7 @@ class Capacity:
     environment: dict[str, Any]
     wait: float
     retries: int
+    growth: Sequence[Resources] = ()
 
     @property
     def workers(self) -> int:
@@ -44,6 +47,8 @@ class Capacity:
 
     def workers_on(self, nodes: Sequence[Resources]) -> int:
         """The most jobs to hand to Ray at once."""
+        # Jobs that wait are what makes an autoscaler add a node.
+        nodes = [*nodes, *self.growth]
         slots = (sum(_slots(each, node) for node in nodes) for each in self.requests)
         return self.stated or max(1, max(slots, default=1))
 
@@ -66,6 +71,7 @@ def make_capacity(spec: Spec, setting: Setting, instruments: Sequence[Instrument
         node.environment,
         pool.wait or _WAIT_SECONDS,
         spec.run.retries,
+        [node.resources] if pool.address and pool.wait else [],
     )
     if pool.address:
         return capacity
@@ -84,16 +90,19 @@ def make_capacity(spec: Spec, setting: Setting, instruments: Sequence[Instrument
 def _memory(instrument: Instrument, setting: Setting, pool: Pool) -> int:
     """Roughly what measuring the reference takes. A job that cannot fit is refused."""
     serving, shape = instrument.serving, setting.reference
+    if instrument.shrinking is not None or instrument.needs == "trained":
+        shape = (instrument.shrinking or setting.proxy_shape)(shape)
     if instrument.needs == "trained":
-        small, kind = setting.proxy_shape(shape), setting.proxy.device
-        least = _TRAINING_BYTES * small.params.total
-        values = small.vocab + sum(
-            12 * each.width + 5 * each.d_ff * each.active_experts for each in small.layers
+        kind = setting.proxy.device
+        least = _TRAINING_BYTES * shape.params.total
+        values = shape.vocab + sum(
+            12 * each.width + 5 * each.d_ff * each.active_experts for each in shape.layers
         )
         size = least + 4 * values * setting.proxy.batch_tokens  # a batch that is too large gets split
     elif instrument.needs == "model":
-        cache, kind = shape.kv_bytes(serving.context, serving.batch, serving.kv_dtype), serving.device
-        least = size = 2 * (shape.params.total * DTYPE_BYTES[serving.dtype] + cache)  # and the reference
+        shape = stand_in(shape, serving, instrument.allowance) if instrument.allowance else shape
+        least = size = 2 * served_bytes(shape, serving)  # and the reference
+        kind = serving.device
     else:
         return 0
     for node in pool.able(instrument.resources, instrument.name):
@@ -102,10 +111,12 @@ def _memory(instrument: Instrument, setting: Setting, pool: Pool) -> int:
                 f"{instrument.name} needs a GPU, and PyTorch finds none on {node.name}; install a CUDA build"
             )
         if least > (device := node.devices[kind]).memory:
+            trained = instrument.needs == "trained"
             raise NotHere(
                 f"budget.params: measuring {instrument.name} at {format_count(shape.params.total)} "
                 f"parameters takes {format_quantity(least, 'bytes')}, and {device.name} has "
                 f"{format_quantity(device.memory, 'bytes')}; "
-                f"lower the budget or the batch, or search without {instrument.name}"
+                f"{'set or lower proxy.params' if trained else 'lower the budget or the batch'}, "
+                f"or search without {instrument.name}"
             )
     return size

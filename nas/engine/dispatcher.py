@@ -85,7 +85,7 @@ class Dispatcher:
             resources[key] = max(amount, resources.get(key, 0))
         requests = [
             self._plan.request(
-                each.instrument, each.trial.shape, each.tokens, each.seed, self._deadlines.of(each.tokens)
+                each.instrument, each.trial.shape, each.tokens, each.seed, self._deadline(each)
             )
             for each in work
         ]
@@ -93,6 +93,12 @@ class Dispatcher:
         alone = self._agenda.alone(work) or any(each.instrument.alone for each in work)
         # On a cluster, a timing's resources keep its device free.
         return Job(work, requests, resources, alone and not self._plan.capacity.address)
+
+    def _deadline(self, work: Work) -> float:
+        """A step of the ladder may be larger than the proxies that set the pace."""
+        own, usual = work.instrument.shrinking, self._plan.setting.shrinking
+        larger = max(own.factor / usual.factor, 1) if own and usual else 1
+        return self._deadlines.of(work.tokens and round(work.tokens * larger))
 
     def _without_worker(self, work: Work) -> Reading | None:
         instrument, shape = work.instrument, work.trial.shape

@@ -81,7 +81,7 @@ def _search(order: Order, journal: Journal, screen: Screen, notify: Notify) -> s
             notes=list(corpus.notes) if corpus else [],
             tokenizer=corpus.tokenizer_json() if corpus else None,
         )
-    for instrument in plan.instruments.values():
+    for instrument in plan.everything:
         if order.retry or not search.has_values(instrument.name):
             _redefine(journal, instrument.metric, retried=search.trials)
     # A job that starts again after a crash has had its time renewed already.
@@ -149,7 +149,7 @@ def run_on_pool(dispatcher: Dispatcher, plan: Plan, first: Job) -> None:
         from nas.engine.pool.cargo import Cargo
         from nas.engine.pool.tune import run_jobs
 
-        cargo = Cargo.pack(plan.setting, plan.instruments.values()) if capacity.address else None
+        cargo = Cargo.pack(plan.setting, plan.everything) if capacity.address else None
         run_jobs(Schedule(dispatcher, capacity, first), cargo, scratch)
 
 

@@ -37,6 +37,7 @@ def forecast(plan: Plan) -> dict[str, Any]:
             "knobs": {name: str(knob) for name, knob in domain.knobs.items() if not domain.listed},
         },
         "baseline": domain.baseline and domain.baseline.to_dict(),
+        "proxy": plan.setting.shrinking and plan.setting.proxy_shape(plan.setting.reference).to_dict(),
         "samples": [shape.to_dict() for shape in shapes[:_SAMPLES]],
         "trials": trials,
         "rungs": list(plan.rungs) if plan.of_cost("expensive") else [],
@@ -61,10 +62,14 @@ def _tokens(plan: Plan, trials: int) -> dict[str, int]:
     others = len(plan.spec.objectives) - 1
     front = min(reaching[-1], round(1 + math.log(trials) ** others / math.factorial(others)) + 1)
     repeats = front * (max(each.metric.repeats for each in expensive) - 1)
-    return {
+    phases = {
         "searching": sum(count * tokens for count, tokens in zip(reaching, plan.rungs, strict=True)),
         "confirming": min(repeats, repeat_cap(plan, trials)) * plan.rungs[-1],
     }
+    if (ladder := plan.spec.ladder) is not None:  # in tokens of the search's own proxy
+        sizes = sum(ladder.params) / plan.setting.proxy_shape(plan.setting.reference).params.total
+        phases["ladder"] = round((front + ladder.runners_up) * ladder.seeds * sizes * sum(ladder.tokens))
+    return phases
 
 
 def _tokens_per_second(plan: Plan) -> float | None:

@@ -16,6 +16,7 @@ from nas.plugins.metric import Metric
 from nas.plugins.parcel import Parcel, describe_failure
 from nas.plugins.registry import Found, Registry
 from nas.settings import Serving
+from nas.shape.stand_in import allowance
 from nas.spec import ObjectiveSpec, ServingSpec, Spec
 
 TIMEOUTS = {"instant": 30.0, "timed": 1800.0, "expensive": None}
@@ -130,6 +131,12 @@ def make_instrument(
     placed = Placement()
     if cost != "instant" and not carried:
         placed = place(name, objective, spec.run, setting.proxy, serving, node, pool)
+    allowed = None
+    if objective.stand_in and placed.resources:
+        devices = (each.devices.get(serving.device) for each in pool.able(placed.resources, name))
+        allowed = chosen.serving.memory or allowance(
+            min(each.memory if each else 0 for each in devices), serving
+        )
     repeats = 1 if not objective.noisy else spec.proxy.seeds if objective.expensive else TIMED_REPEATS
     metric = Metric(
         name=name,
@@ -158,6 +165,7 @@ def make_instrument(
         serving=serving,
         required=chosen.required,
         hardware=(placed.device, placed.hardware) if pool.address and placed.hardware else None,
+        allowance=allowed,
     )
 
 
@@ -189,6 +197,8 @@ def _conditions(
         conditions |= hardware
     if objective.needs == "model":
         conditions["reference"] = setting.reference.id
+    if objective.stand_in and chosen.serving.memory:
+        conditions["memory"] = chosen.serving.memory
     if objective.expensive:
         training = setting.training_conditions | ({} if setting.corpus else {"vocab": setting.vocab})
         if setting.proxy.equal == "time":

@@ -22,6 +22,7 @@ from nas.errors import Infeasible, NasError, NotHere
 from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.objectives import Measurement, Source
 from nas.plugins.parcel import Parcel
+from nas.shape import Shape
 
 MAX_RESULT_BYTES = 2**22
 _MAX_ERROR, _MAX_TRACEBACK = 500, 20_000
@@ -48,6 +49,8 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
             random.seed(request.seed)
             on_ready()
             outcome = _checked(objective(candidate), request.instrument)
+            if request.setting.shrinking is not None and outcome.source == "proxy":
+                outcome.details["proxy"] = _sizes(candidate.proxy_shape)
     except Infeasible as error:
         outcome = Outcome("infeasible", error=_clean(str(error) or "infeasible")[:_MAX_ERROR])
     except BadResult as error:
@@ -57,6 +60,11 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
     finally:
         candidate.close()
     return replace(outcome, seconds=time.perf_counter() - start)
+
+
+def _sizes(shape: Shape) -> dict[str, float]:
+    """What a scaling law is fitted on."""
+    return {"depth": shape.depth, "width": shape.mean_width, "params": shape.params.total}
 
 
 def _require_hardware(instrument: Instrument) -> None:

@@ -1,7 +1,8 @@
 """Checking a spec against the plug-ins, the data and the machine. Nothing is stored or trained here."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from nas.engine.instruments import Chosen, choose, make_instrument
 from nas.engine.placement import pin
 from nas.engine.pool.nodes import Pool
 from nas.engine.request import Instrument, Request, Setting
+from nas.engine.steps import plan_steps, shrinking_to
 from nas.engine.timings import Timings, as_timed, read_timings
 from nas.errors import BadInput, NotHere, unknown
 from nas.pareto.names import MetricName
@@ -34,7 +36,10 @@ LEAST_RUNG_BATCHES = 32
 
 @dataclass(frozen=True)
 class Plan:
-    """A spec with every default worked out. `timings` are those carried over from other devices."""
+    """A spec with every default worked out.
+
+    `timings` are those carried over from other devices, and `steps` what the ladder measures.
+    """
 
     spec: Spec
     domain: Domain
@@ -45,6 +50,7 @@ class Plan:
     capacity: Capacity
     checkpoints: str | None
     timings: Mapping[str, Timings] = field(default_factory=dict)
+    steps: Sequence[Instrument] = ()
 
     @property
     def criteria(self) -> list[str]:
@@ -74,7 +80,21 @@ class Plan:
     def request(
         self, instrument: Instrument, shape: Shape, tokens: int | None, seed: int, limit: float | None = None
     ) -> Request:
-        return Request(self.setting, instrument, shape, tokens, seed, limit)
+        setting, rule = self.setting_of(instrument), instrument.shrinking
+        if rule is not None and not instrument.fidelity:  # a cost, of the model that this step trains
+            served = replace(rule, positions=shape.positions)
+            shape, setting = served(shape), replace(setting, reference=served(setting.reference))
+        return Request(setting, instrument, shape, tokens, seed, limit)
+
+    def setting_of(self, instrument: Instrument) -> Setting:
+        if instrument.shrinking is None:
+            return self.setting
+        tokens = instrument.metric.tokens or self.setting.tokens
+        return replace(self.setting, shrinking=instrument.shrinking, tokens=tokens)
+
+    @property
+    def everything(self) -> list[Instrument]:
+        return [*self.instruments.values(), *self.steps]
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -87,6 +107,7 @@ class Plan:
             "baseline_objection": self.domain.baseline_objection,
             "training": self.setting.training_conditions,
             "reference": self.setting.reference.to_dict(),
+            "shrinking": self.setting.shrinking and asdict(self.setting.shrinking),
             "checkpoints": self.checkpoints,
         }
 
@@ -104,8 +125,6 @@ def make_plan(
 
     With `only`, just those metrics are planned. With `local`, it is for this machine, whatever the pool.
     """
-    if spec.proxy.params is not None:
-        raise BadInput("proxy.params: this version trains proxies at full size only; remove the key")
     checkpoints = checkpoint_location(spec.run.checkpoints, folder)
     pool = Pool(spec.run, checkpoints, local)
     registry = Registry.of(spec.plugins, folder)
@@ -131,6 +150,8 @@ def make_plan(
             pass
     proxy = _proxy(spec, expensive, pool)
     setting = Setting(folder, proxy, spec.proxy.tokens, corpus, vocab, domain.reference)
+    if spec.proxy.params is not None and expensive:
+        setting = replace(setting, shrinking=shrinking_to("proxy.params", spec.proxy.params, setting))
 
     instruments, timings = {}, {}
     for each in chosen:
@@ -147,9 +168,14 @@ def make_plan(
             instrument = replace(instrument, metric=found.metric)
         instruments[instrument.name] = instrument
     _check_contexts(setting, list(instruments.values()))
-    capacity = make_capacity(spec, setting, list(instruments.values()), pool)
+    steps = (
+        plan_steps(spec, registry, chosen, setting, partial(make_instrument, spec, registry, pool=pool))
+        if only is None
+        else []
+    )
+    capacity = make_capacity(spec, setting, [*instruments.values(), *steps], pool)
     rungs = _rungs(spec, proxy, domain, chosen)
-    plan = Plan(spec, domain, setting, instruments, limits, rungs, capacity, checkpoints, timings)
+    plan = Plan(spec, domain, setting, instruments, limits, rungs, capacity, checkpoints, timings, steps)
     for limit in limits:
         _keyed("limits", lambda limit=limit: limit.threshold(plan.unit(limit.name)))
     return plan

@@ -14,6 +14,7 @@ from nas.plugins.objectives import Needs
 from nas.plugins.parcel import Parcel
 from nas.settings import Proxy, Serving
 from nas.shape import Shape
+from nas.shape.shrinking import Shrinking
 from nas.training.report import RECIPE_VERSION
 
 
@@ -33,8 +34,11 @@ class Setting:
     files: Path | None = None
     bucket: str | None = None
     fresh: bool = False
+    shrinking: Shrinking | None = None
 
     def proxy_shape(self, shape: Shape) -> Shape:
+        if self.shrinking is not None:
+            return self.shrinking(shape)
         return shape if self.vocab is None else replace(shape, vocab=self.vocab)
 
     @property
@@ -43,6 +47,8 @@ class Setting:
         conditions = asdict(self.proxy) | {"recipe_version": RECIPE_VERSION}
         if self.proxy.equal != "tokens":
             conditions["anchor"] = self.reference.id
+        if self.shrinking is not None:
+            conditions["shrinking"] = self.shrinking.factor
         return conditions | ({} if self.corpus is None else {"data": self.corpus.fingerprint})
 
 
@@ -52,7 +58,8 @@ class Instrument:
 
     `required` are the further values that the search reads from it. One that runs `alone` shares
     the machine with no other measurement. On a cluster, `hardware` is the kind of device that it times,
-    with the conditions that a node must have.
+    with the conditions that a node must have. A model of more bytes than `allowance` gets a stand-in.
+    One with its own `shrinking` measures a step of the ladder.
     """
 
     metric: Metric
@@ -67,6 +74,8 @@ class Instrument:
     serving: Serving
     required: frozenset[str]
     hardware: tuple[str, Mapping[str, str]] | None = None
+    allowance: int | None = None
+    shrinking: Shrinking | None = None
 
     @property
     def name(self) -> str:

@@ -18,6 +18,7 @@ from nas.errors import Infeasible
 from nas.model import Decoder
 from nas.shape import Shape
 from nas.training import train
+from nas.units import digest
 
 Run = tuple[Decoder, dict[str, Any]]
 
@@ -52,7 +53,7 @@ def _latest(setting: Setting, shape: Shape, tokens: int, seed: int) -> Run | str
     if (found := find_proxy(*([path] if setting.fresh else copies(setting.files, name)))) is not None:
         return found[0].to(setting.proxy.device), found[1]
 
-    checkpoint = path.with_name("checkpoint.pt")
+    checkpoint = path.with_name(f"checkpoint-{digest(setting.training_conditions)}.pt")
     small, anchor = setting.proxy_shape(shape), setting.proxy_shape(setting.reference)
     try:
         model, report = train(

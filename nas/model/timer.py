@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median, quantiles
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nas.model.cache import KVCache
 from nas.model.decoder import Decoder
@@ -40,7 +41,10 @@ _TURN_STEPS = 3
 _LONG_STEP_SECONDS = 0.02
 # On a restless machine, timing goes on for up to this many times as long, until the ratio is this sure.
 _PATIENCE, _STANDARD_ERROR = 4, 0.005
+# A large model's few rounds may take this many times the least time already, and then no more are added.
+_LONG_TIMING = 20
 _WARM_UP_STEPS = 3
+_DRAWN_VALUES = 2**17
 
 
 @dataclass(frozen=True)
@@ -62,10 +66,24 @@ def served_model(shape: Shape, serving: Serving) -> Decoder:
     before = torch.get_default_dtype()
     torch.set_default_dtype(DTYPES[serving.dtype])
     try:
-        with torch.device(serving.device):
+        with torch.device(serving.device), _TiledInit():
             return Decoder(shape).eval().requires_grad_(False)
     finally:
         torch.set_default_dtype(before)
+
+
+class _TiledInit(TorchFunctionMode):
+    """Draws only the first rows of a large matrix, and repeats them: copying is far faster than drawing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensor = (kwargs or {}).get("tensor")
+        if getattr(func, "__module__", None) != "torch.nn.init" or tensor is None or tensor.ndim < 2:
+            return func(*args, **(kwargs or {}))
+        first, *rest = tensor.detach().flatten(0, -2).split(max(1, _DRAWN_VALUES // tensor.size(-1)))
+        func(**kwargs | {"tensor": first})
+        for rows in rest:
+            rows.copy_(first[: len(rows)])
+        return tensor
 
 
 def served_cache(shape: Shape, serving: Serving) -> KVCache:
@@ -105,7 +123,8 @@ def _rounds(
             spent += sum(turns[0]) + sum(turns[1])
         low, middle, high = quantiles([ours / theirs for ours, theirs in rounds], n=4)
         # The standard error of a median is about its sample's interquartile range over the root of its size.
-        if (high - low) / middle / len(rounds) ** 0.5 < _STANDARD_ERROR or not seconds:
+        sure = (high - low) / middle / len(rounds) ** 0.5 < _STANDARD_ERROR
+        if sure or not seconds or spent > _LONG_TIMING * seconds:
             break
     return rounds
 

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+# Standard deviations in half of an interval, where they are known exactly.
+NORMAL_REACH = 1.645
+
 
 class Noise(NamedTuple):
     """A standard deviation, and the degrees of freedom that it rests on. With none, it is unknown."""

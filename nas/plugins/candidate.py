@@ -21,7 +21,11 @@ class Candidate(Protocol):
 
     @property
     def proxy_shape(self) -> Shape:
-        """What is trained in the target's place: the same layers, with the tokenizer's vocabulary."""
+        """What is trained in the target's place: with the tokenizer's vocabulary, at `proxy.params`."""
+
+    @property
+    def reference_shape(self) -> Shape:
+        """The baseline, or else the space's first shape. `reference` is a model of it."""
 
     @property
     def tokens(self) -> int:

@@ -23,6 +23,7 @@ def objective(
     noisy: bool = ...,
     exclusive: bool = ...,
     serving: bool = ...,
+    stand_in: bool = ...,
     source: Source = ...,
     version: str | int = ...,
     timeout: float = ...,
@@ -45,6 +46,7 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
         noisy: It is repeated with fresh seeds on the final front.
         exclusive: Nothing else runs on its device meanwhile.
         serving: False if the serving settings cannot change it, so that it is reused when they change.
+        stand_in: Where a model does not fit, `model` and `reference` may hold only some of its layers.
         source: `exact`, `measured`, `proxy` or `predicted`; by default, what `needs` suggests.
         version: Change it when results change for a reason that the source code does not show.
         timeout: Seconds for one measurement.

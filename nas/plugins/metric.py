@@ -46,7 +46,10 @@ class Metric:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one run of an objective gave. `error` is one line, and `traceback` the user's own."""
+    """What one run of an objective gave. `error` is one line, and `traceback` the user's own.
+
+    A prediction has its own `interval`: the ends, and the standard error of its difference from others.
+    """
 
     state: Literal["ok", "infeasible", "failed"]
     value: float | None = None
@@ -59,6 +62,7 @@ class Outcome:
     error: str | None = None
     traceback: str | None = None
     seconds: float = 0.0
+    interval: list[float] | None = None
 
 
 class Killed(Outcome):

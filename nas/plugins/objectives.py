@@ -50,6 +50,7 @@ class Objective:
     noisy: bool = False
     exclusive: bool = False
     serving: bool = True
+    stand_in: bool = False
     source: Source | None = None
     version: str = "1"
     timeout: float | None = None

@@ -12,8 +12,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from nas.errors import BadInput
-from nas.pareto.estimate import Noise
-from nas.scaling.solver import NORMAL_REACH, Array, Problem, interval
+from nas.pareto.estimate import NORMAL_REACH, Noise
+from nas.scaling.solver import Array, Problem, interval
 
 Id = TypeVar("Id", bound=Hashable)
 

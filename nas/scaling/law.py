@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nas.errors import BadInput
-from nas.pareto.estimate import Noise
+from nas.pareto.estimate import NORMAL_REACH, Noise
 from nas.scaling.domain import Domain, Span
 from nas.scaling.form import VARIABLES, Form
 from nas.scaling.runs import Source, load_rows
-from nas.scaling.solver import NORMAL_REACH, Array, interval
+from nas.scaling.solver import Array, interval
 from nas.text import read_json
 
 FORMAT, VERSION = "aspect-nas law", 1

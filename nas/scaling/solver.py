@@ -15,8 +15,6 @@ Array = NDArray[np.float64]
 # From constants [fit, constant] to log losses [fit, row] and their gradients [fit, row, constant].
 Curve = Callable[[Array], tuple[Array, Array]]
 
-NORMAL_REACH = 1.645
-
 
 @dataclass(frozen=True)
 class Problem:

@@ -54,6 +54,8 @@ class Policy:
         self.check_trials(spec.run.trials)
         if (spec.budget.params or 0) > self.max_params:
             raise BadInput(f"budget.params: this service takes at most {format_count(self.max_params)}")
+        if spec.ladder is not None and spec.ladder.params[-1] > self.max_params:
+            raise BadInput(f"ladder.params: this service takes at most {format_count(self.max_params)}")
         if spec.run.ray not in (None, "local"):
             raise BadInput("run.ray: the service decides where searches run; remove the key")
         if spec.run.checkpoints is not None:

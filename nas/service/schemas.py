@@ -101,6 +101,7 @@ class Trial(BaseModel):
     borderline: list[str]
     against_baseline: dict[str, Table]
     failures: list[Table]
+    proxy_shape: Table | None
 
 
 class Objective(BaseModel):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -55,5 +55,5 @@ def _keys(model: type[BaseModel], name: str) -> Iterator[str]:
         yield key
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
-                prefix = key if kind is field.annotation else f"{key}.{name}"
+                prefix = f"{key}.{name}" if get_origin(field.annotation) is dict else key
                 yield from (f"{prefix}.{inner}" for inner in _keys(kind, name))

@@ -22,7 +22,7 @@ from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Runtime, Serv
 from nas.shape.shape import MAX_SIZE, Family
 from nas.spec.messages import explain
 from nas.spec.secrets import secret_in
-from nas.units import parse_count, parse_duration, parse_fraction
+from nas.units import parse_count, parse_duration, parse_fraction, parse_quantity
 
 MAX_PARAMS = 10**13
 MAX_TRIALS = 100_000
@@ -53,12 +53,20 @@ def _text(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | PurePath) else value
+    return [value] if isinstance(value, str | PurePath | int | float) else value
+
+
+def _rising(counts: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(set(counts)))
 
 
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0, le=10**16)]
 Size = Annotated[int, BeforeValidator(parse_count), Field(gt=0, le=MAX_SIZE)]
 Whole = Annotated[int, BeforeValidator(parse_count), Field(ge=0, lt=2**30)]
+Counts = Annotated[tuple[Count, ...], BeforeValidator(_listed), AfterValidator(_rising)]
+Bytes = Annotated[
+    int, BeforeValidator(lambda value: int(parse_quantity(value, "bytes"))), Field(gt=0, lt=2**62)
+]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Amount = Annotated[float, Field(ge=0, le=2**20)]
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1, pattern=r"^[^\x00]*$")]
@@ -126,6 +134,15 @@ class ProxySpec(Section):
     lr_scale: Annotated[float, Field(gt=0)] = Proxy.lr_scale
 
 
+class LadderSpec(Section):
+    """Every size is trained for every length."""
+
+    params: Annotated[Counts, Field(min_length=2, max_length=8)]
+    tokens: Annotated[Counts, Field(min_length=1, max_length=6)]
+    seeds: Annotated[Size, Field(le=100)] = 1
+    runners_up: Annotated[Whole, Field(le=20)] = 2
+
+
 class ServingSpec(Section):
     """A profile takes the keys that it leaves out from `[serving]`, except `timings`."""
 
@@ -136,12 +153,15 @@ class ServingSpec(Section):
     context: Size | None = None
     runtime: Runtime | None = None
     threads: Annotated[Size, Field(le=1024)] | None = None
+    memory: Bytes | None = None
     node: Text | None = None
     timings: Text | None = None
 
     def resolve(self, gpu: bool) -> Serving:
         """The settings in full, on a machine with or without a GPU."""
-        given = {key: value for key, value in self.given().items() if key not in ("node", "timings")}
+        given = {
+            key: value for key, value in self.given().items() if key not in ("memory", "node", "timings")
+        }
         if given.get("device", "auto") == "auto":
             given["device"] = "cuda" if gpu else "cpu"
         given.setdefault("dtype", "bfloat16" if given["device"] == "cuda" else "float32")
@@ -203,6 +223,7 @@ class Spec(Section):
     space: SpaceSpec = SpaceSpec()
     data: DataSpec = DataSpec()
     proxy: ProxySpec = ProxySpec()
+    ladder: LadderSpec | None = None
     serving: ServingSpec = ServingSpec()
     profile: dict[str, ServingSpec] = {}
     objective: dict[str, ObjectiveSpec] = {}
@@ -213,6 +234,17 @@ class Spec(Section):
         for name in self.objectives:
             if self.objectives.count(name) > 1:
                 raise BadInput(f"objectives: {name!r} is listed twice")
+        return self
+
+    @model_validator(mode="after")
+    def _ladder_has_a_target(self) -> Self:
+        if self.ladder is not None and self.budget.tokens is None:
+            raise BadInput("ladder: set budget.tokens, the length of the real run, to predict the loss at")
+        if self.ladder is not None and len(self.ladder.params) < 2:
+            raise BadInput("ladder.params: give at least two different sizes")
+        for name in self.profile:
+            if re.fullmatch(r"target|step\d+", name):
+                raise BadInput(f"profile.{name}: the ladder's metrics have that name; choose another")
         return self
 
     @model_validator(mode="after")

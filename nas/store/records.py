@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
+from nas.shape.shrinking import Shrinking
 from nas.spec import Spec
 
 TrialState = Literal["queued", "running", "complete", "stopped", "infeasible", "failed"]
@@ -51,7 +52,8 @@ class Tally:
     squared deviations of its repeats with their degrees of freedom, and `references` the median, the
     relative standard deviation and the number of its reference readings.
     `failures`, by metric, and `warnings`, by text, give a `count` of trials, their `ids` if they are few,
-    and the first `text`. `largest_proxy` and `kv_ratios` are of the shapes that were trained.
+    and the first `text`. `largest_proxy` and `kv_ratios` are of the shapes that were trained, and
+    `twins` are some groups of them that have the same proxy.
     """
 
     counts: dict[str, int] = field(default_factory=dict)
@@ -67,6 +69,7 @@ class Tally:
     warnings: dict[str, dict[str, Any]] = field(default_factory=dict)
     largest_proxy: int = 0
     kv_ratios: list[int] = field(default_factory=list)
+    twins: list[list[int]] = field(default_factory=list)
 
     @property
     def trials(self) -> int:
@@ -130,6 +133,10 @@ class SearchRecord:
         """Finished, and with no later job to go on with it that failed."""
         failed = self.job is not None and self.job.kind == "search" and self.job.error is not None
         return self.state == "finished" and not failed
+
+    def scaled(self, shape: Shape) -> Shape | None:
+        """The shape's proxy, if the search scales them down."""
+        return Shrinking(**rule)(shape) if (rule := self.inputs.get("shrinking")) else None
 
     def readings_of(self, metric: str) -> dict[int, list[Reading]]:
         return {trial.id: [each for each in trial.readings if each.metric == metric] for trial in self.trials}

@@ -103,6 +103,11 @@ class Standings:
         readings, references = rungs[tokens], self.search.tally.references.get(name)
         value, source = self._mean(readings, name), str(readings[0].outcome.source)
         conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
+        if interval := readings[0].outcome.interval:
+            low, high, own = interval
+            return Estimate(
+                value, metric.unit, low, high, 1, source, conditions, "prediction", Noise(own, 1000)
+            )
 
         repeats = self.noise(name) if tokens == metric.tokens else Noise()
         error = repeats = repeats.scaled((value if references else 1) / len(readings) ** 0.5)
@@ -111,18 +116,18 @@ class Standings:
             within = pooled(map(relative, groups)).scaled(value) if references else pooled(groups)
             error = max(repeats, within.of_mean(sum(map(len, groups))))
         reach = error.reach
-        interval = "seed noise only" if error is repeats and metric.cost == "expensive" else "spread"
+        covers = "seed noise only" if error is repeats and metric.cost == "expensive" else "spread"
         low = value - reach
         if references:
             # The whole spread, not that of its mean: the next day's machine is one more draw from it.
             drift = Noise(references[1], references[2] - 1).reach
-            reach, interval = math.hypot(reach, drift * value), "spread and drift"
+            reach, covers = math.hypot(reach, drift * value), "spread and drift"
             low = value / (1 + reach / value)  # drift multiplies, and no time is negative
             conditions["reference_value"] = self.scales[name]
         if not error.dof:
             return Estimate(value, self.unit(name), None, None, len(readings), source, conditions)
         return Estimate(
-            value, self.unit(name), low, value + reach, len(readings), source, conditions, interval, error
+            value, self.unit(name), low, value + reach, len(readings), source, conditions, covers, error
         )
 
     def broken(self, trial: TrialRecord, conditions: Sequence[Condition]) -> list[Condition]:

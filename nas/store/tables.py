@@ -134,6 +134,7 @@ measurements = Table(
     Column("value", Double),
     Column("samples", JSON, nullable=False),
     Column("reference", Double),
+    Column("interval", JSON(none_as_null=True)),
     Column("source", String(16)),
     Column("metrics", JSON, nullable=False),
     Column("details", JSON, nullable=False),

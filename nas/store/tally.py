@@ -21,6 +21,8 @@ class Tallier:
         self._measurements = self._reused = self._largest_proxy = 0
         self._baseline: int | None = None
         self._kv_ratios: set[int] = set()
+        self._proxies: dict[str, int] = {}
+        self._twins: dict[str, set[int]] = {}
         self._fields: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._squares: dict[str, tuple[float, int]] = {}
         self._references: defaultdict[str, _Spread] = defaultdict(_Spread)
@@ -42,7 +44,10 @@ class Tallier:
             if outcome.reference:
                 self._references[reading.metric].count(outcome.reference, sign)
             if outcome.source == "proxy":
-                self._largest_proxy = max(self._largest_proxy, trial.shape.params.non_embedding)
+                proxy = self._search.scaled(trial.shape) or trial.shape
+                self._largest_proxy = max(self._largest_proxy, proxy.params.non_embedding)
+                if (first := self._proxies.setdefault(proxy.id, trial.id)) != trial.id:
+                    self._twins.setdefault(proxy.id, {first}).add(trial.id)
                 self._kv_ratios.add(trial.shape.layers[0].heads // trial.shape.layers[0].kv_heads)
             if not reading.ok and trial.state == "infeasible":  # that is a result, not a gap
                 self._failures[reading.metric].pop(trial.id, None)
@@ -73,6 +78,7 @@ class Tallier:
             warnings={text: _group(trials) for text, trials in self._warnings.items()},
             largest_proxy=self._largest_proxy,
             kv_ratios=sorted(self._kv_ratios),
+            twins=sorted(map(sorted, self._twins.values()))[:MOST_WARNINGS],
         )
 
 

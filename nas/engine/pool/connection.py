@@ -140,6 +140,7 @@ def _own_node(address: str, own: str, scratch: Path) -> Iterator[None]:
     argv = [sys.executable, "-uP", "-m", program, "start", "--block", "--log-style=record"]
     # An autoscaler must not take this node for the machine's own.
     env = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_CLOUD_", "RAY_NODE_"))}
+    env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # it has no work to finish
     with (log := scratch / "node.log").open("wb") as output:
         node = subprocess.Popen(
             [*argv, *(f"--{name}={value}" for name, value in flags.items())],

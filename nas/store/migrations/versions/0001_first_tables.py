@@ -85,6 +85,7 @@ def upgrade() -> None:
         sa.Column("value", sa.Double(), nullable=True),
         sa.Column("samples", sa.JSON(), nullable=False),
         sa.Column("reference", sa.Double(), nullable=True),
+        sa.Column("interval", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("source", sa.String(length=16), nullable=True),
         sa.Column("metrics", sa.JSON(), nullable=False),
         sa.Column("details", sa.JSON(), nullable=False),
