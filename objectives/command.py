@@ -24,7 +24,7 @@ _LOG_TAIL = 4_000
 _GRACE_SECONDS = 2
 _NO_MEMORY = re.compile(r"(CUDA|HIP) out of memory|\b(OutOf)?MemoryError\b")
 # By a signal from outside, as Python and as a shell report it.
-_KILLED = [status for each in (signal.SIGKILL, signal.SIGTERM) for status in (-each, 128 + each)]
+_KILLED = {status: each.name for each in (signal.SIGKILL, signal.SIGTERM) for status in (-each, 128 + each)}
 
 
 def _check(options: Mapping[str, Any]) -> list[str]:
@@ -65,6 +65,8 @@ def command(candidate: nas.Candidate) -> nas.Measurement:
         problem = f"exited with status {status}" if status else "wrote no result to $NAS_RESULT"
         if status and _NO_MEMORY.search(tail):
             raise nas.Infeasible("out of memory")
+        if status in _KILLED:
+            problem = f"was killed by {_KILLED[status]}"
         kind = InterruptedError if status in _KILLED else RuntimeError
         error = kind(f"{argv[0]} {problem}" + (f": {tail.splitlines()[-1]}" if tail else ""))
         error.add_note(f"The end of its output:\n{tail}")

@@ -85,7 +85,7 @@ class Owner:
     """A `nas` command, with every process that comes of it. They are known by a mark in their environment."""
 
     def __init__(self, *arguments):
-        self._mark = uuid.uuid4().hex
+        self._mark, self._sessions = uuid.uuid4().hex, set()
         self.log = Path(f"{arguments[0]}-{self._mark}.log").absolute()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -102,11 +102,14 @@ class Owner:
         self.process.wait()
 
     def family(self):
+        """Ray overwrites the environment of some of its processes, so those of known sessions count too."""
         found = []
         for each in psutil.process_iter():
-            with suppress(psutil.Error):
-                if each.environ().get("OWNER") == self._mark:
-                    found.append(each)
+            with suppress(psutil.Error, OSError):
+                session = os.getsid(each.pid)
+                if session in self._sessions or each.environ().get("OWNER") == self._mark:
+                    self._sessions |= {session} - {os.getsid(0)}
+                    found += [each] * (each.status() != psutil.STATUS_ZOMBIE)
         return found
 
     def drivers(self):
@@ -123,7 +126,7 @@ class Owner:
 
     def kill(self, command, drivers):
         """SIGKILL the command, its drivers, or both. Gives the seconds until none of the rest is left."""
-        victims = self.drivers() if drivers else []
+        victims = self.drivers() * drivers
         if command or not victims:
             self.process.kill()
         for each in victims:

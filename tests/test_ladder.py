@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from databases import execute
 from searching import cli, cli_json
 from shapes import uniform
 
@@ -59,11 +60,11 @@ def test_the_loss_at_full_size_is_predicted_for_the_front_and_the_runners_up(inl
         assert found.source == "predicted" and found.conditions["tokens"] == 10**8
         assert found.low < truth < found.high and found.value == pytest.approx(truth, rel=0.01)
         assert trials[shape].metrics["kv_cache@step1"].value < trials[shape].metrics["kv_cache@step3"].value
-    assert len(inline.measured("loss@step1")) == 3 * 2  # the search's own run is reused
+    assert len(inline.measured("loss@step1")) == 3 * 2 and not search.front().reused  # its own run serves
 
     assert search.pick(best="loss@target").shape == DEEP
     at_full_size = search.front(objectives="loss@target,kv_cache")
-    assert any("not on the ladder" in each for each in at_full_size.warnings)
+    assert any("not trained on the ladder" in each for each in at_full_size.warnings)
     assert "loss@target" in cli("front", "ladder").stdout
     assert (
         nas.fit(search).predict([{"depth": 8, "width": 100, "params": "1M", "tokens": "4M"}])[0]["loss"] < 2.2
@@ -97,6 +98,25 @@ def test_an_interrupted_ladder_goes_on_and_takes_nothing_twice(inline):
     assert len(asked) == len(set(asked)) == 9
     before = search.pick().metrics["loss@target"]
     assert nas.resume("ladder", trials=5, progress=False).pick().metrics["loss@target"] == before
+    nas.delete("ladder")
+    assert execute("nas.db", "SELECT count(*) FROM nas_measurements") == [(0,)]
+
+
+def test_a_ladder_does_without_the_runs_that_fail(inline):
+    given = spec()
+    failing = (
+        "    assert small.params.total < 2e6 and (candidate.tokens < 10**7 or candidate.shape.depth > 10)\n"
+    )
+    Path("law.py").write_text(LAW.replace("    noise =", failing + "    noise ="))
+    search = nas.search(given, progress=False)
+    ids = {each.shape: each.id for each in search.trials()}
+    assert search.trial(ids[DEEP]).metrics["loss@target"].source == "predicted"
+    assert any("loss@step3 failed" in each for each in search.front().warnings)
+    # Both are compared at the length that both reached.
+    at_4m = (
+        each for id in (ids[DEEP], ids[SHALLOW]) for each in search.measurements(id) if each["tokens"] == 4e6
+    )
+    assert set(search.savings(ids[DEEP], ids[SHALLOW]).overlap) <= {each["value"] for each in at_4m}
 
 
 def test_the_real_trainer_and_timer_climb_a_ladder(inline):
@@ -122,6 +142,8 @@ def test_the_real_trainer_and_timer_climb_a_ladder(inline):
         ({"ladder": {"params": ["1M", "2M"]}}, "ladder.tokens"),
         ({"ladder": {"params": ["1M", "2M"], "tokens": 5, "runner_up": 1}}, "runners_up"),
         ({"objectives": ["flops"]}, "`loss` must be searched"),
+        ({"proxy": {"equal": "flops"}}, "equal tokens"),
+        ({"track": ["loss@target"]}, "only in queries"),
         ({"profile": {"step1": {}}}, "choose another"),
     ],
 )

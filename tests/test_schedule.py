@@ -1,13 +1,16 @@
 """What goes to the pool when, as its nodes come and go."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
+from serving import until
 
 from nas import NasError
 from nas.engine.capacity import Capacity
 from nas.engine.deadlines import FIRST_SECONDS, LEAST_SECONDS, MARGIN, Deadlines
 from nas.engine.dispatcher import Job
+from nas.engine.pool.mirror import mirrored
 from nas.engine.pool.schedule import Schedule
 from nas.plugins.metric import Outcome
 from nas.store import Reading
@@ -62,6 +65,23 @@ def test_a_kind_of_node_that_stays_away_ends_the_search(clock):
 
 def test_a_run_counts_as_hung_by_the_pace_of_others():
     deadlines = Deadlines(None, SimpleNamespace(trials=[]))
-    assert deadlines.of(1000) == FIRST_SECONDS
+    assert deadlines.of("loss", 1000, True) == FIRST_SECONDS
     deadlines.learn([Reading("loss", 1000, 0, Outcome("ok", 1, seconds=100))])
-    assert (deadlines.of(4000), deadlines.of(10)) == (MARGIN * 400, LEAST_SECONDS)
+    assert [deadlines.of("loss", each, True) for each in (4000, 10)] == [MARGIN * 400, LEAST_SECONDS]
+    assert deadlines.of("benchmark", 1000, False) == FIRST_SECONDS
+
+
+def test_a_bucket_keeps_the_old_checkpoint_until_it_has_the_new(tmp_path, monkeypatch):
+    monkeypatch.setattr("nas.engine.pool.mirror.LOOK_SECONDS", 0.02)
+    events = []
+    bucket = SimpleNamespace(
+        files=lambda _: ["old"],
+        fetch=lambda _, to: to.touch(),
+        store=lambda _, name: events.append(f"stored {name}"),
+        remove=lambda name: events.append(f"removed {name}"),
+    )
+    with mirrored(bucket, [""], tmp_path):
+        time.sleep(0.1)
+        (tmp_path / "old").rename(tmp_path / "new")
+        until(lambda: len(events) == 2)
+    assert events == ["stored new", "removed old"]

@@ -1,6 +1,5 @@
 """What a reader must know before trusting a front, in plain sentences."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from nas.client.presenter import Entry
 from nas.pareto.where import Condition
+from nas.spec.schema import LADDER_PROFILE
 from nas.store import View, columns
 from nas.store.tally import FEW_TRIALS
 from nas.units import format_count
@@ -53,8 +53,10 @@ def _progress(view: View, objectives: Sequence[str]) -> Iterator[str]:
         if tally.measured.get(name, 0) < tally.counts.get("complete", 0):
             lacking = np.flatnonzero(view.board.measured([]) & ~view.board.measured([name])) + 1
             ids = _ids(lacking.tolist())
-            on_ladder = re.search(r"@(target|step\d+)$", name)
-            cure = "They were not on the ladder" if on_ladder else "`nas evaluate --all` measures them"
+            on_ladder = LADDER_PROFILE.fullmatch(name.partition("@")[2])
+            cure = (
+                "They were not trained on the ladder" if on_ladder else "`nas evaluate --all` measures them"
+            )
             yield f"Left out for want of {name}: {ids}. {cure}."
     for name, group in tally.failures.items():
         yield f"{name} failed on {_group(group)}: {group['text']}"

@@ -119,7 +119,7 @@ class Search:
         ours = self.pick() if trial is None else self.trial(trial)
         if (theirs := self.front().baseline if against is None else self.trial(against)) is None:
             raise BadInput(f"the search {self.name!r} has no baseline; name a trial with --against")
-        return savings(ours, theirs, loss)
+        return savings(ours, theirs, self.measurements, loss)
 
     def wait(self, timeout: float | str | None = None, *, progress: Watcher = True) -> "Search":
         """Return once the search is finished, or raise why it is not. After `timeout`, StillRunning."""

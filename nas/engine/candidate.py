@@ -1,16 +1,16 @@
 """The Candidate that objectives are given. It builds, exports or trains what they need."""
 
 import copy
-import shutil
 import sys
-import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nas.data import Corpus
+from nas.data import Corpus, cache_dir
 from nas.engine.request import Request
+from nas.engine.scratch import scratch_folder
 from nas.errors import BadInput
 from nas.settings import Serving
 from nas.shape import Shape
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class LiveCandidate:
     def __init__(self, request: Request) -> None:
-        self._request = request
+        self._request, self._stack = request, ExitStack()
         self.shape = request.shape
         self.reference_shape = request.setting.reference
         self._tokens = request.tokens or request.setting.tokens
@@ -45,8 +45,7 @@ class LiveCandidate:
             torch.manual_seed(self.seed)  # alike whether the model was made or found
 
     def close(self) -> None:
-        if "export" in vars(self):
-            shutil.rmtree(self.export.parent, ignore_errors=True)
+        self._stack.close()
 
     @cached_property
     def proxy_shape(self) -> Shape:
@@ -92,7 +91,7 @@ class LiveCandidate:
 
         self._require("export", "export")
         corpus = self._request.setting.corpus
-        folder = Path(tempfile.mkdtemp(dir=self.workdir)) / "model"
+        folder = self._stack.enter_context(scratch_folder(cache_dir() / "scratch")) / "model"
         tokenizer = None if corpus is None else corpus.tokenizer_json()
         write_model(
             self.shape,

@@ -18,6 +18,8 @@ BASE_MEMORY = 900 * 2**20
 WORKER_MEMORY = 500 * 2**20
 # Weights, gradients and the optimiser's state, all in float32.
 _TRAINING_BYTES = 16
+# By how many of the reference's KV caches a candidate's may be larger.
+_LARGER_CACHE = 3
 # How long a running search waits for a kind of node that it has lost, unless `run.wait` says.
 _WAIT_SECONDS = 3600.0
 
@@ -100,8 +102,12 @@ def _memory(instrument: Instrument, setting: Setting, pool: Pool) -> int:
         )
         size = least + 4 * values * setting.proxy.batch_tokens  # a batch that is too large gets split
     elif instrument.needs == "model":
-        shape = stand_in(shape, serving, instrument.allowance) if instrument.allowance else shape
-        least = size = 2 * served_bytes(shape, serving)  # and the reference
+        cache = shape.kv_bytes(serving.context, serving.batch, serving.kv_dtype)
+        largest = served_bytes(shape, serving) + _LARGER_CACHE * cache
+        if allowed := instrument.allowance:
+            shape, largest = stand_in(shape, serving, allowed), min(largest, allowed)
+        reference = served_bytes(shape, serving)
+        least, size = 2 * reference, reference + max(largest, reference)
         kind = serving.device
     else:
         return 0

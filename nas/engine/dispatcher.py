@@ -66,7 +66,7 @@ class Dispatcher:
     def finish(self, work: Work, outcome: Outcome) -> None:
         del self._busy[work.key]
         self._record([(work, _reading(work, outcome))])
-        self._pruner.now_and_then()
+        self._pruner.now_and_then({each.trial.id for each in self._busy.values()})
 
     def _alike(self, reading: Reading) -> Reading:
         """Ratios to a reference and plain values cannot be averaged."""
@@ -85,7 +85,11 @@ class Dispatcher:
             resources[key] = max(amount, resources.get(key, 0))
         requests = [
             self._plan.request(
-                each.instrument, each.trial.shape, each.tokens, each.seed, self._deadline(each)
+                each.instrument,
+                each.trial.shape,
+                each.tokens,
+                each.seed,
+                self._deadlines.of(each.instrument.name, each.tokens, each.instrument.needs == "trained"),
             )
             for each in work
         ]
@@ -93,12 +97,6 @@ class Dispatcher:
         alone = self._agenda.alone(work) or any(each.instrument.alone for each in work)
         # On a cluster, a timing's resources keep its device free.
         return Job(work, requests, resources, alone and not self._plan.capacity.address)
-
-    def _deadline(self, work: Work) -> float:
-        """A step of the ladder may be larger than the proxies that set the pace."""
-        own, usual = work.instrument.shrinking, self._plan.setting.shrinking
-        larger = max(own.factor / usual.factor, 1) if own and usual else 1
-        return self._deadlines.of(work.tokens and round(work.tokens * larger))
 
     def _without_worker(self, work: Work) -> Reading | None:
         instrument, shape = work.instrument, work.trial.shape
@@ -112,7 +110,8 @@ class Dispatcher:
         if not self._journal.search.fresh:
             stored = self._journal.store.find(instrument.metric, shape, work.tokens, work.seed)
             if stored is not None and instrument.required <= stored.outcome.metrics.keys():
-                return stored
+                own = any(each.id == stored.id and not each.reused for each in work.trial.readings)
+                return replace(stored, reused=not own)
         return (
             _reading(work, self._instant(instrument, shape)) if instrument.metric.cost == "instant" else None
         )
@@ -137,8 +136,8 @@ class Dispatcher:
 
     def _stop_if_broken(self, name: str) -> None:
         """Stop when an objective has only ever failed, and always in the same way."""
-        if self._journal.search.has_values(name):
-            return
+        if name not in self._plan.instruments or self._journal.search.has_values(name):
+            return  # a ladder does without a step
         outcomes = [
             each.outcome
             for trial in self._journal.search.trials

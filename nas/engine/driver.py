@@ -137,6 +137,8 @@ def _work_through(agenda: Agenda, plan: Plan, journal: Journal, screen: Screen, 
     if (first := dispatcher.next_job()) is not None:  # many searches need no worker, and so no Ray
         if not place and plan.of_cost("expensive"):
             dispatcher.say("No checkpoints are kept, so each rung and retry starts anew; set run.checkpoints")
+        if plan.capacity.address and plan.of_cost("expensive") and plan.spec.run.gpus_per_trial is None:
+            dispatcher.say(f"Training on {plan.setting.proxy.device}; run.gpus_per_trial decides that")
         run_on_pool(dispatcher, plan, first)
     reason = agenda.finish()
     pruner.at_the_end()

@@ -18,6 +18,7 @@ from nas.plugins.registry import Found, Registry
 from nas.settings import Serving
 from nas.shape.stand_in import allowance
 from nas.spec import ObjectiveSpec, ServingSpec, Spec
+from nas.spec.schema import LADDER_PROFILE
 
 TIMEOUTS = {"instant": 30.0, "timed": 1800.0, "expensive": None}
 # A member of the front is timed once as it is proposed, and then twice with the rest of the front.
@@ -92,6 +93,8 @@ def _choose(spec: Spec, registry: Registry, name: MetricName, required: frozense
 def serving_of(spec: Spec, profile: str | None) -> ServingSpec:
     if profile is None:
         return spec.serving
+    if LADDER_PROFILE.fullmatch(profile):
+        raise BadInput(f"@{profile} comes from a search's [ladder], and can be named only in queries")
     if profile not in spec.profile:
         raise BadInput(f"{unknown('profile', profile, spec.profile)}; define it as [profile.{profile}]")
     return spec.serving.model_copy(update={"timings": None} | spec.profile[profile].given())

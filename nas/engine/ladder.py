@@ -16,6 +16,7 @@ from nas.store import Journal, Reading, TrialRecord
 
 TARGET = "loss@target"
 _NO_PREDICTION = "No loss is predicted at full size: "
+_SHORT = "The ladder was cut short, after "
 
 
 class Ladder:
@@ -64,7 +65,13 @@ class Ladder:
             loss, name=TARGET, conditions=conditions, tokens=None, noisy=False, repeats=1, fields={}
         )
         journal.define(metric, {})
-        notes = [each for each in journal.search.notes if not each.startswith(_NO_PREDICTION)]
+        notes = [each for each in journal.search.notes if not each.startswith((_NO_PREDICTION, _SHORT))]
+        done, total = self.progress()
+        if done < total:
+            again = (
+                f"`nas resume --trials {journal.search.trials_wanted}` renews the time, and takes the rest"
+            )
+            notes.append(f"{_SHORT}{done} of its {total} runs. {again}.")
 
         points = {trial.id: self._points(trial) for trial in self._members}
         climbed = [trial for trial in self._members if len({each.params for each in points[trial.id]}) > 1]

@@ -72,9 +72,10 @@ def cores() -> int:
 
 
 def memory_kills() -> int:
-    """How many processes the kernel has ended for want of memory."""
-    with suppress(OSError, KeyError):
-        return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
+    """How many processes the kernel has ended for want of memory: in this container, or else at all."""
+    for counters in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with suppress(OSError, KeyError):
+            return int(dict(line.split() for line in Path(counters).read_text().splitlines())["oom_kill"])
     return 0
 
 

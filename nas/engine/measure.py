@@ -22,10 +22,13 @@ from nas.errors import Infeasible, NasError, NotHere
 from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.objectives import Measurement, Source
 from nas.plugins.parcel import Parcel
-from nas.shape import Shape
 
 MAX_RESULT_BYTES = 2**22
 _MAX_ERROR, _MAX_TRACEBACK = 500, 20_000
+_TOO_SHALLOW = (
+    "The proxy has too few layers to show the shape's depth or its width schedule. Raise proxy.params, "
+    "or the ladder's smallest size."
+)
 _ENGINE = str(Path(__file__).parent)
 
 _open = lru_cache(maxsize=64)(Parcel.open)
@@ -49,8 +52,7 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
             random.seed(request.seed)
             on_ready()
             outcome = _checked(objective(candidate), request.instrument)
-            if request.setting.shrinking is not None and outcome.source == "proxy":
-                outcome.details["proxy"] = _sizes(candidate.proxy_shape)
+            outcome = _with_its_proxy(outcome, request)
     except Infeasible as error:
         outcome = Outcome("infeasible", error=_clean(str(error) or "infeasible")[:_MAX_ERROR])
     except BadResult as error:
@@ -62,9 +64,14 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
     return replace(outcome, seconds=time.perf_counter() - start)
 
 
-def _sizes(shape: Shape) -> dict[str, float]:
-    """What a scaling law is fitted on."""
-    return {"depth": shape.depth, "width": shape.mean_width, "params": shape.params.total}
+def _with_its_proxy(outcome: Outcome, request: Request) -> Outcome:
+    """With the sizes that a scaling law is fitted on, if the proxy was scaled down."""
+    if (rule := request.setting.shrinking) is None or outcome.source != "proxy":
+        return outcome
+    small = rule(request.shape)
+    sizes = {"depth": small.depth, "width": small.mean_width, "params": small.params.total}
+    warnings = [*outcome.warnings, *[_TOO_SHALLOW] * rule.too_shallow_for(request.shape)]
+    return replace(outcome, details=outcome.details | {"proxy": sizes}, warnings=warnings)
 
 
 def _require_hardware(instrument: Instrument) -> None:

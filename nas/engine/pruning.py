@@ -17,24 +17,25 @@ logger = logging.getLogger(__name__)
 
 
 class Pruner:
-    """The baseline's files always stay, and so do those of a failure, which they may explain."""
+    """The files of the baseline and the ladder's members stay, and those that may explain a failure."""
 
     def __init__(self, journal: Journal, checkpoints: Checkpoints | None) -> None:
         self._journal, self._checkpoints = journal, checkpoints
         self._last = time.monotonic()
 
-    def now_and_then(self) -> None:
+    def now_and_then(self, busy: set[int]) -> None:
         """While the search runs: those of infeasible shapes, and of complete ones far behind the front."""
         if self._checkpoints is None or time.monotonic() - self._last < SECONDS_BETWEEN:
             return
         board = self._journal.board()
         (behind,) = board.eligible(objectives := board.standings.objectives).nonzero()
-        for _ in range(FRONTS_KEPT):
+        ladder = self._journal.search.spec.ladder
+        for _ in range(max(FRONTS_KEPT, ladder.runners_up + 1 if ladder else 0)):
             if len(behind):
                 kept = behind[undominated(board.points(behind, objectives))]
                 behind = behind[~np.isin(behind, kept)]
         infeasible = (each.id for each in self._journal.search.trials if each.state == "infeasible")
-        self._remove({*(behind + 1).tolist(), *infeasible})
+        self._remove({*(behind + 1).tolist(), *infeasible} - busy)
         self._last = time.monotonic()
 
     def at_the_end(self) -> None:
@@ -49,8 +50,10 @@ class Pruner:
         try:
             stored = set(self._checkpoints.names())
             for trial in self._journal.search.trials:
-                failed = any(each.outcome.state == "failed" for each in trial.readings)
-                if trial.id in ids and trial.shape.id in stored and not (trial.baseline or failed):
+                wanted = any(
+                    each.outcome.state == "failed" or each.outcome.interval for each in trial.readings
+                )
+                if trial.id in ids and trial.shape.id in stored and not (trial.baseline or wanted):
                     self._checkpoints.remove(trial.shape.id)
         except OSError as error:
             logger.warning("could not delete old checkpoints in %s: %s", self._checkpoints, error)

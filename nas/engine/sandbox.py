@@ -34,7 +34,7 @@ class Sandbox:
     def measure(self, request: Request) -> Outcome:
         start, kills = time.perf_counter(), machine.memory_kills()
         outcome = self._ask(request)
-        if isinstance(outcome, Killed) and machine.memory_kills() > kills:
+        if isinstance(outcome, Killed) and "SIGKILL" in str(outcome.error) and machine.memory_kills() > kills:
             outcome = OUT_OF_MEMORY
         return replace(outcome, seconds=outcome.seconds or time.perf_counter() - start)
 

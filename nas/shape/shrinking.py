@@ -30,6 +30,12 @@ class Shrinking:
     def __call__(self, shape: Shape) -> Shape:
         return _shrink(self, shape)
 
+    def too_shallow_for(self, shape: Shape) -> bool:
+        """Whether the proxy has too few layers to show the shape's schedule, or that it has depth at all."""
+        small = self(shape)
+        varies, shows = len(set(shape.widths)) > 1, len(set(small.widths)) > 1 and small.depth > 2
+        return small.depth < shape.depth and (small.depth == 1 or (varies and not shows))
+
     @classmethod
     def to(cls, params: int, reference: Shape, vocab: int, positions: int) -> "Shrinking":
         """The rule that gives the reference about so many parameters. Raises BadInput if none is sound."""

@@ -26,6 +26,7 @@ from nas.units import parse_count, parse_duration, parse_fraction, parse_quantit
 
 MAX_PARAMS = 10**13
 MAX_TRIALS = 100_000
+LADDER_PROFILE = re.compile(r"target|step\d+")
 
 
 def _name(name: str) -> str:
@@ -240,10 +241,12 @@ class Spec(Section):
     def _ladder_has_a_target(self) -> Self:
         if self.ladder is not None and self.budget.tokens is None:
             raise BadInput("ladder: set budget.tokens, the length of the real run, to predict the loss at")
+        if self.ladder is not None and self.proxy.equal != "tokens":
+            raise BadInput('ladder: it predicts the loss at equal tokens, so proxy.equal must be "tokens"')
         if self.ladder is not None and len(self.ladder.params) < 2:
             raise BadInput("ladder.params: give at least two different sizes")
         for name in self.profile:
-            if re.fullmatch(r"target|step\d+", name):
+            if LADDER_PROFILE.fullmatch(name):
                 raise BadInput(f"profile.{name}: the ladder's metrics have that name; choose another")
         return self
 

@@ -122,6 +122,11 @@ class Journal:
         """Add a metric or define it anew, with just these of its stored readings, by trial."""
         search = self.search
         search.metrics[metric.name] = metric
+        # No other search can use a prediction, so one that is dropped is deleted.
+        old, kept = (
+            {each.id for found in by_trial.values() for each in found if each.outcome.interval}
+            for by_trial in (search.readings_of(metric.name), readings)
+        )
         for trial in search.trials:
             trial.readings = [each for each in trial.readings if each.metric != metric.name]
             trial.readings += readings.get(trial.id, ())
@@ -135,6 +140,7 @@ class Journal:
             connection.execute(t.metrics.delete().filter_by(search_id=search.id, name=metric.name))
             connection.execute(t.metrics.insert(), row | {"search_id": search.id})
             connection.execute(t.readings.delete().filter_by(search_id=search.id, metric=metric.name))
+            connection.execute(t.measurements.delete().where(t.measurements.c.id.in_(old - kept)))
             for trial in search.trials:
                 for reading in readings.get(trial.id, ()):
                     self._link(connection, trial, reading)

@@ -40,7 +40,8 @@ def mirrored(bucket: Checkpoints, folders: Sequence[str], local: Path) -> Iterat
             for name in sorted(settled, key=lambda each: now[each][1]):  # a pointer after what it points to
                 bucket.store(local / name, name)
                 stored[name] = now[name]
-            for name in stored.keys() - now.keys():
+            # An old checkpoint stays until the one that replaces it is there.
+            for name in stored.keys() - now.keys() if now.items() <= stored.items() else ():
                 bucket.remove(name)
                 del stored[name]
         except OSError as error:
