@@ -68,10 +68,11 @@ class Subject:
         return Owner(*arguments, "--db", self.database)
 
     def look(self):
-        """Note what is stored by now, which must never be lost."""
-        if self.summary():
-            self.seen |= measurements(self.database)
-        return len(self.seen)
+        """Note what is stored by now, which must never be lost. Gives how much of it is this search's."""
+        if not (summary := self.summary()):
+            return 0
+        self.seen |= measurements(self.database)
+        return summary["measurements"]
 
     def await_results(self, owner, count=1):
         wanted = self.look() + count

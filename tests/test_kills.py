@@ -6,6 +6,7 @@ import re
 from contextlib import ExitStack
 
 import pytest
+from auditing import measurements
 from faults import Owner, Subject, await_a_moment
 from serving import service, until
 
@@ -63,5 +64,5 @@ def test_nothing_is_lost_and_no_process_is_left(database, victim, here, request,
             until(lambda: subject.finished or owner.process.poll() is not None, seconds=300)
             subject.audit()
     with capsys.disabled():
-        facts = {"kills": kills, "searches": len(subjects), "measurements": subject.look()}
+        facts = {"kills": kills, "searches": len(subjects), "measurements": len(measurements(database))}
         print(f"\n{victim}:", json.dumps(facts | {"slowest_end_seconds": round(max(waits), 1)}))
