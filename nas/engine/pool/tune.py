@@ -10,6 +10,7 @@ from typing import Any
 
 from ray import tune
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from nas.engine import machine
@@ -30,7 +31,7 @@ _SETTINGS = {
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S_AUTOSCALER": "1000000000",
     "RAY_AIR_NEW_OUTPUT": "0",
 }
-_LOOK_SECONDS = 1.0
+_LOOK_SECONDS, _START_SECONDS = 1.0, 180.0
 
 
 class _Unsaved:
@@ -53,6 +54,25 @@ class JobSearcher(_Unsaved, Searcher):
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()
+
+
+class LetWorkersStart(FIFOScheduler):
+    """A worker that comes free takes a new trial, unless an earlier one has waited long for its own.
+
+    By default it takes the oldest, whose own worker is then killed as it starts, so a busy pool never fills.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._added: dict[Trial, float] = {}
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        self._added[trial] = time.monotonic()
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        self._added = {trial: at for trial, at in self._added.items() if trial.status == Trial.PENDING}
+        late = (trial for trial, at in self._added.items() if time.monotonic() - at > _START_SECONDS)
+        return next(late, None)
 
 
 class Reporter(_Unsaved, tune.Callback):
@@ -104,6 +124,7 @@ def run_jobs(schedule: Schedule, cargo: Cargo | None, scratch: Path) -> None:
         tune.with_parameters(Worker, cargo=cargo, home=home, version=machine.VERSION),
         tune_config=tune.TuneConfig(
             search_alg=JobSearcher(schedule),
+            scheduler=LetWorkersStart(),
             num_samples=-1,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: str(trial.trial_id),
