@@ -5,6 +5,7 @@ import pytest
 from searching import EXAMPLES
 
 import nas
+from nas.engine.plan import make_plan
 from nas.spec import load_spec
 
 
@@ -39,3 +40,9 @@ def test_an_outside_trainer(example):
         loss = trial.metrics["loss"]
         assert (loss.unit, loss.source) == ("nats", "proxy") and loss.value < math.log(256) - 1
         assert trial.metrics["loss.perplexity"].value == pytest.approx(math.exp(loss.value))
+
+
+def test_the_laptop_spec_is_planned_with_a_small_proxy(here):
+    plan = make_plan(load_spec(EXAMPLES / "laptop/spec.toml"), here)
+    assert plan.setting.proxy_shape(plan.domain.baseline).params.total < 200_000
+    assert plan.instruments["latency@batch32"].serving.batch == 32
