@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import sys
 from collections import deque
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
@@ -24,6 +25,12 @@ from nas.errors import NasError
 from nas.plugins.metric import Outcome
 
 
+def _unless_exiting(event: Any) -> None:
+    """Ray ends a worker by raising SystemExit, which prints a traceback if it lands in a finaliser."""
+    if not isinstance(event.exc_value, SystemExit):
+        sys.__unraisablehook__(event)
+
+
 class Worker(tune.Trainable):
     """A step is one measurement, so that the driver stores each as it ends."""
 
@@ -36,6 +43,7 @@ class Worker(tune.Trainable):
             env["CUDA_VISIBLE_DEVICES"] = ""
         self._cargo, self._version, self._stack = cargo, version, ExitStack()
         self._sandbox = self._stack.enter_context(closing(Sandbox(env)))
+        sys.unraisablehook = _unless_exiting
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
