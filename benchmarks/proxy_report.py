@@ -19,6 +19,7 @@ from proxy_runs import (
     LONG_SEEDS,
     PAIRS,
     PLAIN_SCALES,
+    REPEATED,
     RUNGS,
     SHORT_SEEDS,
     SMALL_SEEDS,
@@ -171,8 +172,12 @@ def scale() -> None:
         cells = (with_interval(each, short, truth, digits) for each, digits in statistics)
         rows.append([f"{tokens / 1e6:.1f}M tokens", *cells])
     print_table("Scale", ["Proxies of 50k", "Rank correlation", "In the better half", "Loss given up"], rows)
-    print(f"\nLarge runs: {truth.min():.3f} to {truth.max():.3f}.")
+    print(
+        f"\nLarge runs: {truth.min():.3f} to {truth.max():.3f}, standard deviation {truth.std(ddof=1):.4f}."
+    )
     print(f"A shape picked at random gives up {truth.mean() - truth.min():.3f}.")
+    repeats = measured("muon", LARGE_TOKENS, LONG_SEEDS, large[: len(REPEATED)])
+    print(f"Seed noise, from {len(REPEATED)} repeated shapes: {repeats.var(0, ddof=1).mean() ** 0.5:.4f}.")
 
 
 if __name__ == "__main__":

@@ -56,8 +56,8 @@ SWEEP_SCALES, SWEEP_TOKENS = (0.33, 1.0, 3.0), FULL // 2
 PLAIN_SCALES, EFFICIENCY_TOKENS = (0.5, 1.0, 2.0, 4.0), (FULL // 4, FULL // 3)
 
 # A dozen shapes, each at full size and as the proxy that `proxy.params` makes of it.
-LARGE, SMALL, PAIRS = 500_000, 50_000, range(12)
-LARGE_TOKENS, SMALL_TOKENS, SMALL_SEEDS = 2 * FULL, (FULL // 5, FULL), (2, 3)
+LARGE, SMALL, PAIRS, REPEATED = 500_000, 50_000, range(12), range(4)
+LARGE_TOKENS, SMALL_TOKENS, SMALL_SEEDS = 2 * FULL, (FULL // 5, FULL), (2,)
 
 
 class Run(NamedTuple):
@@ -92,6 +92,7 @@ def table() -> Iterator[Run]:
 
 def scale() -> Iterator[Run]:
     yield from (Run(f"large-{index}", "muon", LARGE_TOKENS) for index in PAIRS)
+    yield from (Run(f"large-{index}", "muon", LARGE_TOKENS, seed=1) for index in REPEATED)
     for seed, tokens, index in product(SMALL_SEEDS, SMALL_TOKENS, PAIRS):
         yield Run(f"small-{index}", "muon", tokens, seed)
 
