@@ -8,7 +8,7 @@ search: $(VENV)/.installed
 	$(VENV)/bin/nas search
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -15,22 +15,6 @@ def pytest_addoption(parser):
     parser.addoption("--fault-seed", type=int, default=0, help="it chooses the moments of the faults")
 
 
-def pytest_collection_modifyitems(items):
-    """Files that mostly wait for processes go first, so that they overlap with those that compute."""
-    slow = (
-        "cluster",
-        "kills",
-        "store_faults",
-        "end_to_end",
-        "client",
-        "service",
-        "dashboard",
-        "jobs",
-        "deploy",
-    )
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["NAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
