@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nas import testing as testing
-    from nas.client import Advice as Advice
     from nas.client import Check as Check
     from nas.client import Search as Search
     from nas.client import Trial as Trial
     from nas.client import Trials as Trials
-    from nas.client import advise as advise
     from nas.client import delete as delete
     from nas.client import dry_run as dry_run
     from nas.client import list_objectives as list_objectives
@@ -23,6 +21,8 @@ if TYPE_CHECKING:
     from nas.client import search as search
     from nas.client import searches as searches
     from nas.client import time_shapes as time_shapes
+    from nas.client.advice import Advice as Advice
+    from nas.client.advice import advise as advise
     from nas.engine.strategy import ShapeSampler as ShapeSampler
     from nas.errors import BadInput as BadInput
     from nas.errors import Infeasible as Infeasible
@@ -52,12 +52,10 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "nas.client": [
-        "Advice",
         "Check",
         "Search",
         "Trial",
         "Trials",
-        "advise",
         "delete",
         "dry_run",
         "list_objectives",
@@ -82,6 +80,7 @@ _EXPORTS = {
         "objective",
         "space",
     ],
+    "nas.client.advice": ["Advice", "advise"],
     "nas.scaling": ["Law", "fit", "predict"],
     "nas.settings": ["Proxy", "Serving"],
     "nas.shape": ["Layer", "Shape", "explain", "load_shape"],

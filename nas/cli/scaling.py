@@ -15,7 +15,8 @@ from nas.errors import BadInput, NotFound
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
 if TYPE_CHECKING:
-    from nas.client import Advice, Search
+    from nas.client import Search
+    from nas.client.advice import Advice
 
 _MOST_WARNINGS = 10
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 from nas.cli.options import Format
 from nas.cli.output import print_csv, print_json, print_table
 from nas.errors import NoMatch
+from nas.pareto.names import TARGET
 from nas.shape.summary import summary
 from nas.units import format_count, format_quantity
 
@@ -88,7 +89,7 @@ def print_trial(trial: "Trial") -> None:
 
 def _print_front(front: "Trials", recommended: "Trial") -> None:
     searched = [objective["name"] for objective in front.objectives]
-    names = list(dict.fromkeys([*searched, *(name for name in recommended.metrics if name == "loss@target")]))
+    names = list(dict.fromkeys([*searched, *({TARGET} & recommended.metrics.keys())]))
     others = {
         _label(each, front): each for each in (front.best_stock, front.baseline) if each and not each.rank
     }

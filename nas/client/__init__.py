@@ -1,18 +1,15 @@
 """The Python API. The commands are thin fronts over it."""
 
-from nas.client.advice import Advice, advise
 from nas.client.catalogue import list_objectives, list_spaces
 from nas.client.handle import Search, delete, load, searches
 from nas.client.results import Check, Trial, Trials
 from nas.client.running import dry_run, resume, search, time_shapes
 
 __all__ = [
-    "Advice",
     "Check",
     "Search",
     "Trial",
     "Trials",
-    "advise",
     "delete",
     "dry_run",
     "list_objectives",

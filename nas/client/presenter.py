@@ -6,6 +6,7 @@ from typing import Any
 
 from nas.client.results import Trial
 from nas.pareto.estimate import Estimate, tied
+from nas.pareto.names import TARGET
 from nas.pareto.where import Condition
 from nas.store import Standings, TrialRecord
 
@@ -45,8 +46,7 @@ class Presenter:
     def trials(self, entries: Sequence[Entry]) -> list[Trial]:
         ties: dict[tuple[str, int], dict[str, list[int | str]]] = {each.key: {} for each in entries}
         changes: dict[tuple[str, int], dict[str, Any]] = {each.key: {} for each in entries}
-        predicted = (each for entry in entries for each in entry.metrics if each.endswith("@target"))
-        for name in dict.fromkeys([*self._objectives, *predicted]):
+        for name in dict.fromkeys([*self._objectives, TARGET]):
             having = [each for each in entries if each.record.state == "complete" and name in each.metrics]
             for entry, others in self._ties(
                 name, [each for each in having if each.metrics[name].low is not None]

@@ -10,11 +10,11 @@ from nas.engine.stages import Work
 from nas.errors import BadInput
 from nas.pareto.dominance import ranked
 from nas.pareto.estimate import NORMAL_REACH
+from nas.pareto.names import TARGET
 from nas.plugins.metric import Outcome
 from nas.scaling import Point, Target, extrapolate_ladder
 from nas.store import Journal, Reading, TrialRecord
 
-TARGET = "loss@target"
 _NO_PREDICTION = "No loss is predicted at full size: "
 _SHORT = "The ladder was cut short, after "
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from nas.errors import BadInput
 
 _NAME = re.compile(r"([A-Za-z_]\w*)(?:\.(\w+))?(?:@([\w-]+))?", re.ASCII)
+# What a ladder predicts: the loss at full size.
+TARGET = "loss@target"
 
 
 class MetricName(NamedTuple):

@@ -243,8 +243,6 @@ class Spec(Section):
             raise BadInput("ladder: set budget.tokens, the length of the real run, to predict the loss at")
         if self.ladder is not None and self.proxy.equal != "tokens":
             raise BadInput('ladder: it predicts the loss at equal tokens, so proxy.equal must be "tokens"')
-        if self.ladder is not None and len(self.ladder.params) < 2:
-            raise BadInput("ladder.params: give at least two different sizes")
         for name in self.profile:
             if LADDER_PROFILE.fullmatch(name):
                 raise BadInput(f"profile.{name}: the ladder's metrics have that name; choose another")
