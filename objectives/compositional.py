@@ -30,6 +30,7 @@ def _check(options: Options) -> None:
     goal="max",
     needs="trained",
     noisy=True,
+    pooled=False,
     serving=False,
     source="proxy",
     options={

@@ -37,6 +37,7 @@ def _check(options: Options) -> None:
     goal="max",
     expensive=True,
     noisy=True,
+    pooled=False,
     serving=False,
     source="proxy",
     options={"symbols": 32, "length": 16, "steps": 300, "batch": 32, "lr_scale": 1.0},

@@ -19,7 +19,7 @@ _KEPT = (
     noisy=True,
     serving=False,
     options={},
-    metrics={"bits_per_byte": "bits/byte", "perplexity": ""},
+    metrics={"bits_per_byte": "bits/byte", "perplexity": "", "tokens": ("", "max")},
 )
 def loss(candidate: nas.Candidate) -> nas.Measurement:
     """The proxy's cross-entropy on held-out text, in nats a token."""
@@ -35,9 +35,10 @@ def loss(candidate: nas.Candidate) -> nas.Measurement:
             "Training was unstable: the loss spiked, so it may be worse than the shape deserves. "
             "Try a lower proxy.lr_scale."
         )
+    further = ["bits_per_byte", "perplexity"] + ["tokens"] * (candidate.proxy.equal != "tokens")
     return nas.Measurement(
         report["loss"],
-        metrics={name: report[name] for name in ("bits_per_byte", "perplexity") if report[name] is not None},
+        metrics={name: report[name] for name in further if report[name] is not None},
         details={key: report[key] for key in _KEPT},
         warnings=warnings,
     )

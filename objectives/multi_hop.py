@@ -70,6 +70,7 @@ def _check(options: Options) -> None:
     goal="max",
     expensive=True,
     noisy=True,
+    pooled=False,
     serving=False,
     source="proxy",
     options={"hops": 3, "symbols": 8, "scratchpad": False, "steps": 1000, "batch": 32, "lr_scale": 1.0},

@@ -56,6 +56,7 @@ def _check(options: Options) -> None:
     goal="max",
     expensive=True,
     noisy=True,
+    pooled=False,
     serving=False,
     source="proxy",
     options={"facts": 4096, "values": 16, "steps": 500, "batch": 512, "lr_scale": 1.0},

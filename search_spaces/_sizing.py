@@ -2,9 +2,10 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Layer, Range, Shape
@@ -76,20 +77,29 @@ def usual_depth(budget: Budget) -> float:
 
 
 def conventional(budget: Budget) -> Shape | None:
-    """The uniform, dense shape that a team would pick for the budget without a search."""
+    """The uniform, dense shape that a team would pick for the budget without a search.
+
+    It keeps to the depths and widths that the spec fixes or lists, if one of them is conventional.
+    """
+    listed = {name: knob.options for name, knob in budget.knobs.items() if isinstance(knob, Choice)}
     defaults = common_knobs(replace(budget, knobs={}, tolerance=0))
     usual = {name: knob.options[0] for name, knob in defaults.items() if isinstance(knob, Choice)}
-    fixed = {
-        name: knob.options[0]
-        for name, knob in budget.knobs.items()
-        if name in ("head_dim", "kv_ratio", "tied", "multiple")
-        and isinstance(knob, Choice)
-        and len(knob.options) == 1
-    }
-    ratio, depth = 4.0 if budget.model["family"] == "gpt2" else 8 / 3, usual_depth(budget)
-    free = replace(budget, knobs={}, tolerance=min(budget.tolerance, 0.03))
-    for near in sorted(range(1, math.ceil(depth * 3) + 1), key=lambda each: abs(math.log(each / depth))):
-        shape = solve(usual | fixed | {"depth": near, "ff_ratio": ratio}, free, Range(1.5, 6.0))
+    for name in ("head_dim", "kv_ratio", "tied", "multiple"):
+        if len(listed.get(name, ())) == 1:
+            usual[name] = listed[name][0]
+    usual["ff_ratio"] = 4.0 if budget.model["family"] == "gpt2" else 8 / 3
+    depth, free = usual_depth(budget), replace(budget, knobs={}, tolerance=min(budget.tolerance, 0.03))
+
+    def options(sizes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+        depths = sizes.get("depth") or range(1, math.ceil(depth * 3) + 1)
+        widths = [{"width": each} for each in sizes.get("width", ())] or [{}]
+        for near in sorted(
+            (each for each in depths if each > 0), key=lambda each: abs(math.log(each / depth))
+        ):
+            yield from (usual | {"depth": near} | width for width in widths)
+
+    for values in chain(options(listed), options({})):
+        shape = solve(values, free, Range(1.5, 6.0))
         if shape is not None and free.objection(shape) is None:
             return shape
     return None
@@ -184,6 +194,8 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
         raise BadInput("space.ratio must be above 0 and at most 1, and space.turn between 0 and 1")
     if isinstance(sizes := budget.knobs.get("head_dim"), Range):
         values = {**values, "head_dim": _head_size(values["head_dim"], sizes)}
+    if values.get("experts") == 1:  # a dense shape, to compare the others with
+        values = {**values, "active_experts": 1}
     continuous = {"width", "d_ff", "ff_ratio", "size", "turn", "ratio"}
     plan = _Plan(budget, **{name: value for name, value in values.items() if name not in continuous})
     if not plan.possible:

@@ -186,7 +186,7 @@ def _print_forecast(forecast: dict[str, Any], format: Format) -> None:
         ("Trials", f"{forecast['trials']}, up to {forecast['workers']} at a time"),
         (
             "Rungs",
-            ", ".join(f"{format_count(each)} tokens" for each in forecast["rungs"]) or "nothing is trained",
+            ", ".join(f"{format_count(each)} tokens" for each in forecast["rungs"]) or "none",
         ),
         (
             "Memory",
@@ -203,6 +203,8 @@ def _print_forecast(forecast: dict[str, Any], format: Format) -> None:
                 f"{phase['tokens'] / total:.0%}: about {format_count(phase['tokens'])} tokens{time}",
             )
         )
+    if forecast["not_estimated"]:
+        rows.append(("Not estimated", f"the time for {', '.join(forecast['not_estimated'])}"))
     if format is Format.csv:
         print_csv([{"item": item.strip(), "value": value} for item, value in rows])
     else:

@@ -15,8 +15,16 @@ MOST_SITTINGS = 3
 
 def repeat_cap(plan: Plan, trials: int) -> int:
     """The most runs to spend on fresh seeds."""
-    stated = plan.spec.run.repeats
-    return max(trials, 10 * (plan.spec.proxy.seeds - 1)) if stated is None else stated
+    run, further = plan.spec.run, plan.spec.proxy.seeds - 1
+    if run.repeats is not None:
+        return run.repeats
+    return trials * further if run.confirm == "all" else max(trials, 10 * further)
+
+
+def is_repeated(trial: TrialRecord, search: SearchRecord) -> bool:
+    """The front and the baseline that it is compared with are, or else every complete trial."""
+    wanted = trial.baseline or search.spec.run.confirm == "all"
+    return trial.id in search.front or (wanted and trial.state == "complete")
 
 
 class Confirmation:
@@ -42,13 +50,7 @@ class Confirmation:
         return sum(each.done for each in work), len(work)
 
     def _members(self) -> list[TrialRecord]:
-        """The front, and the baseline that it is compared with."""
-        trials = self._search.trials
-        return [
-            each
-            for each in trials
-            if each.id in self._search.front or (each.baseline and each.state == "complete")
-        ]
+        return [each for each in self._search.trials if is_repeated(each, self._search)]
 
     def _noisy(self, cost: str) -> list[Instrument]:
         return [each for each in self._plan.of_cost(cost) if each.metric.repeats > 1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from nas.engine.confirmation import is_repeated
 from nas.engine.plan import Plan
 from nas.engine.stages import Work, one_job
 from nas.store import SearchRecord, TrialRecord
@@ -9,7 +10,7 @@ from nas.store.journal import Verdict
 
 
 class EvaluationAgenda:
-    """Cheap objectives go to every complete trial; expensive ones to the front and baseline, or to all."""
+    """Cheap objectives go to every complete trial; expensive ones to those that are repeated, or to all."""
 
     phase = "Measuring"
 
@@ -20,7 +21,7 @@ class EvaluationAgenda:
             cheap = each.metric.cost != "expensive"
             for repeat in range(each.metric.repeats):
                 for trial in complete:
-                    if cheap or trial.baseline or trial.id in search.front or (everything and not repeat):
+                    if cheap or is_repeated(trial, search) or (everything and not repeat):
                         self._work.append(Work(trial, each, each.metric.tokens, plan.spec.seed + repeat))
 
     @property

@@ -26,8 +26,10 @@ def forecast(plan: Plan) -> dict[str, Any]:
     if not shapes:
         screen.require_any()
     domain, capacity = plan.domain, plan.capacity
-    trials = min(plan.trials, len(shapes) + (domain.baseline is not None) if all_counted else math.inf)
+    distinct = len({*shapes, *filter(None, [domain.baseline])})
+    trials = min(plan.trials, distinct) if all_counted else plan.trials
     rate = _tokens_per_second(plan)
+    tokens = _tokens(plan, trials)
     on_host = capacity.job_memory if plan.setting.proxy.device == "cpu" else 0
     return {
         "space": {
@@ -40,7 +42,7 @@ def forecast(plan: Plan) -> dict[str, Any]:
         "proxy": plan.setting.shrinking and plan.setting.proxy_shape(plan.setting.reference).to_dict(),
         "samples": [shape.to_dict() for shape in shapes[:_SAMPLES]],
         "trials": trials,
-        "rungs": list(plan.rungs) if plan.of_cost("expensive") else [],
+        "rungs": list(plan.rungs) if any(tokens.values()) else [],
         "workers": capacity.workers,
         "memory": {
             "host": BASE_MEMORY + capacity.workers * (WORKER_MEMORY + on_host),
@@ -48,27 +50,42 @@ def forecast(plan: Plan) -> dict[str, Any]:
         },
         "tokens_per_second": rate,
         "phases": {
-            name: {"tokens": tokens, "seconds": rate and tokens / rate / capacity.workers}
-            for name, tokens in _tokens(plan, int(trials)).items()
+            name: {"tokens": count, "seconds": rate and count / rate / capacity.workers}
+            for name, count in tokens.items()
         },
+        "not_estimated": [
+            each.name
+            for each in plan.instruments.values()
+            if each.metric.cost != "instant" and not each.fidelity
+        ],
     }
 
 
 def _tokens(plan: Plan, trials: int) -> dict[str, int]:
-    if not (expensive := plan.of_cost("expensive")):
+    expensive = plan.of_cost("expensive")
+    if not any(each.fidelity or each.needs == "trained" for each in expensive):
         return {"searching": 0, "confirming": 0}
     reaching = [math.ceil(trials * _PROMOTED**rung) for rung in range(len(plan.rungs))]
     # Of n random points in k dimensions, about 1 + ln(n)^(k-1) / (k-1)! are on the front.
     others = len(plan.spec.objectives) - 1
     front = min(reaching[-1], round(1 + math.log(trials) ** others / math.factorial(others)) + 1)
-    repeats = front * (max(each.metric.repeats for each in expensive) - 1)
+    repeated = reaching[-1] if plan.spec.run.confirm == "all" else front
+    repeats = repeated * (max(each.metric.repeats for each in expensive) - 1)
     phases = {
         "searching": sum(count * tokens for count, tokens in zip(reaching, plan.rungs, strict=True)),
         "confirming": min(repeats, repeat_cap(plan, trials)) * plan.rungs[-1],
     }
     if (ladder := plan.spec.ladder) is not None:  # in tokens of the search's own proxy
-        sizes = sum(ladder.params) / plan.setting.proxy_shape(plan.setting.reference).params.total
-        phases["ladder"] = round((front + ladder.runners_up) * ladder.seeds * sizes * sum(ladder.tokens))
+        own = plan.setting.proxy_shape(plan.setting.reference).params.total
+        loss, steps = plan.instruments["loss"].metric, (each.metric for each in plan.steps if each.fidelity)
+        runs = (
+            params / own * tokens
+            for params, step in zip(ladder.params, steps, strict=True)
+            for tokens in ladder.tokens
+            if (step.setup, tokens) != (loss.setup, loss.tokens)  # the search's own runs serve
+        )
+        members = min(front + ladder.runners_up, reaching[-1])
+        phases["ladder"] = round(members * ladder.seeds * sum(runs))
     return phases
 
 

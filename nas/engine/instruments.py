@@ -152,6 +152,7 @@ def make_instrument(
         tokens=setting.tokens if objective.expensive else None,
         noisy=objective.noisy,
         repeats=repeats,
+        pooled=objective.pooled,
         fields={key: {"unit": each[0], "goal": each[1]} for key, each in objective.metrics.items()},
     )
     files = registry.files if found.in_file else ()

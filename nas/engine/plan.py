@@ -267,11 +267,9 @@ def _rungs(spec: Spec, proxy: Proxy, domain: Domain, chosen: Sequence[Chosen]) -
                 f"proxy.rungs: {spec.proxy.tokens} tokens are too few for {spec.proxy.rungs} rungs"
             )
         return ladder
-    # Whoever lists shapes wants to see each of them trained in full.
-    worthwhile = (
-        [] if domain.listed else [each for each in ladder if each >= LEAST_RUNG_BATCHES * proxy.batch_tokens]
-    )
-    return worthwhile or ladder[-1:]
+    if domain.listed or spec.run.confirm == "all":  # each shape is wanted in full, even a poor one
+        return ladder[-1:]
+    return [each for each in ladder if each >= LEAST_RUNG_BATCHES * proxy.batch_tokens] or ladder[-1:]
 
 
 def _check_contexts(setting: Setting, instruments: Sequence[Instrument]) -> None:

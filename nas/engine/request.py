@@ -47,7 +47,8 @@ class Setting:
         conditions = asdict(self.proxy) | {"recipe_version": RECIPE_VERSION}
         if self.proxy.equal != "tokens":
             conditions["anchor"] = self.reference.id
-        if self.shrinking is not None:
+        # A ladder's step at full size is the same run as that of a search with no proxy.params.
+        if self.shrinking is not None and (self.shrinking.factor != 1 or self.reference.positions):
             conditions["shrinking"] = self.shrinking.factor
         return conditions | ({} if self.corpus is None else {"data": self.corpus.fingerprint})
 

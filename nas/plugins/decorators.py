@@ -21,6 +21,7 @@ def objective(
     expensive: bool = ...,
     fidelity: bool = ...,
     noisy: bool = ...,
+    pooled: bool = ...,
     exclusive: bool = ...,
     serving: bool = ...,
     stand_in: bool = ...,
@@ -44,6 +45,8 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
         expensive: The sampler models it, and cheaper limits come first. Implied by `needs="trained"`.
         fidelity: It is run at each rung's `tokens`, not only the last.
         noisy: It is repeated with fresh seeds on the final front.
+        pooled: False if its noise differs much between shapes, as an accuracy's does. A trial's
+            interval then rests on its own repeats alone.
         exclusive: Nothing else runs on its device meanwhile.
         serving: False if the serving settings cannot change it, so that it is reused when they change.
         stand_in: Where a model does not fit, `model` and `reference` may hold only some of its layers.

@@ -14,7 +14,8 @@ class Metric:
     `version` holds what identifies the objective (its declared version, and hashes of its code and
     inputs), and `conditions` all else that can change a result but for the tokens, which vary by rung.
     `tokens` are the last rung's, if they matter. A member of the front is confirmed by `repeats` readings.
-    `fields` gives the unit and goal of the further values that it declares.
+    If it is `pooled`, all trials have the same noise. `fields` gives the unit and goal of the further
+    values that it declares.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Metric:
     tokens: int | None = None
     noisy: bool = False
     repeats: int = 1
+    pooled: bool = True
     fields: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property

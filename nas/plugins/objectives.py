@@ -48,6 +48,7 @@ class Objective:
     expensive: bool = False
     fidelity: bool = False
     noisy: bool = False
+    pooled: bool = True
     exclusive: bool = False
     serving: bool = True
     stand_in: bool = False

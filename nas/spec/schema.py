@@ -187,6 +187,7 @@ class ObjectiveSpec(OpenSection):
     inputs: Texts | None = None
     fidelity: StrictBool | None = None
     noisy: StrictBool | None = None
+    pooled: StrictBool | None = None
     exclusive: StrictBool | None = None
     metrics: dict[str, FieldSpec] | None = None
 
@@ -196,6 +197,7 @@ class RunSpec(Section):
     time: Seconds | None = None
     compute: Seconds | None = None
     patience: Size | None = None
+    confirm: Literal["front", "all"] = "front"
     repeats: Whole | None = None
     sampler: Literal["auto", "tpe", "nsga2", "gp", "random", "grid"] = "auto"
     ray: Text | None = None

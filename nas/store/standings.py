@@ -109,8 +109,11 @@ class Standings:
                 value, metric.unit, low, high, 1, source, conditions, "prediction", Noise(own, 1000)
             )
 
-        repeats = self.noise(name) if tokens == metric.tokens else Noise()
-        error = repeats = repeats.scaled((value if references else 1) / len(readings) ** 0.5)
+        if metric.pooled:
+            repeats = self.noise(name).scaled(value if references else 1)
+        else:
+            repeats = pooled([[self.value_of(each, name) for each in readings]])
+        error = repeats = repeats.of_mean(len(readings)) if tokens == metric.tokens else Noise()
         groups = [each.outcome.samples for each in readings if each.outcome.samples]
         if groups and MetricName.parse(name).field is None:
             within = pooled(map(relative, groups)).scaled(value) if references else pooled(groups)
