@@ -28,7 +28,7 @@ from nas.plugins import Budget, Draw, draw_shapes
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking
-from nas.training import RECIPE_VERSION
+from nas.training.report import RECIPE_VERSION
 from nas.units import digest
 
 RUNS = Path(__file__).parent / "results" / "proxy_runs.csv"

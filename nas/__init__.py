@@ -3,32 +3,49 @@
 Names are imported on first use, so that queries never load PyTorch or Ray.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from nas.lazy import exports
 
 if TYPE_CHECKING:
+    from nas import data as data
+    from nas import export as export
+    from nas import model as model
+    from nas import shape as shape
     from nas import testing as testing
-    from nas.client import Check as Check
-    from nas.client import Search as Search
-    from nas.client import Trial as Trial
-    from nas.client import Trials as Trials
-    from nas.client import delete as delete
-    from nas.client import dry_run as dry_run
-    from nas.client import list_objectives as list_objectives
-    from nas.client import list_spaces as list_spaces
-    from nas.client import load as load
-    from nas.client import resume as resume
-    from nas.client import search as search
-    from nas.client import searches as searches
-    from nas.client import time_shapes as time_shapes
+    from nas import text as text
+    from nas import training as training
+    from nas import units as units
     from nas.client.advice import Advice as Advice
+    from nas.client.advice import Suggestion as Suggestion
     from nas.client.advice import advise as advise
+    from nas.client.catalogue import list_objectives as list_objectives
+    from nas.client.catalogue import list_spaces as list_spaces
+    from nas.client.comparison import Comparison as Comparison
+    from nas.client.handle import Search as Search
+    from nas.client.handle import delete as delete
+    from nas.client.handle import load as load
+    from nas.client.handle import searches as searches
+    from nas.client.results import Check as Check
+    from nas.client.results import Trial as Trial
+    from nas.client.results import Trials as Trials
+    from nas.client.running import dry_run as dry_run
+    from nas.client.running import resume as resume
+    from nas.client.running import search as search
+    from nas.client.running import time_shapes as time_shapes
+    from nas.engine.events import Progress as Progress
     from nas.engine.strategy import ShapeSampler as ShapeSampler
     from nas.errors import BadInput as BadInput
+    from nas.errors import Busy as Busy
     from nas.errors import Infeasible as Infeasible
     from nas.errors import NasError as NasError
     from nas.errors import NoMatch as NoMatch
+    from nas.errors import NotFound as NotFound
     from nas.errors import StillRunning as StillRunning
+    from nas.errors import Taken as Taken
+    from nas.errors import Unreachable as Unreachable
+    from nas.pareto.estimate import Difference as Difference
+    from nas.pareto.estimate import Estimate as Estimate
     from nas.plugins import Budget as Budget
     from nas.plugins import Candidate as Candidate
     from nas.plugins import Choice as Choice
@@ -40,6 +57,8 @@ if TYPE_CHECKING:
     from nas.plugins import objective as objective
     from nas.plugins import space as space
     from nas.scaling import Law as Law
+    from nas.scaling import Saving as Saving
+    from nas.scaling import Savings as Savings
     from nas.scaling import fit as fit
     from nas.scaling import predict as predict
     from nas.settings import Proxy as Proxy
@@ -49,55 +68,5 @@ if TYPE_CHECKING:
     from nas.shape import explain as explain
     from nas.shape import load_shape as load_shape
     from nas.spec import Spec as Spec
-
-_EXPORTS = {
-    "nas.client": [
-        "Check",
-        "Search",
-        "Trial",
-        "Trials",
-        "delete",
-        "dry_run",
-        "list_objectives",
-        "list_spaces",
-        "load",
-        "resume",
-        "search",
-        "searches",
-        "time_shapes",
-    ],
-    "nas.engine.strategy": ["ShapeSampler"],
-    "nas.errors": ["BadInput", "Infeasible", "NasError", "NoMatch", "StillRunning"],
-    "nas.plugins": [
-        "Budget",
-        "Candidate",
-        "Choice",
-        "Knob",
-        "Measurement",
-        "Objective",
-        "Range",
-        "Space",
-        "objective",
-        "space",
-    ],
-    "nas.client.advice": ["Advice", "advise"],
-    "nas.scaling": ["Law", "fit", "predict"],
-    "nas.settings": ["Proxy", "Serving"],
-    "nas.shape": ["Layer", "Shape", "explain", "load_shape"],
-    "nas.spec": ["Spec"],
-}
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-
-__all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return import_module("nas.testing")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'nas' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+else:
+    __getattr__, __dir__, __all__ = exports(__name__, __file__)

@@ -1,6 +1,7 @@
 """The errors that callers are meant to catch, each with the exit status that the command gives it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -61,6 +62,15 @@ KINDS: dict[str, type[NasError]] = {
 
 class Infeasible(Exception):
     """Raised by an objective for a shape that cannot work: it diverges, say, or does not fit in memory."""
+
+
+@contextmanager
+def about(place: object) -> Iterator[None]:
+    """Put the key or file that it concerns in front of any BadInput."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{place}: {error}") from None
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> BadInput:

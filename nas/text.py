@@ -10,6 +10,8 @@ from typing import Any
 
 from nas.errors import BadInput
 
+__all__ = ["read_json", "read_text"]
+
 FALLBACK = "Windows-1252"
 _BLOCK = 2**20
 _SAMPLE = 2**13

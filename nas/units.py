@@ -7,6 +7,8 @@ from decimal import Decimal
 
 from nas.errors import BadInput
 
+__all__ = ["DTYPE_BYTES", "format_quantity", "parse_count", "parse_quantity"]
+
 _NUMBER = re.compile(
     r"""\s*(?P<number>[+-]?
         (?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?|\.\d+)

@@ -12,7 +12,7 @@ _PREDICTED = (
 
 
 def timed(candidate: nas.Candidate, phase: Literal["decode", "prefill"]) -> nas.Measurement:
-    from nas.model.timer import time_against
+    from nas.model import time_against
 
     seconds = candidate.options["seconds"]
     timing = time_against(candidate.model, candidate.reference, candidate.serving, phase, seconds)

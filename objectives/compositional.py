@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nas
-from nas.errors import unknown
 
 from ._options import Options, quantity
 from ._splits import FILES, Splits, load_splits
@@ -22,7 +21,7 @@ def _check(options: Options) -> None:
     _goal(options, "pretrain_loss")
     _goal(options, "in_distribution_loss")
     if options["tokenizer"] not in TOKENIZERS:
-        raise unknown("tokenizer", options["tokenizer"], TOKENIZERS)
+        raise nas.BadInput(f"option tokenizer: choose words or proxy, not {options['tokenizer']!r}")
     load_splits(options)
 
 

@@ -14,7 +14,7 @@ def peak_memory(candidate: nas.Candidate) -> nas.Measurement:
     """The most memory that tensors hold while the target reads a full prompt into its KV cache."""
     import torch
 
-    from nas.model.timer import serving_step
+    from nas.model import serving_step
 
     model, serving = candidate.model, replace(candidate.serving, runtime="eager")
     weights = sum(weight.nbytes for weight in model.parameters())

@@ -9,8 +9,7 @@ from itertools import chain
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Layer, Range, Shape
-from nas.shape import MAX_LAYERS
-from nas.shape.schedules import MIN_DEPTH, scheduled_widths
+from nas.shape import MAX_LAYERS, MIN_DEPTH, scheduled_widths
 
 MAX_WIDTH = 2**18
 # Below each budget: the head size, and the multiple that widths and d_ff round to.

@@ -1,5 +1,5 @@
 from nas import Budget, Choice, Knob, Range
-from nas.shape.schedules import SCHEDULES
+from nas.shape import SCHEDULES
 
 from .aspect import Aspect
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from corpora import prose, save
 
-from nas.data import cache_dir, prepare
+from nas.data import prepare
+from nas.data.cache import cache_dir
 from nas.errors import BadInput, NasError
 
 

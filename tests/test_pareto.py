@@ -61,6 +61,8 @@ def test_ties_use_the_noise_of_both():
         return Estimate(value, "", None, None, 1, "proxy", {}, error=error)
 
     noisy = Noise(0.01, 100)
-    assert estimate(1, noisy).ties(estimate(1.02, noisy))
-    assert not estimate(1, noisy).ties(estimate(1.03, noisy))
-    assert not estimate(1, Noise()).ties(estimate(1.0001, Noise()))
+    close = estimate(1, noisy).against(estimate(1.02, noisy))
+    assert close.verdict == "tie" and close.low < close.change < 0 < close.high
+    assert estimate(1, noisy).against(estimate(1.03, noisy), "max").verdict == "worse"
+    exact = estimate(1, Noise()).against(estimate(1.0001, Noise()))
+    assert (exact.verdict, exact.low) == ("better", None)

@@ -197,8 +197,8 @@ def test_a_baseline_gives_the_budget_and_the_fixed_parts(inline):
     assert all(0.97 * 124_439_808 <= each.params.total <= 124_439_808 for each in others)
     front = found.front()
     gain = front[0].against_baseline["kv_cache"]
-    assert gain["verdict"] == "better"
-    assert gain["share"] == pytest.approx(front[0].shape.kv_values_per_token / (2 * 12 * 768) - 1)
+    assert gain.verdict == "better"
+    assert gain.share == pytest.approx(front[0].shape.kv_values_per_token / (2 * 12 * 768) - 1)
     assert front.best_stock is None or front.best_stock.stock
     assert not inline.jobs
 
@@ -215,7 +215,7 @@ def test_a_dry_run_stores_nothing(inline, here):
 def test_a_baseline_above_the_cap_is_only_for_comparison(inline):
     spec = {"baseline": "gpt2", "objectives": ["params"], "objective": {"params": {"goal": "max"}}}
     front = nas.search(spec, budget="60M", trials=3, progress=False).front()
-    assert front[0].params.total <= 60_000_000 and front[0].against_baseline["params"]["verdict"] == "worse"
+    assert front[0].params.total <= 60_000_000 and front[0].against_baseline["params"].verdict == "worse"
     assert "above the budget" in front.warnings[0]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nas.cli import plugins, queries, running, scaling, serving, shape
+from nas.cli import advice, comparing, exporting, plugins, queries, running, scaling, serving, shape
 from nas.cli.output import reader_may_leave
 from nas.errors import NasError
 
@@ -60,18 +60,19 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "trials": queries.trials,
     "front": queries.front,
     "pick": queries.pick,
+    "compare": comparing.compare,
+    "savings": comparing.savings,
     "check": queries.check,
-    "report": queries.report,
-    "study": queries.study,
+    "report": exporting.report,
+    "study": exporting.study,
     "delete": queries.delete,
     "evaluate": running.evaluate,
     "time": running.time_shapes,
-    "export": running.export,
+    "export": exporting.export,
     "shape": shape.shape,
     "fit": scaling.fit,
     "predict": scaling.predict,
-    "advise": scaling.advise,
-    "savings": scaling.savings,
+    "advise": advice.advise,
     "objectives": plugins.objectives,
     "spaces": plugins.spaces,
     "serve": serving.serve,

@@ -39,6 +39,7 @@ Where = Annotated[
         "--where", metavar="EXPR", help="A condition such as 'latency<=5ms' or 'depth>=4'. Repeatable."
     ),
 ]
+TrialId = Annotated[int | None, typer.Option(metavar="ID", help="By default, the recommended one.")]
 Plugins = Annotated[
     list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A plug-in file. Repeatable.")
 ]

@@ -9,7 +9,6 @@ import typer
 import nas
 from nas.cli.options import Format, FormatOption, Plugins
 from nas.cli.output import print_csv, print_json, print_table
-from nas.units import parse_count
 
 Entry = dict[str, Any]
 
@@ -53,9 +52,7 @@ def spaces(
         ]
         return [each["name"], "\n".join(keys), each["summary"]]
 
-    if (params := parse_count(budget)) < 1:
-        raise nas.BadInput(f"--budget must be above zero, not {budget}")
-    _print("spaces", nas.list_spaces(params, plugin or ()), ["Name", "Knobs and options", ""], row, format)
+    _print("spaces", nas.list_spaces(budget, plugin or ()), ["Name", "Knobs and options", ""], row, format)
 
 
 def _print(

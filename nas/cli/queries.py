@@ -1,7 +1,6 @@
 """Commands that read or remove stored searches."""
 
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -75,13 +74,15 @@ def show(
 
 def trials(name: Name, db: Db = None, server: Server = None, format: FormatOption = Format.table) -> None:
     """List every trial of a search."""
-    found = nas.load(name, db=db, server=server).trials()
+    search = nas.load(name, db=db, server=server)
+    found = search.trials()
     if format is Format.json:
         print_json(found.to_dict())
     elif format is Format.csv:
         print_csv([trial.to_row() for trial in found])
     else:
-        print_trials(found)
+        spec = search.spec
+        print_trials(found, [*spec.objectives, *spec.track])
 
 
 def front(
@@ -151,27 +152,6 @@ def check(
             print_table(["Check", "Verdict", "Reason"], [list(each.values()) for each in found.findings])
             print(f"\n{name}: {found.verdict}")
     raise typer.Exit({"pass": 0, "fail": 3, "inconclusive": 4}[found.verdict])
-
-
-def report(
-    name: Name,
-    to: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, NAME.html.")] = None,
-    db: Db = None,
-    server: Server = None,
-) -> None:
-    """Write the dashboard's views of a search as one HTML file."""
-    print(nas.load(name, db=db, server=server).report(to))
-
-
-def study(
-    name: Name,
-    to: Annotated[str, typer.Option(metavar="URL_OR_PATH", help="The Optuna storage to write to.")],
-    db: Db = None,
-    server: Server = None,
-) -> None:
-    """Copy a search into an Optuna study, which optuna-dashboard opens."""
-    count = len(nas.load(name, db=db, server=server).to_optuna(to).get_trials(deepcopy=False))
-    print(f"Wrote the study {name!r}, with {count} trials.", file=sys.stderr)
 
 
 def delete(name: Name, db: Db = None, server: Server = None) -> None:

@@ -1,18 +1,16 @@
-"""Commands that measure or build something."""
+"""Commands that start, watch or stop measurements."""
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import nas
+from nas.cli.dry_run import print_forecast
 from nas.cli.options import Db, Format, FormatOption, Name, Plugins, Server, pairs
-from nas.cli.output import print_csv, print_json, print_table
 from nas.cli.queries import print_state
 from nas.cli.tables import print_front
-from nas.shape.summary import summary
-from nas.units import format_count, format_quantity
 
 SpecFile = Annotated[
     Path | None, typer.Argument(metavar="[SPEC]", help="A TOML, YAML or JSON file. Every key has a default.")
@@ -41,7 +39,7 @@ def search(
 ) -> None:
     """Run a search, and print its Pareto front."""
     if dry_run:
-        _print_forecast(
+        print_forecast(
             nas.dry_run(spec, budget=budget, data=data, trials=trials, db=db, server=server), format
         )
     else:
@@ -137,28 +135,6 @@ def time_shapes(
     print(f'Timed {count} shapes. In the spec, set timings = "{to.name}" under [{table}].', file=sys.stderr)
 
 
-def export(
-    name: Name,
-    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    trial: Annotated[int | None, typer.Option(metavar="ID", help="By default, the recommended one.")] = None,
-    weights: Annotated[bool, typer.Option("--weights", help="The trained proxy's, not fresh ones.")] = False,
-    config_only: Annotated[bool, typer.Option("--config-only", help="Write no weights.")] = False,
-    db: Db = None,
-    server: Server = None,
-    format: FormatOption = Format.table,
-) -> None:
-    """Write a shape as a Hugging Face model folder."""
-    exported = nas.load(name, db=db, server=server).export(
-        to, trial, weights=weights, config_only=config_only
-    )
-    if format is Format.json:
-        print_json(vars(exported))
-    elif format is Format.csv:
-        print_csv([vars(exported) | {"folder": str(exported.folder), "notes": " ".join(exported.notes)}])
-    else:
-        print(f"Wrote {exported.folder} ({exported.model_type}).", *exported.notes, sep="\n")
-
-
 def _print_result(search: "nas.Search", format: Format) -> None:
     try:
         print_front(search.front(), format)
@@ -167,50 +143,3 @@ def _print_result(search: "nas.Search", format: Format) -> None:
         if counts["failed"] and not counts["complete"]:
             raise nas.NasError(str(error)) from None
         raise
-
-
-def _print_forecast(forecast: dict[str, Any], format: Format) -> None:
-    if format is Format.json:
-        print_json(forecast)
-        return
-    space, memory = forecast["space"], forecast["memory"]
-    rows = [
-        (
-            "Space",
-            f"{space['kind']}: {'' if space['all_counted'] else 'more than '}{space['shapes']:,} shapes",
-        ),
-        *((f"  {name}", knob) for name, knob in space["knobs"].items()),
-        ("Baseline", _shape(forecast["baseline"]) if forecast["baseline"] else "none"),
-        *([("Its proxy", _shape(forecast["proxy"]))] if forecast["proxy"] else []),
-        *(("Sample", _shape(each)) for each in forecast["samples"]),
-        ("Trials", f"{forecast['trials']}, up to {forecast['workers']} at a time"),
-        (
-            "Rungs",
-            ", ".join(f"{format_count(each)} tokens" for each in forecast["rungs"]) or "none",
-        ),
-        (
-            "Memory",
-            f"about {format_quantity(memory['host'], 'bytes')}; one job's tensors take "
-            f"{format_quantity(memory['job'], 'bytes')}",
-        ),
-    ]
-    total = sum(phase["tokens"] for phase in forecast["phases"].values())
-    for name, phase in forecast["phases"].items() if total else ():
-        time = f", about {phase['seconds'] / 60:.1f} minutes" if phase["seconds"] else ""
-        rows.append(
-            (
-                name.title(),
-                f"{phase['tokens'] / total:.0%}: about {format_count(phase['tokens'])} tokens{time}",
-            )
-        )
-    if forecast["not_estimated"]:
-        rows.append(("Not estimated", f"the time for {', '.join(forecast['not_estimated'])}"))
-    if format is Format.csv:
-        print_csv([{"item": item.strip(), "value": value} for item, value in rows])
-    else:
-        print_table(["", ""], rows)
-
-
-def _shape(data: dict[str, Any]) -> str:
-    shape = nas.Shape.from_dict(data)
-    return f"{summary(shape)}; {shape.params.total:,} parameters"

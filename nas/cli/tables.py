@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, TextIO
 from nas.cli.options import Format
 from nas.cli.output import print_csv, print_json, print_table
 from nas.errors import NoMatch
-from nas.pareto.names import TARGET
+from nas.metric_names import TARGET, MetricName
 from nas.shape.summary import summary
 from nas.units import format_count, format_quantity
 
 if TYPE_CHECKING:
-    from nas.client import Trial, Trials
-    from nas.pareto.estimate import Estimate
+    from nas import Estimate, Trial, Trials
 
 
 def print_front(front: "Trials", format: Format) -> None:
@@ -31,9 +30,15 @@ def print_front(front: "Trials", format: Format) -> None:
         raise NoMatch("\n".join(front.warnings))
 
 
-def print_trials(trials: "Trials") -> None:
-    names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
-    names = [name for name in names if "." not in name and "@step" not in name]
+def print_trials(trials: "Trials", asked: Sequence[str]) -> None:
+    """Further values are shown only if `asked` names them, and then in place of their objective's own."""
+    found = map(MetricName.parse, dict.fromkeys(name for trial in trials for name in trial.metrics))
+    replaced = {MetricName.parse(name).base for name in asked}
+    names = [
+        str(each)
+        for each in found
+        if str(each) in asked or not (each.field or each.on_step or each.base in replaced)
+    ]
     rows = []
     for trial in trials:
         notes = (
@@ -167,8 +172,8 @@ def _figure(estimate: "Estimate | None") -> str:
 def _change(trial: "Trial", name: str) -> str:
     if (against := trial.against_baseline.get(name)) is None:
         return ""
-    change = f"{against['change']:+.3g}" if against["share"] is None else f"{against['share']:+.1%}"
-    return f"~{change}" if against["verdict"] == "tie" else change
+    change = f"{against.change:+.3g}" if against.share is None else f"{against.share:+.1%}"
+    return f"~{change}" if against.verdict == "tie" else change
 
 
 def print_notes(warnings: Sequence[str], file: TextIO | None = None) -> None:

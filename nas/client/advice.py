@@ -9,7 +9,7 @@ import numpy as np
 
 from nas.client.advice_spec import starting_spec
 from nas.client.backend import PathLike
-from nas.errors import BadInput, NoMatch, unknown
+from nas.errors import BadInput, NoMatch, about, unknown
 from nas.pareto.dominance import undominated
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
 from nas.scaling.family import Family, as_seen
@@ -73,6 +73,7 @@ class Advice:
     spec: str
 
     def to_dict(self) -> dict[str, Any]:
+        """What `nas advise` prints as JSON."""
         front = [each.to_dict() for each in self.front]
         return vars(self) | {"front": front, "law": self.law.summary()}
 
@@ -146,10 +147,8 @@ def advise(
 
 
 def _count(name: str, value: object, most: int) -> int:
-    try:
+    with about(name):
         count = parse_count(value)
-    except BadInput as error:
-        raise BadInput(f"{name}: {error}") from None
     if not 0 < count <= most:
         raise BadInput(f"{name} must be from 1 to {format_count(most)}, not {value}")
     return count

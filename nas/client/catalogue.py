@@ -10,6 +10,7 @@ from nas.errors import BadInput
 from nas.plugins import Budget
 from nas.plugins.knobs import as_knob
 from nas.plugins.registry import Kind, Registry
+from nas.units import parse_count
 
 
 def _entries(kind: Kind, plugins: Sequence[PathLike]) -> list[tuple[dict[str, Any], Any]]:
@@ -45,15 +46,17 @@ def list_objectives(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
     ]
 
 
-def list_spaces(budget: int, plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
+def list_spaces(budget: int | str = "100k", plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
     """Each space's options, and its default knobs at this budget if it needs no option."""
+    if (params := parse_count(budget)) < 1:
+        raise BadInput(f"the budget must be above zero, not {budget}")
     listed = []
     for entry, space in _entries("space", plugins):
         if space is not None:
             options = inspect.signature(space).parameters
             ready = all(each.default is not each.empty for each in options.values())
             knobs = (
-                {name: as_knob(each) for name, each in space().knobs(Budget(budget)).items()} if ready else {}
+                {name: as_knob(each) for name, each in space().knobs(Budget(params)).items()} if ready else {}
             )
             described = {
                 name: "follows from the rest" if each.optional else str(each) for name, each in knobs.items()

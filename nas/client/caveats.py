@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nas.client.presenter import Entry
+from nas.metric_names import MetricName
 from nas.pareto.where import Condition
-from nas.spec.schema import LADDER_PROFILE
 from nas.store import View, columns
 from nas.store.tally import FEW_TRIALS
 from nas.units import format_count
@@ -53,7 +53,7 @@ def _progress(view: View, objectives: Sequence[str]) -> Iterator[str]:
         if tally.measured.get(name, 0) < tally.counts.get("complete", 0):
             lacking = np.flatnonzero(view.board.measured([]) & ~view.board.measured([name])) + 1
             ids = _ids(lacking.tolist())
-            on_ladder = LADDER_PROFILE.fullmatch(name.partition("@")[2])
+            on_ladder = MetricName.parse(name).on_ladder
             cure = (
                 "They were not trained on the ladder" if on_ladder else "`nas evaluate --all` measures them"
             )

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nas.client.backend import PAGE, Backend, PathLike, connect
+from nas.client.comparison import Comparison, compare
 from nas.client.portable import name_of
 from nas.client.progress import Watcher, watching
 from nas.client.query import Query, listed, only
 from nas.client.results import Check, Trial, Trials
 from nas.client.waiting import see_through
 from nas.errors import BadInput, NotFound
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.plugins import Objective
 from nas.shape import Shape
 from nas.spec import Spec
@@ -42,10 +43,12 @@ class Search:
 
     @property
     def state(self) -> str:
+        """`queued`, `running`, `finished`, `interrupted`, `cancelled` or `failed`."""
         return str(self.summary()["state"])
 
     @property
     def spec(self) -> Spec:
+        """The spec that it was last run with."""
         return Spec.model_validate(self.summary()["spec"])
 
     def summary(self) -> dict[str, Any]:
@@ -91,9 +94,11 @@ class Search:
         return replace(page, trials=trials)
 
     def trial(self, id: int) -> Trial:
+        """One trial. Raises NotFound if there is none with that id."""
         return self._backend.trial(self.name, self._checked(id))
 
     def shape(self, id: int) -> Shape:
+        """A trial's shape."""
         return self._backend.shape(self.name, self._checked(id))
 
     def measurements(self, id: int) -> list[dict[str, Any]]:
@@ -107,6 +112,10 @@ class Search:
         """
         return self._backend.check(self.name, Query(listed(where)).where, against, parse_fraction(tolerance))
 
+    def compare(self, trial: int | None = None, against: int | None = None) -> Comparison:
+        """One trial less another, in every metric. By default, the recommended one and the baseline."""
+        return compare(*self._pair(trial, against), self.summary()["metrics"])
+
     def savings(
         self, trial: int | None = None, against: int | None = None, loss: float | None = None
     ) -> "Savings":
@@ -116,10 +125,7 @@ class Search:
         """
         from nas.client.savings import savings
 
-        ours = self.pick() if trial is None else self.trial(trial)
-        if (theirs := self.front().baseline if against is None else self.trial(against)) is None:
-            raise BadInput(f"the search {self.name!r} has no baseline; name a trial with --against")
-        return savings(ours, theirs, self.measurements, loss)
+        return savings(*self._pair(trial, against), self.measurements, loss)
 
     def wait(self, timeout: float | str | None = None, *, progress: Watcher = True) -> "Search":
         """Return once the search is finished, or raise why it is not. After `timeout`, StillRunning."""
@@ -198,6 +204,16 @@ class Search:
         from nas.client.study import to_study
 
         return to_study(self.trials(), storage)
+
+    def _pair(self, trial: int | None, against: int | None) -> tuple[Trial, Trial]:
+        ours = self.pick() if trial is None else self.trial(trial)
+        if (theirs := self.front().baseline if against is None else self.trial(against)) is None:
+            raise BadInput(f"the search {self.name!r} has no baseline; name a trial with --against")
+        if ours.id == theirs.id:
+            raise BadInput(
+                f"trial {ours.id} would be compared with itself; name another with --trial or --against"
+            )
+        return ours, theirs
 
     def _checked(self, id: int) -> int:
         if not 0 < id < 2**31:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from nas.engine.changes import metric_changes
 from nas.errors import BadInput
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.plugins.metric import Metric
 from nas.store import Standings, View
 

@@ -81,7 +81,7 @@ class Local:
             return overview(view)
 
     def tokenizer(self, name: str) -> str | None:
-        from nas.data import byte_tokenizer_json
+        from nas.data.tokenizer import byte_tokenizer_json
 
         with self.store.view(name) as view:
             return view.tokenizer() if view.search.inputs.get("data") else byte_tokenizer_json()

@@ -1,7 +1,7 @@
 """Plug-ins that a script defines: naming them in a spec, and knowing when they cannot come along."""
 
 from nas.errors import BadInput
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.pareto.where import parse_conditions
 from nas.plugins import Objective
 from nas.plugins.registry import define, scripted

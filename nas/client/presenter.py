@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import Any
 
 from nas.client.results import Trial
-from nas.pareto.estimate import Estimate, tied
-from nas.pareto.names import TARGET
+from nas.metric_names import TARGET
+from nas.pareto.estimate import Difference, Estimate, tied
 from nas.pareto.where import Condition
 from nas.store import Standings, TrialRecord
 
@@ -45,7 +44,7 @@ class Presenter:
 
     def trials(self, entries: Sequence[Entry]) -> list[Trial]:
         ties: dict[tuple[str, int], dict[str, list[int | str]]] = {each.key: {} for each in entries}
-        changes: dict[tuple[str, int], dict[str, Any]] = {each.key: {} for each in entries}
+        changes: dict[tuple[str, int], dict[str, Difference]] = {each.key: {} for each in entries}
         for name in dict.fromkeys([*self._objectives, TARGET]):
             having = [each for each in entries if each.record.state == "complete" and name in each.metrics]
             for entry, others in self._ties(
@@ -56,7 +55,7 @@ class Presenter:
                 changes[entry.key][name] = change
         return [self._trial(each, ties[each.key], changes[each.key]) for each in entries]
 
-    def _trial(self, entry: Entry, ties: dict[str, list[int | str]], changes: dict[str, Any]) -> Trial:
+    def _trial(self, entry: Entry, ties: dict[str, list[int | str]], changes: dict[str, Difference]) -> Trial:
         record, standings = entry.record, entry.standings
         conditions = [*standings.limits, *self._where]
         return Trial(
@@ -109,19 +108,14 @@ class Presenter:
         )
         return [(entry, others) for entry, others in found if others]
 
-    def _against_baseline(self, name: str, entries: Sequence[Entry]) -> list[tuple[Entry, dict[str, Any]]]:
+    def _against_baseline(self, name: str, entries: Sequence[Entry]) -> list[tuple[Entry, Difference]]:
         if self._baseline is None or (theirs := self._baseline.metrics.get(name)) is None:
             return []
-        found, less = [], self._baseline.standings.goal(name) == "min"
-        for entry, (tie,) in zip(
-            entries, tied([each.metrics[name] for each in entries], [theirs]), strict=True
-        ):
-            change = entry.metrics[name].value - theirs.value
-            share = change / abs(theirs.value) if theirs.value else None
-            verdict = "tie" if tie else "better" if (change < 0) == less else "worse"
-            if entry.key != self._baseline.key:
-                found.append((entry, {"change": change, "share": share, "verdict": verdict}))
-        return found
+        goal, others = (
+            self._baseline.standings.goal(name),
+            (each for each in entries if each.key != self._baseline.key),
+        )
+        return [(each, each.metrics[name].against(theirs, goal)) for each in others]
 
 
 def straddles(estimate: Estimate | None, condition: Condition) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, overload
 
-from nas.pareto.estimate import Estimate
+from nas.pareto.estimate import Difference, Estimate
 from nas.shape import Params, Shape
 from nas.shape.summary import summary
 
@@ -17,14 +17,12 @@ if TYPE_CHECKING:
 class Trial:
     """One shape of a search, and its metrics by name.
 
-    It is `eligible` for the front if it is complete and meets the limits and conditions.
-    `rank` is 1 on the front, 2 on the next-best one, and None if it is on none that was asked for.
-    `confirmed` is whether its noisy objectives were repeated as often as the spec asks. `ties` names,
-    for each such objective, the members of the front that noise does not tell it from; those
-    of another search are written SEARCH:ID. `borderline`
-    lists the limits that lie within its intervals. `against_baseline` gives each objective's `change`,
-    that as a `share` of the baseline's value, and a `verdict`: better, worse or tie.
-    `proxy_shape` is what was trained in its place, if the search sets `proxy.params`.
+    It is `eligible` for the front if it is complete and meets the limits and conditions. `rank` is 1 on the
+    front, 2 on the next-best one, and None if it is on none that was asked for. It is `confirmed` if its
+    noisy objectives were repeated as often as the spec asks. `ties` names, for each such objective, the
+    members of the front that noise does not tell it from; those of another search are written SEARCH:ID.
+    `borderline` lists the limits that lie within its intervals. `proxy_shape` is what was trained in its
+    place, if the search sets `proxy.params`.
     """
 
     id: int
@@ -40,20 +38,23 @@ class Trial:
     confirmed: bool
     ties: Mapping[str, list[int | str]]
     borderline: list[str]
-    against_baseline: Mapping[str, Mapping[str, Any]]
+    against_baseline: Mapping[str, Difference]
     failures: list[Mapping[str, Any]]
     proxy_shape: Shape | None = None
 
     @property
     def on_front(self) -> bool:
+        """Whether its rank is 1."""
         return self.rank == 1
 
     @property
     def stock(self) -> bool:
+        """Whether stock model classes can hold its shape."""
         return self.shape.stock
 
     @property
     def params(self) -> Params:
+        """The target's parameters."""
         return self.shape.params
 
     def __repr__(self) -> str:
@@ -63,9 +64,11 @@ class Trial:
         return f"<Trial {self.id} {self.state}: {summary(self.shape)}{values}>"
 
     def to_dict(self) -> dict[str, Any]:
+        """What `nas pick` prints as JSON."""
         first = {"id": self.id, "state": self.state, "reason": self.reason, "shape": self.shape.to_dict()}
         first |= {"stock": self.stock, "params": self.params.to_dict()}
         first |= {"metrics": {name: each.to_dict() for name, each in self.metrics.items()}}
+        first |= {"against_baseline": {name: vars(each) for name, each in self.against_baseline.items()}}
         first |= {"on_front": self.on_front, "proxy_shape": self.proxy_shape and self.proxy_shape.to_dict()}
         return first | {key: value for key, value in vars(self).items() if key not in first}
 
@@ -74,6 +77,10 @@ class Trial:
         metrics = {name: Estimate.from_dict(each) for name, each in data["metrics"].items()}
         given = {each.name: data[each.name] for each in fields(cls)}
         given.update(shape=Shape.from_dict(data["shape"]), metrics=metrics)
+        given["against_baseline"] = {
+            name: Difference(**{key.name: each[key.name] for key in fields(Difference)})
+            for name, each in data["against_baseline"].items()
+        }
         given["proxy_shape"] = data["proxy_shape"] and Shape.from_dict(data["proxy_shape"])
         return cls(**given)
 
@@ -147,6 +154,7 @@ class Trials(Sequence[Trial]):
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """What `nas front` prints as JSON."""
         return {
             "search": self.search,
             "objectives": self.objectives,
@@ -168,6 +176,7 @@ class Trials(Sequence[Trial]):
         return cls(**given)
 
     def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each trial, with the columns of `--format csv`."""
         import pandas
 
         return pandas.DataFrame([trial.to_row() for trial in self.trials])
@@ -189,4 +198,5 @@ class Check:
         return self.verdict == "pass"
 
     def to_dict(self) -> dict[str, Any]:
+        """What `nas check` prints as JSON."""
         return dict(vars(self))

@@ -6,6 +6,7 @@ from typing import Any
 
 from nas.client.results import Trial
 from nas.errors import BadInput
+from nas.metric_names import MetricName
 from nas.scaling import Rung, Savings, savings_at_equal_loss
 
 _COSTS = ("flops", "kv_cache", "latency")
@@ -18,10 +19,6 @@ def savings(
     ours: Trial, theirs: Trial, measurements: Callable[[int], Sequence[Mapping[str, Any]]], loss: float | None
 ) -> Savings:
     """Both are taken at one length: the longest of those at which they have the most sizes."""
-    if ours.id == theirs.id:
-        raise BadInput(
-            f"trial {ours.id} would be compared with itself; name another with --trial or --against"
-        )
     runs = [_runs(each, measurements(each.id)) for each in (ours, theirs)]
     sizes, tokens = max((min(len(each.get(tokens, ())) for each in runs), tokens) for tokens in runs[0])
     if sizes < 2:
@@ -36,8 +33,9 @@ def savings(
 def _runs(trial: Trial, measurements: Sequence[Mapping[str, Any]]) -> Runs:
     runs: defaultdict[int, dict[str, list[float]]] = defaultdict(dict)
     for each in measurements:
-        if each["metric"].startswith("loss@step") and each["state"] == "ok":
-            runs[each["tokens"]].setdefault(each["metric"].partition("@")[2], []).append(each["value"])
+        name = MetricName.parse(each["metric"])
+        if name.objective == "loss" and name.on_step and each["state"] == "ok":
+            runs[each["tokens"]].setdefault(str(name.profile), []).append(each["value"])
     if not runs:
         raise BadInput(
             f"trial {trial.id} was not trained on a ladder; only the front, the runners-up and the baseline "

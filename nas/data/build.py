@@ -30,7 +30,7 @@ Pieces = Iterable[tuple[bytes, int]]
 
 
 def prepare(
-    path: Path | None,
+    path: str | Path | None,
     tokenizer: str = "bytes",
     *,
     field: str = "text",
@@ -42,6 +42,7 @@ def prepare(
     `field` names the text in JSON Lines and Parquet, and `dtype` the ids in a raw `.bin`. `progress` is given
     the work done and the whole of it, scaled to the files' bytes; it is not called if there is nothing to do.
     """
+    path = None if path is None else Path(path)
     choice, notes = Choice.parse(tokenizer), Notes()
     name = "Python's standard library" if path is None else str(path)
     files = standard_library() if path is None else find(path, notes)

@@ -33,10 +33,12 @@ class Corpus:
 
     @property
     def train(self) -> Tokens:
+        """The training ids, mapped from disk."""
         return self._map(TRAIN, self.train_tokens)
 
     @property
     def validation(self) -> Tokens:
+        """The held-out ids, mapped from disk."""
         return self._map(VALIDATION, self.validation_tokens)
 
     def tokenizer_json(self) -> str | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from nas.data.corpus import token_dtype
-from nas.errors import BadInput
+from nas.errors import BadInput, about
 from nas.text import read_text
 from nas.units import parse_count
 
@@ -49,10 +49,8 @@ class Choice:
         kind, colon, size = name.partition(":")
         if colon and kind in _SIZES:
             low, high = _SIZES[kind]
-            try:
+            with about(f"tokenizer {name!r}"):
                 count = parse_count(size)
-            except BadInput as error:
-                raise BadInput(f"tokenizer {name!r}: {error}") from None
             if not low <= count <= high:
                 raise BadInput(f"tokenizer {name!r}: the size must be from {low} to {high:,}")
             return cls("bpe" if kind == "bpe" else "ids", f"{kind}:{count}", count)

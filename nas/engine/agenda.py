@@ -43,7 +43,9 @@ class SearchAgenda:
         self._stopping = Stopping(plan, journal)
         self._confirmation = Confirmation(plan, self._search)
         self._history = History(plan, journal, self._stages)
-        self._strategy = Strategy(screen.problem(), plan.spec.run.sampler, plan.spec.seed)
+        problem = screen.problem()
+        self._strategy = Strategy(problem, plan.spec.run.sampler, plan.spec.seed)
+        self._total = screen.most_trials([each.shape for each in problem.pool], self._search.trials_wanted)
         self._promoted: dict[int, int] = {}
         self._exhausted = False
         self._ladder: Ladder | None = None
@@ -139,7 +141,7 @@ class SearchAgenda:
             return (self._ladder or self._confirmation).progress()
         tried = (trial for trial in self._search.trials if self._stages.counts(trial))
         done = sum(self._stages.reached_expensive(trial) or not self._under_way(trial) for trial in tried)
-        return done, self._search.trials_wanted
+        return done, max(done, self._total)
 
     def finish(self) -> str | None:
         for trial in self._search.trials:
@@ -154,6 +156,7 @@ class SearchAgenda:
             (self._ladder or Ladder(self._plan, self._journal)).predict()
         if self._exhausted and not self._screen.ran_out:
             return "an objective is too slow to screen more shapes with; mark it expensive"
-        if self._exhausted and not self._plan.domain.listed:
+        asked = self._plan.spec.run.trials or self._search.trials_wanted != self._plan.trials
+        if self._exhausted and asked and not self._plan.domain.listed:
             return f"the space ran out after {len(self._search.trials)} shapes"
         return self._stopping.ended or self._stopping.reason

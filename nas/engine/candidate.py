@@ -8,7 +8,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nas.data import Corpus, cache_dir
+from nas.data import Corpus
+from nas.data.cache import cache_dir
 from nas.engine.request import Request
 from nas.engine.scratch import scratch_folder
 from nas.errors import BadInput
@@ -87,19 +88,13 @@ class LiveCandidate:
 
     @cached_property
     def export(self) -> Path:
-        from nas.export import Card, write_model
+        from nas.export import write_model
 
         self._require("export", "export")
         corpus = self._request.setting.corpus
         folder = self._stack.enter_context(scratch_folder(cache_dir() / "scratch")) / "model"
         tokenizer = None if corpus is None else corpus.tokenizer_json()
-        write_model(
-            self.shape,
-            folder,
-            context=self.serving.context,
-            tokenizer_json=tokenizer,
-            card=Card(self.shape.id),
-        )
+        write_model(self.shape, folder, context=self.serving.context, tokenizer_json=tokenizer)
         return folder
 
     @cached_property

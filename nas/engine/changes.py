@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nas.errors import BadInput
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.plugins.metric import Metric
 from nas.spec import Spec
 from nas.store import SearchRecord

@@ -92,8 +92,9 @@ def _main(module: str, descriptor: int, parent: int, grace: float) -> None:
                 _watch(child, parent, grace)
             finally:
                 os._exit(0)
+        connection = Connection(descriptor)  # kept to the end, or an interruption could land in its __del__
         with suppress(EOFError, ConnectionError):
-            import_module(module).serve(Connection(descriptor))
+            import_module(module).serve(connection)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     _kill([*_descendants(os.getpid()), *_session(os.getpid())])
     sys.stdout.flush()

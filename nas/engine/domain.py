@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nas.engine.request import within
-from nas.errors import BadInput
+from nas.errors import BadInput, about
 from nas.plugins import Budget, Draw, Knob, Range, Space
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.knobs import as_knob
@@ -98,25 +98,19 @@ def _budget(spec: Spec, folder: Path, vocab: int, knob_names: set[str], listed: 
     model: dict[str, Any] = {"family": "llama", "vocab": vocab}
     baseline, params = None, spec.budget.params
     if spec.baseline is not None:
-        try:
+        with about("baseline"):
             baseline = load_shape(spec.baseline, folder)
-        except BadInput as error:
-            raise BadInput(f"baseline: {error}") from None
         same_family = spec.model.family in (None, baseline.family)
         model |= {name: getattr(baseline, name) for name in (_INHERITED if same_family else ["vocab"])}
         params = params or getattr(baseline.params, spec.budget.count)
     model |= spec.model.given()
-    try:
+    with about("model"):
         Shape(d_model=2, layers=(Layer(2, 2, 1),), **model)
-    except BadInput as error:
-        raise BadInput(f"model: {error}") from None
 
     knobs = {}
     for name in sorted(knob_names):
-        try:
+        with about(f"space.{name}"):
             knobs[name] = as_knob(spec.space.rest[name])
-        except BadInput as error:
-            raise BadInput(f"space.{name}: {error}") from None
     return Budget(
         params=(spec.budget.params or MAX_PARAMS) if listed else params or DEFAULT_PARAMS,
         count=spec.budget.count,

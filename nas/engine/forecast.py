@@ -26,8 +26,7 @@ def forecast(plan: Plan) -> dict[str, Any]:
     if not shapes:
         screen.require_any()
     domain, capacity = plan.domain, plan.capacity
-    distinct = len({*shapes, *filter(None, [domain.baseline])})
-    trials = min(plan.trials, distinct) if all_counted else plan.trials
+    trials = screen.most_trials(shapes, plan.trials)
     rate = _tokens_per_second(plan)
     tokens = _tokens(plan, trials)
     on_host = capacity.job_memory if plan.setting.proxy.device == "cpu" else 0

@@ -7,7 +7,7 @@ from typing import Any
 from nas.engine.plan import Plan
 from nas.engine.stages import Stages
 from nas.engine.strategy.problem import Observed
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.store import Journal, Standings, TrialRecord
 from nas.store.tally import Tallier
 

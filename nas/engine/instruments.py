@@ -9,7 +9,7 @@ from nas.engine.placement import Placement, is_timing, pin, place
 from nas.engine.pool.nodes import Pool
 from nas.engine.request import Instrument, Setting, within
 from nas.errors import BadInput, unknown
-from nas.pareto.names import MetricName
+from nas.metric_names import LADDER_PROFILE, MetricName
 from nas.plugins import Objective
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.metric import Metric
@@ -18,7 +18,6 @@ from nas.plugins.registry import Found, Registry
 from nas.settings import Serving
 from nas.shape.stand_in import allowance
 from nas.spec import ObjectiveSpec, ServingSpec, Spec
-from nas.spec.schema import LADDER_PROFILE
 
 TIMEOUTS = {"instant": 30.0, "timed": 1800.0, "expensive": None}
 # A member of the front is timed once as it is proposed, and then twice with the rest of the front.

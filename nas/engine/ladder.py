@@ -8,9 +8,9 @@ import numpy as np
 from nas.engine.plan import Plan
 from nas.engine.stages import Work
 from nas.errors import BadInput
+from nas.metric_names import TARGET
 from nas.pareto.dominance import ranked
 from nas.pareto.estimate import NORMAL_REACH
-from nas.pareto.names import TARGET
 from nas.plugins.metric import Outcome
 from nas.scaling import Point, Target, extrapolate_ladder
 from nas.store import Journal, Reading, TrialRecord

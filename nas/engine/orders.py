@@ -17,7 +17,7 @@ from nas.engine.pool.nodes import cluster_address
 from nas.engine.sandbox import Sandbox
 from nas.engine.screen import Screen
 from nas.errors import BadInput
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.shape import Shape
 from nas.spec import Spec, validate
 from nas.store import SearchRecord

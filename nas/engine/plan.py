@@ -1,6 +1,6 @@
 """Checking a spec against the plug-ins, the data and the machine. Nothing is stored or trained here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,10 +15,10 @@ from nas.engine.instruments import Chosen, choose, make_instrument
 from nas.engine.placement import pin
 from nas.engine.pool.nodes import Pool
 from nas.engine.request import Instrument, Request, Setting
-from nas.engine.steps import plan_steps, shrinking_to
+from nas.engine.steps import plan_steps
 from nas.engine.timings import Timings, as_timed, read_timings
-from nas.errors import BadInput, NotHere, unknown
-from nas.pareto.names import MetricName
+from nas.errors import BadInput, NotHere, about, unknown
+from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
 from nas.plugins.registry import Registry
 from nas.settings import Proxy
@@ -128,15 +128,13 @@ def make_plan(
     checkpoints = checkpoint_location(spec.run.checkpoints, folder)
     pool = Pool(spec.run, checkpoints, local)
     registry = Registry.of(spec.plugins, folder)
-    limits = _keyed("limits", lambda: parse_conditions(spec.limits)) if only is None else []
+    with about("limits"):
+        limits = parse_conditions(spec.limits) if only is None else []
     chosen = choose(spec, registry, only or _names(spec, registry, limits))
 
     expensive = any(each.objective.expensive for each in chosen)
-    corpus = (
-        _keyed("data", lambda: _corpus(spec.data, folder, notify))
-        if _needs_corpus(spec, chosen, only, reference)
-        else None
-    )
+    with about("data"):
+        corpus = _corpus(spec.data, folder, notify) if _needs_corpus(spec, chosen, only, reference) else None
     vocab = corpus.vocab if corpus else BYTE_VOCAB if spec.data.tokenizer == "bytes" else None
     domain = (
         make_domain(spec, folder, registry, vocab or BYTE_VOCAB)
@@ -151,7 +149,8 @@ def make_plan(
     proxy = _proxy(spec, expensive, pool)
     setting = Setting(folder, proxy, spec.proxy.tokens, corpus, vocab, domain.reference)
     if spec.proxy.params is not None and expensive:
-        setting = replace(setting, shrinking=shrinking_to("proxy.params", spec.proxy.params, setting))
+        with about("proxy.params"):
+            setting = replace(setting, shrinking=setting.shrinking_to(spec.proxy.params))
 
     instruments, timings = {}, {}
     for each in chosen:
@@ -176,16 +175,10 @@ def make_plan(
     capacity = make_capacity(spec, setting, [*instruments.values(), *steps], pool)
     rungs = _rungs(spec, proxy, domain, chosen)
     plan = Plan(spec, domain, setting, instruments, limits, rungs, capacity, checkpoints, timings, steps)
-    for limit in limits:
-        _keyed("limits", lambda limit=limit: limit.threshold(plan.unit(limit.name)))
+    with about("limits"):
+        for limit in limits:
+            limit.threshold(plan.unit(limit.name))
     return plan
-
-
-def _keyed(key: str, work: Callable[..., Any]) -> Any:
-    try:
-        return work()
-    except BadInput as error:
-        raise BadInput(f"{key}: {error}") from None
 
 
 def _names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[str]:
@@ -193,14 +186,13 @@ def _names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[
     known = {*registry.names("objective"), *spec.objective}
     limited = [limit.name for limit in limits if limit.name not in SHAPE_FACTS]
     for key, names in (("objectives", spec.objectives), ("track", spec.track), ("limits", limited)):
-        for name in names:
-            if (objective := _keyed(key, lambda name=name: MetricName.parse(name).objective)) not in known:
-                facts = SHAPE_FACTS if key == "limits" else ()
-                raise BadInput(f"{key}: {unknown('objective', objective, {*known, *facts})}")
+        with about(key):
+            for objective in (MetricName.parse(name).objective for name in names):
+                if objective not in known:
+                    raise unknown("objective", objective, {*known, *(SHAPE_FACTS if key == "limits" else ())})
     for name, table in spec.objective.items():
-        _keyed(
-            f"objective.{name}", lambda name=name, table=table: registry.find("objective", table.use or name)
-        )
+        with about(f"objective.{name}"):
+            registry.find("objective", table.use or name)
     return [*spec.objectives, *spec.track, *limited]
 
 

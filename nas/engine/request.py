@@ -41,6 +41,10 @@ class Setting:
             return self.shrinking(shape)
         return shape if self.vocab is None else replace(shape, vocab=self.vocab)
 
+    def shrinking_to(self, params: int) -> Shrinking:
+        """The rule that gives the reference's proxy about so many parameters."""
+        return Shrinking.to(params, self.reference, self.vocab or self.reference.vocab, self.proxy.context)
+
     @property
     def training_conditions(self) -> dict[str, Any]:
         """All that changes a trained proxy, but for its shape, tokens and seed."""

@@ -1,7 +1,7 @@
 """The shapes worth proposing: valid ones that meet the limits which cost nothing to check."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from nas.engine.plan import Plan
 from nas.engine.request import Instrument, within
@@ -9,7 +9,7 @@ from nas.engine.sandbox import Sandbox
 from nas.engine.stopping import FAILURES_TO_STOP
 from nas.engine.strategy.problem import Criterion, Problem
 from nas.errors import BadInput
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
@@ -61,6 +61,11 @@ class Screen:
                     found.append(draw)
                     self._given += 1
         return found
+
+    def most_trials(self, shapes: Iterable[Shape], wanted: int) -> int:
+        """How many of the wanted trials there can be, given the shapes that `more` has given."""
+        distinct = {*shapes, *filter(None, [self._plan.domain.baseline])}
+        return min(wanted, len(distinct)) if self.ran_out else wanted
 
     def _enough(self) -> bool:
         only_failed = (

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nas.engine.plan import Plan
 from nas.engine.request import Instrument
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.store import SearchRecord, Standings, TrialRecord
 from nas.store.journal import Verdict
 

@@ -5,22 +5,13 @@ from dataclasses import replace
 
 from nas.engine.instruments import Chosen, choose
 from nas.engine.request import Instrument, Setting
-from nas.errors import BadInput
-from nas.pareto.names import MetricName
+from nas.errors import BadInput, about
+from nas.metric_names import MetricName
 from nas.plugins.registry import Registry
-from nas.shape.shrinking import Shrinking
 from nas.spec import Spec
 
 # What `nas savings` compares. Latency is added if the search times it here.
 _COSTS = ("flops", "kv_cache")
-
-
-def shrinking_to(key: str, params: int, setting: Setting) -> Shrinking:
-    reference = setting.reference
-    try:
-        return Shrinking.to(params, reference, setting.vocab or reference.vocab, setting.proxy.context)
-    except BadInput as error:
-        raise BadInput(f"{key}: {error}") from None
 
 
 def plan_steps(
@@ -38,7 +29,8 @@ def plan_steps(
         raise BadInput("ladder: it trains more proxies, so `loss` must be searched or tracked")
     timed = [named["latency"]] if "latency" in named and not spec.serving.timings else []
     wanted = [named["loss"], *choose(spec, registry, _COSTS), *timed]
-    rules = [shrinking_to("ladder.params", each, setting) for each in ladder.params]
+    with about("ladder.params"):
+        rules = [setting.shrinking_to(each) for each in ladder.params]
     if len({rule(setting.reference) for rule in rules}) < len(rules):
         raise BadInput("ladder.params: two sizes give the same proxy; spread them by a factor of 2 or more")
 

@@ -12,7 +12,7 @@ from nas.engine.request import within
 from nas.engine.sandbox import Sandbox
 from nas.engine.timings import write_timings
 from nas.errors import BadInput, NasError
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, parse_conditions
 from nas.plugins import draw_shapes
 from nas.plugins.metric import Outcome

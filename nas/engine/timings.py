@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from nas.engine.request import Instrument
-from nas.errors import BadInput
-from nas.pareto.names import MetricName
+from nas.errors import BadInput, about
+from nas.metric_names import MetricName
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
 from nas.plugins.metric import Metric, Outcome
@@ -110,10 +110,8 @@ def read_timings(path: Path, instrument: Instrument) -> Timings:
 
     draws, outcomes = [], {}
     for number, entry in enumerate(file.shapes, 1):
-        try:
+        with about(f"{path}: shape {number}"):
             shape = Shape.from_dict(entry.shape)
-        except BadInput as error:
-            raise BadInput(f"{path}: shape {number}: {error}") from None
         if readings := entry.readings.get(name):
             outcomes[shape.id] = [Outcome("ok", **reading.model_dump()) for reading in readings]
             draws += [] if entry.knobs is None else [Draw(entry.knobs, shape)]

@@ -40,18 +40,18 @@ class Exported:
 
 def write_model(
     shape: Shape,
-    folder: Path,
+    folder: str | Path,
     *,
-    context: int,
-    tokenizer_json: str | None,
-    card: Card,
+    context: int = 1024,
+    tokenizer_json: str | None = None,
+    card: Card | None = None,
     weights: Mapping[str, Tensor] | None = None,
     config_only: bool = False,
 ) -> Exported:
     """Write a folder that `AutoModelForCausalLM` loads. It must be new or empty.
 
     `weights` is a `Decoder.state_dict()`. Without it the weights are freshly initialised, unless
-    `config_only` is set or the shape has more than `MAX_FRESH_PARAMS`; `from_config` loads such a folder.
+    `config_only` is set or the shape has over 2B parameters; `from_config` loads such a folder.
     """
     if config_only and weights is not None:
         raise BadInput("a config-only export cannot hold trained weights; ask for one or the other")
@@ -64,7 +64,7 @@ def write_model(
     try:
         with _staged(Path(folder)) as stage:
             _write_json(stage / "config.json", config)
-            readme = render(card, shape, notes, has_weights=values is not None)
+            readme = render(card or Card(shape.id), shape, notes, has_weights=values is not None)
             (stage / "README.md").write_text(readme, encoding="utf-8", errors="replace")
             if not shape.stock:
                 name = f"{MODELING_MODULE}.py"

@@ -2,5 +2,6 @@
 
 from nas.model.cache import KVCache
 from nas.model.decoder import Decoder
+from nas.model.timer import Timing, served_model, serving_step, time_against
 
-__all__ = ["Decoder", "KVCache"]
+__all__ = ["Decoder", "KVCache", "Timing", "served_model", "serving_step", "time_against"]

@@ -59,4 +59,5 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes."""
         return sum(tensor.untyped_storage().nbytes() for tensor in self.tensors())

@@ -61,6 +61,7 @@ class Decoder(nn.Module):
 
     @property
     def unembedding(self) -> Tensor:
+        """The output matrix, which is the embedding's if they are tied."""
         return (self.embedding if self.head is None else self.head).weight
 
     def forward(self, tokens_BT: Tensor, cache: KVCache | None = None) -> Tensor:

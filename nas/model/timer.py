@@ -58,6 +58,7 @@ class Timing:
 
     @property
     def ratio(self) -> float:
+        """The time over the reference's."""
         return self.ms / self.reference
 
 

@@ -62,6 +62,20 @@ def relative(values: Sequence[float]) -> list[float]:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """One value less another, with a 90% interval if both have known noise.
+
+    `share` is the change over the other value. The `verdict` is better, worse, or tie if noise explains it.
+    """
+
+    change: float
+    low: float | None
+    high: float | None
+    share: float | None
+    verdict: str
+
+
+@dataclass(frozen=True)
 class Estimate:
     """A metric's mean over `n` measurements.
 
@@ -79,10 +93,16 @@ class Estimate:
     interval: str | None = None
     error: Noise = field(default=Noise(), repr=False)
 
-    def ties(self, other: "Estimate") -> bool:
-        return bool(tied([self], [other])[0, 0])
+    def against(self, other: "Estimate", goal: str = "min") -> Difference:
+        """The difference from an estimate of the same metric, under the same conditions."""
+        change, errors = self.value - other.value, (self.error, other.error)
+        reach = max(Noise(1, each.dof).reach for each in errors) * math.hypot(*(each.sd for each in errors))
+        low, high = (change - reach, change + reach) if all(each.dof for each in errors) else (None, None)
+        verdict = "tie" if abs(change) <= reach else "better" if (change < 0) == (goal == "min") else "worse"
+        return Difference(change, low, high, change / abs(other.value) if other.value else None, verdict)
 
     def to_dict(self) -> dict[str, Any]:
+        """The JSON form."""
         return vars(self) | {"error": {"sd": self.error.sd, "dof": self.error.dof}}
 
     @classmethod

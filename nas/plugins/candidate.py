@@ -39,10 +39,12 @@ class Candidate(Protocol):
         """The search's seed, or with `noisy=True` that of the repeat."""
 
     @property
-    def serving(self) -> Serving: ...
+    def serving(self) -> Serving:
+        """The settings of `[serving]`, or of the profile that the metric names."""
 
     @property
-    def proxy(self) -> Proxy: ...
+    def proxy(self) -> Proxy:
+        """The settings of `[proxy]`, with the device and threads for training."""
 
     @property
     def options(self) -> Mapping[str, Any]:

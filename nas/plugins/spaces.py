@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from nas.errors import BadInput, unknown
+from nas.errors import BadInput, about, unknown
 from nas.plugins.budget import Budget
 from nas.plugins.knobs import Knob, Value, as_knob, conform
 from nas.plugins.parcel import describe_failure
@@ -47,10 +47,8 @@ def resolve_knobs(space: Space, budget: Budget) -> dict[str, Knob]:
     knobs = {}
     for name, default in defaults.items():
         if name in budget.knobs:
-            try:
+            with about(f"space.{name}"):
                 knobs[name] = conform(budget.knobs[name], default)
-            except BadInput as error:
-                raise BadInput(f"space.{name}: {error}") from None
         elif not default.optional:
             knobs[name] = default
     return knobs

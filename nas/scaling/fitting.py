@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nas.errors import BadInput
+from nas.errors import BadInput, about
 from nas.pareto.estimate import Noise
 from nas.scaling.domain import Domain, supported
 from nas.scaling.form import Form
@@ -35,10 +35,8 @@ def fit(runs: "Source | Stored | Iterable[Stored]", to: str | os.PathLike[str] |
     Rows of one depth, width and size are one model's checkpoints or seeds. The same rows give the same law.
     """
     table = _runs(runs)
-    try:
+    with about(table.origin):
         law = fit_arrays(table.values, table.losses)
-    except BadInput as error:
-        raise BadInput(f"{table.origin}: {error}") from None
     band = law.losses(table.values)
     off = np.abs(np.log(table.losses / band.value)) > np.maximum(2 * np.log(band.high / band.low), 0.02)
     notes = [*table.notes, *law.notes]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nas.errors import BadInput
+from nas.errors import BadInput, about
 from nas.pareto.estimate import NORMAL_REACH, Noise
 from nas.scaling.domain import Domain, Span
 from nas.scaling.form import VARIABLES, Form
@@ -65,6 +65,7 @@ class Law:
 
     @property
     def formula(self) -> str:
+        """The law with its constants, as text."""
         return self.form.formula(self.constants, self.domain.typical)
 
     def predict(self, rows: Source) -> list[dict[str, Any]]:
@@ -187,6 +188,7 @@ class Law:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the law as a JSON file."""
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in self.to_dict().items())
         try:
             Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -195,11 +197,10 @@ class Law:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Law":
+        """Read what `save` wrote."""
         data = read_json(Path(path))
-        try:
+        with about(path):
             return cls.from_dict(data)
-        except BadInput as error:
-            raise BadInput(f"{path}: {error}") from None
 
     @classmethod
     def default(cls) -> "Law":

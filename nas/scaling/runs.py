@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from nas.errors import BadInput
+from nas.errors import BadInput, about
 from nas.scaling.cells import readings
 from nas.scaling.form import VARIABLES
 from nas.scaling.solver import Array
@@ -56,10 +56,8 @@ def load_rows(source: Source, need_loss: bool, origin: str = "the rows") -> Rows
         header, records = _from_python(source)
     if not records:
         raise BadInput(f"{origin}: there are no rows; give one for each run")
-    try:
+    with about(origin):
         columns = find_columns(header, [*VARIABLES, *["loss"] * need_loss])
-    except BadInput as error:
-        raise BadInput(f"{origin}: {error}") from None
 
     skipped: dict[str, list[int]] = {}
     kept, rows = [], []

@@ -1,16 +1,15 @@
 """The training runs of stored searches, as rows for a fit."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 from nas.data.tokenizer import Choice
 from nas.errors import BadInput
+from nas.metric_names import MetricName
 from nas.scaling.runs import Rows, load_rows
 from nas.shape import Shape
 
-_LOSS = re.compile(r"loss(@step\d+)?")
 # The conditions under which losses are on one scale. Sizes, lengths and batches may differ.
 _SHARED = ("data", "vocab", "context", "recipe", "recipe_version", "options")
 
@@ -47,7 +46,8 @@ def runs_of(searches: Sequence[Stored]) -> Rows:
 
 def _is_run(measurement: Mapping[str, Any]) -> bool:
     trained = measurement["state"] == "ok" and measurement["source"] != "predicted"
-    return trained and _LOSS.fullmatch(measurement["metric"]) is not None
+    name = MetricName.parse(measurement["metric"])
+    return trained and name.objective == "loss" and (name.profile is None or name.on_step)
 
 
 def _proxy(measurement: Mapping[str, Any], shape: Shape, spec: Mapping[str, Any]) -> dict[str, Any]:

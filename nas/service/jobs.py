@@ -10,7 +10,7 @@ from pydantic import SkipValidation
 from nas.client.enrolment import enrol, require_same, task_for
 from nas.client.local import Local, check_extension
 from nas.engine.orders import evaluation_spec
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.service import schemas
 from nas.service.inspector import Inspector
 from nas.service.policy import Policy

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nas.client.portable import objectives_of
-from nas.data import cache_dir
+from nas.data.cache import cache_dir
 from nas.errors import BadInput
 from nas.plugins.registry import Registry
 from nas.spec import ObjectiveSpec, Spec, load_spec

@@ -23,17 +23,21 @@ class Params:
 
     @property
     def non_embedding(self) -> int:
+        """Without the embedding, the unembedding and learned positions."""
         return self.attention + self.feed_forward + self.norms
 
     @property
     def total(self) -> int:
+        """With tied weights counted once."""
         return self.embedding + self.non_embedding
 
     @property
     def active(self) -> int:
+        """Those that a token goes through."""
         return self.total - self.idle
 
     def to_dict(self) -> dict[str, int]:
+        """The three counts above."""
         return {"total": self.total, "non_embedding": self.non_embedding, "active": self.active}
 
 

@@ -31,6 +31,7 @@ class Explanation:
     notes: tuple[Note, ...]
 
     def to_dict(self) -> dict[str, Any]:
+        """What `nas shape` prints as JSON."""
         shape, params = self.shape, self.shape.params
         parts = ("embedding", "attention", "feed_forward", "norms")
         return {

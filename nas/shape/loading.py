@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from nas.errors import BadInput, unknown
+from nas.errors import BadInput, about, unknown
 from nas.shape.hf_import import from_hf_config, is_hf_config
 from nas.shape.presets import PRESETS
 from nas.shape.shape import Shape
@@ -24,10 +24,8 @@ def load_shape(source: str | Path, base: Path | None = None) -> Shape:
     elif not os.path.lexists(path) and isinstance(source, str) and path.suffix.lower() != ".json":
         raise BadInput(f"there is no file {path}, and it is an {unknown('preset', source, PRESETS)}")
     data = read_json(path)
-    try:
+    with about(path):
         return _shape_in(data)
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from None
 
 
 def _shape_in(data: object) -> Shape:

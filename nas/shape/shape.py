@@ -179,14 +179,17 @@ class Shape:
 
     @property
     def depth(self) -> int:
+        """The number of layers."""
         return len(self.layers)
 
     @property
     def widths(self) -> tuple[int, ...]:
+        """Each layer's width."""
         return tuple(layer.width for layer in self.layers)
 
     @property
     def mean_width(self) -> float:
+        """The mean over layers."""
         return sum(self.widths) / self.depth
 
     @property
@@ -201,6 +204,7 @@ class Shape:
 
     @cached_property
     def params(self) -> counts.Params:
+        """Exact counts, without weights that could never affect the output."""
         return counts.count_params(self)
 
     def flops_per_token(self, context: int) -> int:
@@ -209,6 +213,7 @@ class Shape:
 
     @property
     def kv_values_per_token(self) -> int:
+        """The keys and values that one token adds to the cache, over all layers."""
         return sum(2 * layer.kv_heads * layer.head_dim for layer in self.layers)
 
     def kv_bytes(self, context: int, batch: int = 1, dtype: str = "bfloat16") -> int:

@@ -54,6 +54,7 @@ class Sizing:
         return self._shape([self._uniform_layer()] * self.depth, "carry")
 
     def shape(self) -> Shape:
+        """The model with its schedule."""
         if self.schedule == "uniform":
             return self.uniform()
         base = self._uniform_layer()

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from nas.errors import BadInput
+from nas.metric_names import LADDER_PROFILE
 from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Runtime, Serving
 from nas.shape.shape import MAX_SIZE, Family
 from nas.spec.messages import explain
@@ -26,7 +27,6 @@ from nas.units import parse_count, parse_duration, parse_fraction, parse_quantit
 
 MAX_PARAMS = 10**13
 MAX_TRIALS = 100_000
-LADDER_PROFILE = re.compile(r"target|step\d+")
 
 
 def _name(name: str) -> str:
@@ -272,6 +272,7 @@ class Spec(Section):
         return validate(Spec, data)
 
     def to_dict(self) -> dict[str, Any]:
+        """The keys that have a value, as JSON."""
         return self.model_dump(mode="json", exclude_none=True)
 
 

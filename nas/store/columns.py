@@ -7,7 +7,7 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from nas.pareto.names import MetricName
+from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS
 from nas.store import tables as t
 from nas.store.records import SearchRecord, TrialRecord

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
+from nas.metric_names import MetricName
 from nas.pareto.dominance import undominated
-from nas.pareto.names import MetricName
 from nas.pareto.where import Condition
 from nas.store import columns
 from nas.store.board import STOCK, Board

@@ -6,8 +6,8 @@ from functools import cached_property
 from statistics import fmean
 
 from nas.errors import BadInput, unknown
+from nas.metric_names import MetricName
 from nas.pareto.estimate import Estimate, Noise, pooled, relative
-from nas.pareto.names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
 from nas.plugins.metric import Metric
 from nas.store.records import Reading, SearchRecord, TrialRecord

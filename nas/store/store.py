@@ -10,7 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from nas.data import cache_dir
+from nas.data.cache import cache_dir
 from nas.errors import NotFound, unknown
 from nas.plugins.metric import Metric
 from nas.shape import Shape

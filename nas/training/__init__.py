@@ -1,22 +1,15 @@
 """Proxy training. The exports are lazy, so that `nas.training.report` can be read without PyTorch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from nas.training.report import RECIPE_VERSION, TrainingReport
+from nas.lazy import exports
 
 if TYPE_CHECKING:
-    from nas.training.basis import training_throughput
-    from nas.training.loop import fit
-    from nas.training.recipes import new_model
-    from nas.training.run import train
-
-__all__ = ["RECIPE_VERSION", "TrainingReport", "fit", "new_model", "train", "training_throughput"]
-
-_HOMES = {"fit": "loop", "new_model": "recipes", "train": "run", "training_throughput": "basis"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    from nas.training.basis import training_throughput as training_throughput
+    from nas.training.history import History as History
+    from nas.training.loop import fit as fit
+    from nas.training.recipes import new_model as new_model
+    from nas.training.report import TrainingReport as TrainingReport
+    from nas.training.run import train as train
+else:
+    __getattr__, __dir__, __all__ = exports(__name__, __file__)

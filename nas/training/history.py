@@ -19,6 +19,8 @@ DIVERGED, DIVERGED_WINDOW = 2.0, 32
 
 @dataclass
 class History:
+    """The loss and the gradient norm of each step so far."""
+
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
 

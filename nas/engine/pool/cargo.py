@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from filelock import FileLock
 
-from nas.data import cache_dir
+from nas.data.cache import cache_dir
 from nas.engine.request import Instrument, Request, Setting
 from nas.errors import NasError
 from nas.plugins.fingerprint import file_fingerprint

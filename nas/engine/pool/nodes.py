@@ -8,7 +8,7 @@ from nas.engine import machine
 from nas.engine.machine import Node
 from nas.engine.pool.census import take_census
 from nas.engine.pool.connection import split_address
-from nas.errors import BadInput, NotHere
+from nas.errors import BadInput, NotHere, about
 from nas.spec.schema import RunSpec
 from nas.units import parse_duration
 
@@ -41,10 +41,8 @@ class Pool:
         self.address, self._checkpoints = None if local else cluster_address(run), checkpoints
         self.wait = run.wait
         if text := os.environ.get("NAS_RAY_WAIT"):
-            try:
+            with about("NAS_RAY_WAIT"):
                 self.wait = parse_duration(text)
-            except BadInput as error:
-                raise BadInput(f"NAS_RAY_WAIT: {error}") from None
         self._nodes: Sequence[Node] | None = None
 
     @property

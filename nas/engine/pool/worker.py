@@ -13,7 +13,7 @@ from typing import Any
 
 from ray import tune
 
-from nas.data import cache_dir
+from nas.data.cache import cache_dir
 from nas.engine import machine
 from nas.engine.checkpoints import Checkpoints
 from nas.engine.pool.cargo import Cargo

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from nas.errors import BadInput
 
 _NAME = re.compile(r"([A-Za-z_]\w*)(?:\.(\w+))?(?:@([\w-]+))?", re.ASCII)
-# What a ladder predicts: the loss at full size.
+# A ladder's metrics have profiles of their own: one for each size, and `target` for what it predicts.
 TARGET = "loss@target"
+LADDER_PROFILE = re.compile(r"target|step\d+")
 
 
 class MetricName(NamedTuple):
@@ -27,6 +28,15 @@ class MetricName(NamedTuple):
     def base(self) -> str:
         """The name of what is measured to get this value."""
         return f"{self.objective}@{self.profile}" if self.profile else self.objective
+
+    @property
+    def on_ladder(self) -> bool:
+        return LADDER_PROFILE.fullmatch(self.profile or "") is not None
+
+    @property
+    def on_step(self) -> bool:
+        """Whether it was measured at one of a ladder's sizes."""
+        return self.on_ladder and self.profile != "target"
 
     def __str__(self) -> str:
         return (
