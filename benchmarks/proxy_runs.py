@@ -159,7 +159,7 @@ def train_once(run: Run, corpus: Corpus) -> float:
     # Losses of the swept shapes are compared across lengths, so all are on the longest runs' windows.
     validated_as = FULL if run.shape in SWEPT else run.tokens
     # A longer run goes on from a shorter one, to the same result, but plain's warm-up depends on its length.
-    identity = digest([RECIPE_VERSION, run._replace(tokens=0)])
+    identity = digest([RECIPE_VERSION, corpus.fingerprint, run._replace(tokens=0)])
     saved = None if run.recipe == "plain" else Checkpoint(SCRATCH / f"{identity}.pt", identity)
     return train_model(
         model, optimizers, corpus, proxy, steps, run.seed, validated_as=validated_as, checkpoint=saved

@@ -134,6 +134,8 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=Path(os.devnull))
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
+    if given.table == "gemstones" and given.runs == parser.get_default("runs"):
+        parser.error("name the Gemstones file with --runs")
     if given.table == "trained":
         table = trained(given.runs, given.shapes, given.latency, given.params, given.kept)
     elif given.table == "gemstones":

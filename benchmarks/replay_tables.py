@@ -13,13 +13,14 @@ from nas_search_spaces.width_schedule import WidthSchedule
 
 from nas import Budget, Choice, Knob, Layer, Range, Shape
 from nas.engine.strategy import Criterion, Problem
+from nas.pareto.dominance import CORNER
 from nas.plugins import Draw, draw_shapes
 from nas.plugins.spaces import build_valid, resolve_knobs
+from nas.training.report import RECIPE_VERSION
 from nas.units import digest
 
-REFERENCE = 1.1
 CONTEXT = 1024
-DEFAULT_RUN = {"recipe": "muon", "seed": "0", "lr_scale": "1.0"}
+DEFAULT_RUN = {"recipe": "muon", "seed": "0", "lr_scale": "1.0", "version": RECIPE_VERSION}
 
 
 @dataclass
@@ -65,8 +66,8 @@ class Table:
 
     def share(self, rows: list[int]) -> float:
         """The part of the table's hypervolume that these shapes have."""
-        whole = moocore.hypervolume(self.points, ref=REFERENCE)
-        return moocore.hypervolume(self.points[rows], ref=REFERENCE) / whole if rows else 0.0
+        whole = moocore.hypervolume(self.points, ref=CORNER)
+        return moocore.hypervolume(self.points[rows], ref=CORNER) / whole if rows else 0.0
 
     def cost(self, rung: int) -> float:
         """The full runs' worth of tokens that take a shape from the rung before to this one."""

@@ -3,36 +3,37 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 import nas
 from nas.model import Decoder
-from nas.training import fit, new_model
+from nas.training import train
 
-from ._learning import mark, tensors
-from ._tasks import generator, held_out_text, windows
+from ._learning import mark
+from ._tasks import held_out_text
 
 HELD_OUT_TOKENS = 2**15
 
 
 class UntilLoss:
-    """A `stop` for `fit`, to be called at every step. It looks more often as the loss nears the goal."""
+    """Called after every step, it says when to stop. It looks more often as the loss nears the goal."""
 
-    def __init__(self, goal: float, steps: int, measure: Callable[[], float]) -> None:
-        self.goal, self.steps, self.measure = goal, steps, measure
+    def __init__(self, goal: float, measure: Callable[[Decoder], float]) -> None:
+        self.goal, self.measure = goal, measure
         self.loss, self._due = math.inf, 1
 
-    def __call__(self, done: int) -> bool:
+    def __call__(self, model: Decoder, done: int) -> bool:
         if done < self._due:
             return False
-        self.loss = self.measure()
+        self.loss = self.measure(model)
         if self.loss <= self.goal:
             return True
         growth = min(max(math.log(self.loss / self.goal) / 2, 0.02), 0.5)
-        self._due = min(done + math.ceil(done * growth), self.steps)
+        self._due = done + math.ceil(done * growth)
         return False
 
-    def require(self, option: str, cure: str) -> None:
+    def require(self, model: Decoder, option: str, cure: str) -> None:
+        """Once training is over: the last steps may have come after the last look."""
+        if self.loss > self.goal:
+            self.loss = self.measure(model)
         if self.loss > self.goal:
             raise nas.Infeasible(
                 f"the loss ended at {self.loss:.4g} and never reached {option} = {self.goal:g}; "
@@ -41,15 +42,12 @@ class UntilLoss:
 
 
 def pretrain_until(candidate: nas.Candidate, goal: float) -> tuple[Decoder, float]:
-    """Pre-train the proxy anew, on the schedule of its full run, until its held-out loss is `goal`."""
-    proxy, corpus, rng = candidate.proxy, candidate.corpus, generator(candidate.seed)
-    context, rows = proxy.context, max(1, proxy.batch_tokens // proxy.context)
-    steps = candidate.training["tokens"] // (rows * context)
-    text = corpus.train
-    order = np.resize(rng.permutation((len(text) - 1) // context), (steps, rows))
-    held_out = held_out_text(corpus.validation, context, HELD_OUT_TOKENS)
-    model = new_model(candidate.proxy_shape, proxy, candidate.seed)
-    until = UntilLoss(goal, steps, lambda: mark(model, held_out).loss)
-    fit(model, lambda step: tensors(windows(text, order[step], context)), steps, proxy, stop=until, every=1)
-    until.require("pretrain_loss", "proxy.tokens")
+    """Take the steps of the proxy's own run again, until its held-out loss is `goal`."""
+    proxy, corpus, run = candidate.proxy, candidate.corpus, candidate.training
+    sample = held_out_text(corpus.validation, proxy.context, HELD_OUT_TOKENS)
+    # A small sample is quick to look at, and the finished run tells how much easier it is than the whole.
+    shift = run["loss"] - mark(candidate.trained, sample).loss
+    until = UntilLoss(goal, lambda model: mark(model, sample).loss + shift)
+    model, _ = train(candidate.proxy_shape, corpus, proxy, run["tokens"], candidate.seed, stop=until)
+    until.require(model, "pretrain_loss", "proxy.tokens")
     return model, until.loss

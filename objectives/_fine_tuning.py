@@ -1,6 +1,7 @@
 """Fine-tuning a language model on pairs, and marking it by exact match."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer
 
 import nas
 from nas.model import Decoder
-from nas.training import fit
+from nas.training import train_on
 
 from ._equal_loss import UntilLoss
 from ._learning import mark, task_model, tensors
@@ -122,16 +123,15 @@ def fine_tune(
     """Train in place, to the end or until the loss on `test` is `goal`. Returns the steps taken."""
     lessons = Lessons.read(candidate.options)
     batches = _batches(train, lessons.batch, generator(candidate.seed))
-    until = None if goal is None else UntilLoss(goal, lessons.steps, lambda: exact_matches(model, test)[1])
-    history = fit(
+    until = None if goal is None else UntilLoss(goal, lambda trained: exact_matches(trained, test)[1])
+    history = train_on(
         model,
         lambda _: tensors(next(batches)),
         lessons.steps,
         candidate.proxy,
         lr_scale=lessons.lr_scale,
-        stop=until,
-        every=1,
+        stop=until and partial(until, model),
     )
     if until is not None:
-        until.require("in_distribution_loss", "the option steps")
+        until.require(model, "in_distribution_loss", "the option steps")
     return len(history)

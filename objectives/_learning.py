@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import nas
 from nas.model import Decoder
-from nas.training import fit, new_model
+from nas.training import new_model, train_on
 
 from ._tasks import IGNORED, Items, Lessons, generator
 
@@ -69,7 +69,7 @@ def learn(
     """Train the proxy's layers from scratch on batches from `draw`, and mark them on `test`."""
     lessons, rng = Lessons.read(candidate.options), generator(candidate.seed)
     model = task_model(candidate, vocab, test.inputs.shape[1])
-    fit(
+    train_on(
         model,
         lambda _: tensors(draw(rng, lessons.batch)),
         lessons.steps,

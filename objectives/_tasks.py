@@ -56,13 +56,9 @@ def one_side(draw: Callable[[int], Rows], rows: int, test: bool) -> Rows:
     return np.stack(kept[:rows])
 
 
-def windows(text: NDArray[Any], numbers: NDArray[Any], context: int) -> Items:
-    """The stretches with these numbers, when `text` is cut into stretches of `context` tokens."""
+def held_out_text(text: NDArray[Any], context: int, tokens: int) -> Items:
+    """Stretches of `context` tokens from all over `text`, of at most about `tokens` tokens in all."""
+    available = (len(text) - 1) // context
+    numbers = np.unique(np.linspace(0, available - 1, -(-tokens // context), dtype=int))
     rows = np.asarray(text[np.add.outer(numbers * context, np.arange(context + 1))], np.int64)
     return Items(rows[:, :-1], rows[:, 1:])
-
-
-def held_out_text(text: NDArray[Any], context: int, tokens: int) -> Items:
-    """Stretches from all over `text`, of at most about `tokens` tokens in all."""
-    available = (len(text) - 1) // context
-    return windows(text, np.unique(np.linspace(0, available - 1, -(-tokens // context), dtype=int)), context)

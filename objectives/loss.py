@@ -35,7 +35,7 @@ def loss(candidate: nas.Candidate) -> nas.Measurement:
             "Training was unstable: the loss spiked, so it may be worse than the shape deserves. "
             "Try a lower proxy.lr_scale."
         )
-    further = ["bits_per_byte", "perplexity"] + ["tokens"] * (candidate.proxy.equal != "tokens")
+    further = ("bits_per_byte", "perplexity", "tokens")
     return nas.Measurement(
         report["loss"],
         metrics={name: report[name] for name in further if report[name] is not None},

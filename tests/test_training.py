@@ -16,7 +16,7 @@ from shapes import random_shape, uniform, varying
 from nas.errors import BadInput, Infeasible
 from nas.settings import Proxy
 from nas.shape import Layer, Shape
-from nas.training import batches, checkpoint, fit, new_model, train, training_throughput
+from nas.training import batches, checkpoint, new_model, train, train_on, training_throughput
 from nas.training.trainer import Trainer
 
 PROXY = Proxy(context=8, batch_tokens=256)
@@ -244,7 +244,7 @@ def copy_the_first_token(step):
     return inputs, targets
 
 
-def test_fit_learns_a_task_from_the_targets_that_count_and_stops_when_told():
+def test_train_on_learns_a_task_from_the_targets_that_count_and_stops_when_told():
     model, looks = new_model(SMALL, PROXY, 0), []
     inputs, targets = copy_the_first_token(10**6)
 
@@ -252,16 +252,16 @@ def test_fit_learns_a_task_from_the_targets_that_count_and_stops_when_told():
         looks.append((done, model.training))
         return torch.equal(model(inputs)[:, -1].argmax(-1), targets[:, -1])
 
-    history = fit(model, copy_the_first_token, 1000, PROXY, stop=solved, every=10)
+    history = train_on(model, copy_the_first_token, 1000, PROXY, stop=solved)
     assert 10 < len(history) < 500
-    assert looks == [(done, False) for done in range(10, len(history) + 1, 10)]
+    assert looks == [(done, False) for done in range(1, len(history) + 1)]
 
 
-def test_fit_scales_every_rate():
+def test_train_on_scales_every_rate():
     start, moved = new_model(SMALL, PROXY, 0).state_dict(), []
     for scale in (1.0, 0.25):
         model = new_model(SMALL, PROXY, 0)
-        fit(model, copy_the_first_token, 1, PROXY, lr_scale=scale)
+        train_on(model, copy_the_first_token, 1, PROXY, lr_scale=scale)
         moved.append({name: (weight - start[name]) / scale for name, weight in model.state_dict().items()})
     torch.testing.assert_close(*moved)
     assert moved[0]["head.weight"].any()

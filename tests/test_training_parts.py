@@ -17,7 +17,7 @@ from nas.model import Decoder
 from nas.model.norm import EPSILON, Norm
 from nas.settings import Proxy
 from nas.shape import Layer, Shape
-from nas.training import fit, loss, new_model
+from nas.training import loss, new_model, train_on
 from nas.training.basis import steps_for
 from nas.training.batches import batch_rows, rows_in
 from nas.training.history import History
@@ -76,7 +76,7 @@ def test_a_sequence_that_does_not_fit_is_infeasible():
     model = new_model(uniform(), PROXY, 0)
     limit_memory(model, rows=0)
     with pytest.raises(Infeasible, match="one sequence at a time"):
-        fit(model, lambda step: batch(256), 1, PROXY)
+        train_on(model, lambda step: batch(256), 1, PROXY)
 
 
 def test_a_step_reads_no_value_on_the_host():
@@ -96,7 +96,7 @@ def test_a_step_reads_no_value_on_the_host():
 def test_bfloat16_products_follow_float32_ones(seed, monkeypatch):
     def losses():
         model = new_model(shape, PROXY, 0)
-        return fit(model, lambda step: batch(shape.vocab), 6, PROXY).losses
+        return train_on(model, lambda step: batch(shape.vocab), 6, PROXY).losses
 
     shape = random_shape(seed)
     exact = losses()
@@ -166,7 +166,7 @@ def test_early_steps_move_the_logits_alike_at_any_width(recipe, tied):
         proxy, inputs = replace(PROXY, recipe=recipe), batch(64)[0]
         model = new_model(uniform(2, width, 2 * width, width // 16, vocab=64, tied=tied), proxy, 0)
         before = model(inputs)
-        fit(model, lambda step: batch(64), 6, proxy)
+        train_on(model, lambda step: batch(64), 6, proxy)
         return (model(inputs) - before).std().item()
 
     assert 1 / 2.5 < change(256) / change(32) < 2.5  # with rates that ignored width, it would be near 8
@@ -184,7 +184,7 @@ def test_the_router_learns_to_balance():
         return model.take_imbalance().item()
 
     assert imbalance() > 3
-    fit(model, lambda step: batch(16, step), 60, PROXY)
+    train_on(model, lambda step: batch(16, step), 60, PROXY)
     assert imbalance() < 1.5
 
 

@@ -18,7 +18,7 @@ from nas.errors import BadInput, NotFound
 from nas.metric_names import MetricName
 from nas.plugins import Objective
 from nas.shape import Shape
-from nas.spec import Spec
+from nas.spec.schema import STORED, Spec
 from nas.units import parse_duration, parse_fraction
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Search:
     @property
     def spec(self) -> Spec:
         """The spec that it was last run with."""
-        return Spec.model_validate(self.summary()["spec"])
+        return Spec.model_validate(self.summary()["spec"], context=STORED)
 
     def summary(self) -> dict[str, Any]:
         """The search's state, spec, counts of trials, metrics and environment."""

@@ -102,6 +102,8 @@ def serving_of(spec: Spec, profile: str | None) -> ServingSpec:
 def _options(name: MetricName, objective: Objective, given: Mapping[str, Any]) -> dict[str, Any]:
     if objective.options is None:
         return dict(given)
+    for key in objective.options.keys() & ObjectiveSpec.model_fields:
+        raise BadInput(f"{objective.name}: a spec's table has its own use for {key}; rename that option")
     for key, value in given.items():
         if key not in objective.options:
             known = [*objective.options, *ObjectiveSpec.model_fields]

@@ -65,12 +65,12 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
 
 
 def _with_its_proxy(outcome: Outcome, request: Request) -> Outcome:
-    """With the sizes that a scaling law is fitted on, if the proxy was scaled down."""
-    if (rule := request.setting.shrinking) is None or outcome.source != "proxy":
+    """With the sizes that a scaling law is fitted on."""
+    if outcome.source != "proxy":
         return outcome
-    small = rule(request.shape)
+    rule, small = request.setting.shrinking, request.setting.proxy_shape(request.shape)
     sizes = {"depth": small.depth, "width": small.mean_width, "params": small.params.total}
-    warnings = [*outcome.warnings, *[_TOO_SHALLOW] * rule.too_shallow_for(request.shape)]
+    warnings = [*outcome.warnings, *[_TOO_SHALLOW] * bool(rule and rule.too_shallow_for(request.shape))]
     return replace(outcome, details=outcome.details | {"proxy": sizes}, warnings=warnings)
 
 

@@ -32,15 +32,17 @@ class Sandbox:
         self._child: Child | None = None
 
     def measure(self, request: Request) -> Outcome:
-        start = time.perf_counter()
+        start, kills = time.perf_counter(), machine.memory_kills()
         outcome = self._ask(request)
+        if isinstance(outcome, Killed) and machine.memory_kills() > kills:  # by the kernel, that is
+            outcome = OUT_OF_MEMORY
         return replace(outcome, seconds=outcome.seconds or time.perf_counter() - start)
 
     def _ask(self, request: Request) -> Outcome:
         if self._child is not None and self._child.process.poll() is not None:
             self.close()
         child = self._child = self._child or Child("nas.engine.measure", _GRACE_SECONDS, self._env)
-        seconds, key, kills = request.limit, "run.timeout", machine.memory_kills()
+        seconds, key = request.limit, "run.timeout"
         try:
             child.connection.send(request)
             if (outcome := child.receive(seconds)) is None:  # the model is ready, and the call begins
@@ -52,8 +54,6 @@ class Sandbox:
             return Outcome("failed", error=f"timed out after {seconds:g} s; raise {key}")
         except (EOFError, ConnectionError):
             self.close(interrupt=False)
-            if -child.process.returncode == signal.SIGKILL and machine.memory_kills() > kills:
-                return OUT_OF_MEMORY
             from_outside = -child.process.returncode in (signal.SIGKILL, signal.SIGTERM)
             return (Killed if from_outside else Outcome)("failed", error=f"its process {child.ending}")
         if isinstance(outcome, NasError):

@@ -1,8 +1,10 @@
 """Ending a search by time, by compute, or because its front has stopped improving."""
 
+import numpy as np
+
 from nas.engine.plan import Plan
 from nas.pareto.dominance import hypervolume_gain
-from nas.store import Journal
+from nas.store import Journal, columns
 
 # New shapes start only in this share of the time or compute. The rest finishes them and confirms the front.
 STARTING_SHARE = 0.6
@@ -16,7 +18,7 @@ class Stopping:
 
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self._run, self._journal = plan.spec.run, journal
-        self._trials_before = sum(trial.state == "complete" for trial in journal.search.trials)
+        self._before = {trial.id - 1 for trial in journal.search.trials if trial.state == "complete"}
         self.reason: str | None = None
         self.ended: str | None = None
 
@@ -42,7 +44,9 @@ class Stopping:
             return None
         board = self._journal.board()
         (rows,) = board.eligible(board.standings.objectives).nonzero()
-        if len(rows) <= patience or len(rows) - self._trials_before < patience:
+        # A trial that is promoted late is news, however early it was proposed.
+        rows = rows[np.argsort(board.column(columns.COMPLETED)[rows], kind="stable")]
+        if len(rows) <= patience or self._before & set(rows[-patience:].tolist()):
             return None
         if hypervolume_gain(board.points(rows, board.standings.objectives), patience) >= LEAST_GAIN:
             return None

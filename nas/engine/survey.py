@@ -1,5 +1,6 @@
 """Timing a sample of a space on this device, with no Ray and no database, for a search elsewhere."""
 
+import os
 import tempfile
 from contextlib import closing
 from dataclasses import replace
@@ -25,10 +26,9 @@ _HERE = {"timings": None, "node": None}
 
 def survey(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Notify) -> int:
     """Time the baseline and `count` drawn shapes, write the file, and say how many it holds."""
-    if to.exists() or not to.parent.is_dir():
-        raise BadInput(
-            f"{to} {'exists already' if to.exists() else 'is in no folder that exists'}; name a new file"
-        )
+    if to.exists() or not (to.parent.is_dir() and os.access(to.parent, os.W_OK)):
+        problem = "exists already" if to.exists() else "is in no folder that exists and can be written"
+        raise BadInput(f"{to} {problem}; name a new file")
     spec = spec.model_copy(
         update={
             "serving": spec.serving.model_copy(update=_HERE),

@@ -31,6 +31,7 @@ class _Reading(_Part):
     reference: float | None = Field(gt=0)
     source: str
     metrics: dict[str, float]
+    warnings: list[str] = []
 
 
 class _Entry(_Part):
@@ -81,7 +82,10 @@ def write_timings(
             for shape, knobs, outcomes in timed
         ],
     )
-    path.write_text(json.dumps(file.model_dump()), encoding="utf-8")
+    try:
+        path.write_text(json.dumps(file.model_dump()), encoding="utf-8")
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def as_timed(path: Path, serving: ServingSpec) -> ServingSpec:

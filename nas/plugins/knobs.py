@@ -25,6 +25,8 @@ class Range:
     def __post_init__(self) -> None:
         if not (_is_number(self.low) and _is_number(self.high) and self.low <= self.high):
             raise BadInput(f"a range is two numbers, the lower first, not [{self.low!r}, {self.high!r}]")
+        if self.log and self.low <= 0:
+            raise BadInput(f"a range on a log scale starts above zero, not at {self.low}")
 
     @property
     def whole(self) -> bool:

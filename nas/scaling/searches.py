@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
-from nas.data.tokenizer import Choice
 from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.scaling.runs import Rows, load_rows
@@ -27,13 +26,12 @@ class Stored(Protocol):
 
 def runs_of(searches: Sequence[Stored]) -> Rows:
     """A row for each rung, seed and ladder step. A measurement that searches share counts once."""
-    summaries = [search.summary() for search in searches]
-    _require_alike(summaries)
+    _require_alike([search.summary() for search in searches])
     rows: dict[object, dict[str, Any]] = {}
-    for search, summary in zip(searches, summaries, strict=True):
+    for search in searches:
         for trial in search.trials():
             for each in filter(_is_run, search.measurements(trial.id)):
-                row = _proxy(each, trial.shape, summary["spec"])
+                row = _proxy(each, trial.shape)
                 row |= {"tokens": _tokens(each, search.name), "loss": each["value"]}
                 place = f"{search.name}:{trial.id}" if len(searches) > 1 else trial.id
                 rows.setdefault((*row.values(), each["seed"]), row | {"trial": place})
@@ -50,12 +48,10 @@ def _is_run(measurement: Mapping[str, Any]) -> bool:
     return trained and name.objective == "loss" and (name.profile is None or name.on_step)
 
 
-def _proxy(measurement: Mapping[str, Any], shape: Shape, spec: Mapping[str, Any]) -> dict[str, Any]:
+def _proxy(measurement: Mapping[str, Any], shape: Shape) -> dict[str, Any]:
     """The model that was trained, which may be smaller than the trial's, or have another vocabulary."""
-    scaled = measurement["details"].get("proxy")
-    if isinstance(scaled, Mapping) and {"depth", "width", "params"} <= scaled.keys():
-        return {name: scaled[name] for name in ("depth", "width", "params")}
-    shape = replace(shape, vocab=Choice.parse(spec["data"]["tokenizer"]).size or shape.vocab)
+    if measurement["source"] == "proxy" and "proxy" in measurement["details"]:
+        return dict(measurement["details"]["proxy"])
     return {"depth": shape.depth, "width": shape.mean_width, "params": shape.params.total}
 
 

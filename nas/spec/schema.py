@@ -14,6 +14,7 @@ from pydantic import (
     JsonValue,
     StrictBool,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
@@ -27,6 +28,8 @@ from nas.units import parse_count, parse_duration, parse_fraction, parse_quantit
 
 MAX_PARAMS = 10**13
 MAX_TRIALS = 100_000
+# As the context of a validation: a spec that was once accepted must open, whatever is refused today.
+STORED = "stored"
 
 
 def _name(name: str) -> str:
@@ -187,7 +190,6 @@ class ObjectiveSpec(OpenSection):
     inputs: Texts | None = None
     fidelity: StrictBool | None = None
     noisy: StrictBool | None = None
-    pooled: StrictBool | None = None
     exclusive: StrictBool | None = None
     metrics: dict[str, FieldSpec] | None = None
 
@@ -251,8 +253,8 @@ class Spec(Section):
         return self
 
     @model_validator(mode="after")
-    def _no_secret(self) -> Self:
-        if place := secret_in(self.given()):
+    def _no_secret(self, info: ValidationInfo) -> Self:
+        if info.context != STORED and (place := secret_in(self.given())):
             raise BadInput(
                 f"{place} seems to hold a password or a token, and a spec is stored and shown. Keep it in "
                 'the environment; a command gets it with pass_env = ["NAME"]'

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from nas.errors import NotFound
 from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
-from nas.spec import Spec
+from nas.spec.schema import STORED, Spec
 from nas.store import columns, lease
 from nas.store import tables as t
 from nas.store.board import Board
@@ -124,7 +124,7 @@ def read_search(database: Database, connection: sa.Connection, name: str) -> Sea
     if row is None:
         return None
     stored = {field: getattr(row, field) for field in SEARCH_FIELDS}
-    stored.update(spec=Spec.model_validate(row.spec), tally=Tally(**row.tally))
+    stored.update(spec=Spec.model_validate(row.spec, context=STORED), tally=Tally(**row.tally))
     search = SearchRecord(**stored)
     search.created = (
         search.created.astimezone(UTC) if search.created.tzinfo else search.created.replace(tzinfo=UTC)

@@ -7,7 +7,7 @@ from nas.lazy import exports
 if TYPE_CHECKING:
     from nas.training.basis import training_throughput as training_throughput
     from nas.training.history import History as History
-    from nas.training.loop import fit as fit
+    from nas.training.loop import train_on as train_on
     from nas.training.recipes import new_model as new_model
     from nas.training.report import TrainingReport as TrainingReport
     from nas.training.run import train as train

@@ -19,7 +19,7 @@ from nas.training.windows import Batch
 STEPS_BETWEEN_CHECKS = 32
 
 
-def fit(
+def train_on(
     model: Decoder,
     batch: Callable[[int], Batch],
     steps: int,
@@ -27,17 +27,16 @@ def fit(
     *,
     lr_scale: float = 1.0,
     stop: Callable[[int], bool | None] | None = None,
-    every: int = 100,
 ) -> History:
     """Train `model` in place with the proxy's recipe, at `lr_scale` times its rates.
 
-    `batch(step)` gives inputs and targets, of which those of -100 are ignored. After every `every`
-    steps, `stop(steps done)` may look at the model, and ends training by returning True.
+    `batch(step)` gives inputs and targets, of which those of -100 are ignored. After every
+    step, `stop(steps done)` may look at the model, and ends training by returning True.
     Raises Infeasible if the model diverges or does not fit in memory.
     """
     trainer = Trainer(model, optimizers_for(model, replace(proxy, lr_scale=proxy.lr_scale * lr_scale)))
     with using_threads(proxy.threads), fitting_in_memory(model.shape):
-        return run_steps(trainer, batch, steps, stop=stop, every=every)
+        return run_steps(trainer, batch, steps, stop=stop)
 
 
 @torch.enable_grad()
@@ -48,7 +47,6 @@ def run_steps(
     *,
     checkpoint: Checkpoint | None = None,
     stop: Callable[[int], bool | None] | None = None,
-    every: int = 1,
 ) -> History:
     """Take `steps` steps of the schedule, less those that the checkpoint holds."""
     model, steady = trainer.model.train(), steady_steps(steps)
@@ -56,14 +54,13 @@ def run_steps(
     unread: list[Tensor] = []
     for done in range(len(history) + 1, steps + 1):
         unread.append(trainer.step(*batch(done - 1), schedule(done - 1, steps)))
-        look = stop is not None and done % every == 0
-        if look or done % STEPS_BETWEEN_CHECKS == 0 or done in (steady, steps):
+        if stop or done % STEPS_BETWEEN_CHECKS == 0 or done in (steady, steps):
             losses, norms = torch.stack(unread).T.tolist()
             history.extend(losses, norms, model.shape.vocab)
             unread.clear()
             if checkpoint and (done == steady or (done < steady and checkpoint.due)):
                 checkpoint.save(trainer, history)
-        if look and stop is not None:
+        if stop is not None:
             model.eval()
             with torch.no_grad():
                 if stop(done):

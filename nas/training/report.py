@@ -10,7 +10,7 @@ RECIPE_VERSION = "3"
 class TrainingReport:
     """`loss` is in nats a token of held-out text; `bits_per_byte` is None where the text is unknown.
 
-    `tokens`, `epochs` and the curves cover all that the model has seen, and the two timings only what
+    `tokens`, `epochs` and the curves cover all that the model has seen, and the speed only what
     was done since the checkpoint, if the run went on from one. Each point of `curve` and `grad_norms`
     is [tokens so far, the mean since the point before]. Gradient norms are those before clipping.
     """
@@ -20,7 +20,6 @@ class TrainingReport:
     perplexity: float
     tokens: int
     epochs: float
-    seconds: float
     tokens_per_second: float
     curve: list[list[float]]
     grad_norms: list[list[float]]

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,11 +43,13 @@ def train(
     *,
     anchor: Shape | None = None,
     checkpoint: Path | None = None,
+    stop: Callable[[Decoder, int], bool] | None = None,
 ) -> tuple[Decoder, TrainingReport]:
     """Train `shape` on `tokens` tokens, or for the FLOPs or time that they cost `anchor` (`proxy.equal`).
 
     If `checkpoint` holds this run, or a shorter one, from before its decay, training goes on from
-    there to the same result. Raises Infeasible if the shape diverges or does not fit in memory.
+    there to the same result. After every step, `stop(model, steps done)` may end it by returning True.
+    Raises Infeasible if the shape diverges or does not fit in memory.
     """
     if shape.vocab != corpus.vocab:
         raise BadInput(f"the shape has a vocabulary of {shape.vocab:,}, and the corpus of {corpus.vocab:,}")
@@ -59,7 +63,9 @@ def train(
         saved = Checkpoint(checkpoint, digest(identity))
     model = new_model(shape, proxy, seed)
     optimizers = optimizers_for(model, proxy)
-    report = train_model(model, optimizers, corpus, proxy, steps, seed, validated_as=tokens, checkpoint=saved)
+    report = train_model(
+        model, optimizers, corpus, proxy, steps, seed, validated_as=tokens, checkpoint=saved, stop=stop
+    )
     return model, report
 
 
@@ -73,6 +79,7 @@ def train_model(
     *,
     validated_as: int,
     checkpoint: Checkpoint | None = None,
+    stop: Callable[[Decoder, int], bool] | None = None,
 ) -> TrainingReport:
     """What `train` does once the recipe has given a model and its optimisers.
 
@@ -89,10 +96,13 @@ def train_model(
     compiled = _worth_compiling(model, proxy, tokens_in(steps))
     trainer = Trainer(model, optimizers, compiled_rows=batch_rows(proxy) if compiled else None)
     with using_threads(proxy.threads), fitting_in_memory(shape):
-        history = run_steps(trainer, windows, steps, checkpoint=checkpoint)
+        history = run_steps(
+            trainer, windows, steps, checkpoint=checkpoint, stop=stop and partial(stop, model)
+        )
         training_seconds = time.perf_counter() - start
         loss = trainer.evaluate(*held_out, batch_rows(proxy))
     check_loss(loss, shape.vocab, "on held-out text")
+    steps = len(history)
     new_tokens = tokens_in(steps) - tokens_in(checkpoint.restored_steps if checkpoint else 0)
     return TrainingReport(
         loss=loss,
@@ -100,7 +110,6 @@ def train_model(
         perplexity=math.exp(loss),
         tokens=tokens_in(steps),
         epochs=rows_in(proxy, steps) / windows.count,
-        seconds=time.perf_counter() - start,
         tokens_per_second=new_tokens / training_seconds,
         curve=thin(history.losses, tokens_in),
         grad_norms=thin(history.grad_norms, tokens_in),
