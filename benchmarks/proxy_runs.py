@@ -24,12 +24,12 @@ from nas_search_spaces.width_schedule import WidthSchedule
 
 from nas.data import Corpus, prepare
 from nas.errors import Infeasible
+from nas.hashing import digest
 from nas.plugins import Budget, Draw, draw_shapes
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking
 from nas.training.report import RECIPE_VERSION
-from nas.units import digest
 
 RUNS = Path(__file__).parent / "results" / "proxy_runs.csv"
 SHAPES = RUNS.with_name("proxy_shapes.jsonl")

@@ -13,11 +13,11 @@ from nas_search_spaces.width_schedule import WidthSchedule
 
 from nas import Budget, Choice, Knob, Layer, Range, Shape
 from nas.engine.strategy import Criterion, Problem
+from nas.hashing import digest
 from nas.pareto.dominance import CORNER
 from nas.plugins import Draw, draw_shapes
 from nas.plugins.spaces import build_valid, resolve_knobs
 from nas.training.report import RECIPE_VERSION
-from nas.units import digest
 
 CONTEXT = 1024
 DEFAULT_RUN = {"recipe": "muon", "seed": "0", "lr_scale": "1.0", "version": RECIPE_VERSION}

@@ -30,7 +30,8 @@ import optuna
 
 from nas import Layer, Shape, Spec
 from nas.client.enrolment import enrol
-from nas.plugins.metric import Metric, Outcome
+from nas.plugins.metric import Metric
+from nas.plugins.outcome import Outcome
 from nas.store import Journal, Reading, Store, TrialRecord, tables
 
 REPEATS, BATCH = 21, 5_000

@@ -2,13 +2,9 @@
 
 import json
 import logging
-import os
 import sys
 from datetime import UTC, datetime
 
-from nas.errors import unknown
-
-_STYLES = ("json", "text")
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 
@@ -29,14 +25,9 @@ class JsonLines(logging.Formatter):
 
 
 def start_logging() -> None:
-    """As NAS_LOG says; by default text on a terminal, and JSON elsewhere."""
-    style = os.environ.get("NAS_LOG") or ("text" if sys.stderr.isatty() else "json")
-    if style not in _STYLES:
-        raise unknown("NAS_LOG", style, _STYLES)
-    handler = logging.StreamHandler()
-    handler.setFormatter(
-        JsonLines() if style == "json" else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    )
+    """Text on a terminal, and JSON elsewhere."""
+    handler, text = logging.StreamHandler(), logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(text if sys.stderr.isatty() else JsonLines())
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("nas").setLevel(logging.INFO)

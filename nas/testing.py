@@ -14,7 +14,7 @@ from nas.engine.plan import make_plan
 from nas.engine.request import Request
 from nas.engine.sandbox import Sandbox
 from nas.plugins import Budget, Candidate, Measurement, Objective, Space, draw_shapes
-from nas.plugins.metric import Outcome
+from nas.plugins.outcome import Outcome
 from nas.plugins.parcel import Parcel
 from nas.plugins.registry import collecting, define
 from nas.plugins.spaces import resolve_knobs

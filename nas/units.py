@@ -1,7 +1,5 @@
 """Counts and quantities as people write them: `125M`, `20ms`, `2MiB`, `3%`."""
 
-import hashlib
-import json
 import re
 from decimal import Decimal
 
@@ -110,9 +108,3 @@ def format_quantity(value: float, unit: str) -> str:
                 return f"{value / scale:.4g} {suffix}"
         return f"{value:.4g} B"
     return f"{format_count(value) if abs(value) >= 1e4 else format(value, '.4g')} {unit}".rstrip()
-
-
-def digest(data: object) -> str:
-    """A short, stable hash of JSON data. Stored ids and keys are made with it, so it must never change."""
-    text = json.dumps(data, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -31,7 +31,6 @@ def _check(options: Options) -> None:
     noisy=True,
     pooled=False,
     serving=False,
-    source="proxy",
     options={
         "train": None,
         "test": None,

@@ -10,9 +10,7 @@ from ._rank import effective_rank
 _TENTHS = np.linspace(0.1, 1, 10)
 
 
-@nas.objective(
-    goal="max", needs="trained", noisy=True, serving=False, source="proxy", options={}, metrics={"rank": ""}
-)
+@nas.objective(goal="max", needs="trained", noisy=True, serving=False, options={}, metrics={"rank": ""})
 def ff_rank(candidate: nas.Candidate) -> nas.Measurement:
     """The share of their full rank that the trained proxy's feed-forward matrices use."""
     model = candidate.trained

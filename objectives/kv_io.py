@@ -3,7 +3,7 @@ import nas
 from ._traffic import weight_bytes_read
 
 
-@nas.objective(unit="bytes", source="exact", options={}, metrics={"with_weights": "bytes"})
+@nas.objective(unit="bytes", options={}, metrics={"with_weights": "bytes"})
 def kv_io(candidate: nas.Candidate) -> nas.Measurement:
     """Bytes of KV cache read for each decoded token at the serving context."""
     shape, serving = candidate.shape, candidate.serving

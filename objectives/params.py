@@ -1,7 +1,7 @@
 import nas
 
 
-@nas.objective(serving=False, source="exact", options={}, metrics={"non_embedding": ""})
+@nas.objective(serving=False, options={}, metrics={"non_embedding": ""})
 def params(candidate: nas.Candidate) -> nas.Measurement:
     """The target's parameters."""
     counts = candidate.shape.params

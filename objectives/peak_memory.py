@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import torch
 
 
-@nas.objective(unit="bytes", needs="model", source="measured", options={}, metrics={"activations": "bytes"})
+@nas.objective(unit="bytes", needs="model", options={}, metrics={"activations": "bytes"})
 def peak_memory(candidate: nas.Candidate) -> nas.Measurement:
     """The most memory that tensors hold while the target reads a full prompt into its KV cache."""
     import torch

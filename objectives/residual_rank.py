@@ -47,7 +47,6 @@ def _check(options: Options) -> None:
     needs="trained",
     noisy=True,
     serving=False,
-    source="proxy",
     options={"tokens": 16384},
     metrics={"least": "", "last": ""},
     check=_check,

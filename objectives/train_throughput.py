@@ -8,7 +8,6 @@ import nas
     noisy=True,
     exclusive=True,
     serving=False,
-    source="measured",
     options={},
 )
 def train_throughput(candidate: nas.Candidate) -> float:

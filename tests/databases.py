@@ -11,7 +11,8 @@ from shapes import uniform
 
 from nas import Spec
 from nas.client.enrolment import enrol
-from nas.plugins.metric import Metric, Outcome
+from nas.plugins.metric import Metric
+from nas.plugins.outcome import Outcome
 from nas.store import Journal, Reading, Store
 from nas.store.database import database_url
 

@@ -29,7 +29,7 @@ def test_known_savings_are_found():
         {"flops": 0.22, "kv_cache": 0.15}, abs=0.005
     )
     assert found.costs["flops"].reference_cost == pytest.approx(1e6 * 1.5**4, rel=0.01)
-    assert (found.extrapolated, found.warnings) == (False, [])
+    assert not found.warnings
 
 
 @pytest.mark.parametrize("loss", [2.3, 2.7])
@@ -51,12 +51,9 @@ def test_the_intervals_of_savings_hold_the_truth(seeds, sizes):
     assert np.mean(widths) < 0.12
 
 
-def test_a_loss_that_a_ladder_did_not_reach_must_be_asked_for():
+def test_a_loss_that_a_ladder_did_not_reach_is_refused():
     with pytest.raises(BadInput, match="not both cover 2"):
         savings_at_equal_loss(ladder(0.78), ladder(), 2.0)
-    found = savings_at_equal_loss(ladder(0.78), ladder(), 2.0, extrapolate=True)
-    assert found.extrapolated and found.warnings[0].startswith("Extrapolated")
-    assert found.costs["flops"].low <= 0.22 <= found.costs["flops"].high
 
 
 def test_a_cost_without_a_curve_is_exact_or_left_out():

@@ -12,7 +12,7 @@ from nas.engine.deadlines import FIRST_SECONDS, LEAST_SECONDS, MARGIN, Deadlines
 from nas.engine.dispatcher import Job
 from nas.engine.pool.mirror import mirrored
 from nas.engine.pool.schedule import Schedule
-from nas.plugins.metric import Outcome
+from nas.plugins.outcome import Outcome
 from nas.store import Reading
 
 NODE, HALF, WHOLE = {"CPU": 8, "GPU": 1}, {"CPU": 1, "GPU": 0.5}, {"CPU": 1, "GPU": 1}

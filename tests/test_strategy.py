@@ -9,7 +9,7 @@ import optuna
 import pytest
 from nas_search_spaces.width_schedule import WidthSchedule
 
-from nas import BadInput, Budget, Choice
+from nas import Budget, Choice
 from nas.engine.strategy import Criterion, Observed, Problem, Promote, Strategy
 from nas.engine.strategy.pool import Pool
 from nas.engine.strategy.study import Proposer
@@ -275,11 +275,6 @@ def test_a_long_history_still_gives_a_new_shape(monkeypatch):
     trials = run(problem(), 20)
     assert len(trials) == 20
     assert best(complete(trials)) < best(trials) + 0.01
-
-
-def test_an_unknown_sampler_is_bad_input():
-    with pytest.raises(BadInput, match="did you mean 'nsga2'"):
-        Strategy(problem(), "nsga", 0)
 
 
 def test_it_loads_neither_torch_nor_ray_nor_the_store():

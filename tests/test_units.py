@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nas.errors import BadInput
+from nas.hashing import digest
 from nas.pareto.where import parse_conditions
-from nas.units import digest, format_count, parse_count, parse_duration, parse_fraction, parse_quantity
+from nas.units import format_count, parse_count, parse_duration, parse_fraction, parse_quantity
 
 
 @pytest.mark.parametrize(

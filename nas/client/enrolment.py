@@ -12,9 +12,9 @@ from sqlalchemy import Connection
 
 from nas.engine.changes import spec_changes
 from nas.errors import NotFound, Taken
+from nas.hashing import digest
 from nas.spec import Spec
 from nas.store import SearchRecord, Store, queue
-from nas.units import digest
 
 
 def require_same(store: Store, spec: Spec, fresh: bool) -> SearchRecord | None:

@@ -18,7 +18,7 @@ from nas.data.notes import Notes
 from nas.data.split import MIN_LENGTH, split
 from nas.data.tokenizer import Choice, byte_tokenizer_json, encode, load, loses_text, train_bpe, vocab_size
 from nas.errors import BadInput
-from nas.units import digest
+from nas.hashing import digest
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

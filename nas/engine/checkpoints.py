@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from nas.errors import BadInput, NotHere
+from nas.hashing import digest
 from nas.shape import Shape
-from nas.units import digest
 
 _S3 = "s3://"
 _BLOCK_BYTES = 16 * 2**20

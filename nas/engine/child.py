@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 
@@ -78,6 +79,25 @@ class Child:
         return (
             f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         )
+
+
+class KeptChild:
+    """A child that is started when it is first needed, and again once it has ended."""
+
+    def __init__(self, module: str, grace: float, env: Mapping[str, str] | None = None) -> None:
+        self._start = partial(Child, module, grace, env)
+        self._child: Child | None = None
+
+    def get(self) -> Child:
+        if self._child is not None and self._child.process.poll() is not None:
+            self.close()
+        self._child = self._child or self._start()
+        return self._child
+
+    def close(self, interrupt: bool = True) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.stop(interrupt)
 
 
 def _main(module: str, descriptor: int, parent: int, grace: float) -> None:

@@ -15,7 +15,7 @@ from nas.engine.request import Instrument, Request
 from nas.engine.stages import Work
 from nas.engine.stopping import FAILURES_TO_STOP
 from nas.errors import NasError
-from nas.plugins.metric import Outcome
+from nas.plugins.outcome import Outcome
 from nas.shape import Shape
 from nas.store import Journal, Reading
 

@@ -21,7 +21,7 @@ from nas.spec import Spec
 from nas.spec.schema import MAX_PARAMS
 from nas.units import format_count
 
-DEFAULT_PARAMS = 100_000
+DEFAULT_PARAMS, DEFAULT_TRIALS = 100_000, 16
 _INHERITED = ("family", "vocab", "positions", "rope_base", "qkv_bias", "qk_norm")
 
 
@@ -38,8 +38,10 @@ class Domain:
     listed: bool
 
     @property
-    def size(self) -> int:
-        """How many combinations its listable knobs have."""
+    def usual_trials(self) -> int:
+        """Unless the spec says: all of a list."""
+        if not self.listed:
+            return DEFAULT_TRIALS
         return math.prod(len(knob.options or [None]) for knob in self.knobs.values())
 
     @property

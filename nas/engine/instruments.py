@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from nas.engine.placement import Placement, is_timing, pin, place
 from nas.engine.pool.nodes import Pool
@@ -12,7 +12,7 @@ from nas.errors import BadInput, unknown
 from nas.metric_names import LADDER_PROFILE, MetricName
 from nas.plugins import Objective
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
-from nas.plugins.metric import Metric
+from nas.plugins.metric import Cost, Metric
 from nas.plugins.parcel import Parcel, describe_failure
 from nas.plugins.registry import Found, Registry
 from nas.settings import Serving
@@ -41,7 +41,7 @@ class Chosen:
     required: frozenset[str]
 
     @property
-    def cost(self) -> Literal["instant", "timed", "expensive"]:
+    def cost(self) -> Cost:
         """Whatever needs a device, or a quiet one, is timed: it runs on a worker, before any training."""
         each = self.objective
         if each.expensive:

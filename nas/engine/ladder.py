@@ -11,7 +11,7 @@ from nas.errors import BadInput
 from nas.metric_names import TARGET
 from nas.pareto.dominance import ranked
 from nas.pareto.estimate import NORMAL_REACH
-from nas.plugins.metric import Outcome
+from nas.plugins.outcome import Outcome
 from nas.scaling import Point, Target, extrapolate_ladder
 from nas.store import Journal, Reading, TrialRecord
 

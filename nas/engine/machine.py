@@ -1,5 +1,6 @@
 """What this machine has, found without loading PyTorch where that can be helped."""
 
+import ipaddress
 import os
 import platform
 from collections.abc import Mapping
@@ -101,3 +102,10 @@ def _environment() -> dict[str, Any]:
         "gpus": [gpu.name for gpu in gpus()],
         "libraries": {name: version(name) for name in _LIBRARIES},
     }
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -19,8 +19,8 @@ from nas.engine import machine
 from nas.engine.candidate import LiveCandidate, release_memory
 from nas.engine.request import Instrument, Request, within
 from nas.errors import Infeasible, NasError, NotHere
-from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.objectives import Measurement, Source
+from nas.plugins.outcome import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.parcel import Parcel
 
 MAX_RESULT_BYTES = 2**22

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nas import data
 from nas.engine.capacity import Capacity, make_capacity
 from nas.engine.checkpoints import Checkpoints, checkpoint_location
+from nas.engine.corpus import load_corpus, needs_corpus
 from nas.engine.domain import Domain, make_domain
 from nas.engine.events import Notify, Progress
 from nas.engine.instruments import Chosen, choose, make_instrument
@@ -24,10 +24,8 @@ from nas.plugins.registry import Registry
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.spec import Spec
-from nas.spec.schema import DataSpec
 
 BYTE_VOCAB = 256
-DEFAULT_TRIALS = 16
 RUNG_FACTOR = 4
 DEFAULT_RUNGS = 3
 # Shorter runs than this say too little about the final loss to be worth a rung.
@@ -61,7 +59,7 @@ class Plan:
 
     @property
     def trials(self) -> int:
-        return self.spec.run.trials or (self.domain.size if self.domain.listed else DEFAULT_TRIALS)
+        return self.spec.run.trials or self.domain.usual_trials
 
     def instrument(self, name: str) -> Instrument:
         return self.instruments[MetricName.parse(name).base]
@@ -134,7 +132,9 @@ def make_plan(
 
     expensive = any(each.objective.expensive for each in chosen)
     with about("data"):
-        corpus = _corpus(spec.data, folder, notify) if _needs_corpus(spec, chosen, only, reference) else None
+        corpus = (
+            load_corpus(spec.data, folder, notify) if needs_corpus(spec, chosen, only, reference) else None
+        )
     vocab = corpus.vocab if corpus else BYTE_VOCAB if spec.data.tokenizer == "bytes" else None
     domain = (
         make_domain(spec, folder, registry, vocab or BYTE_VOCAB)
@@ -194,35 +194,6 @@ def _names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[
         with about(f"objective.{name}"):
             registry.find("objective", table.use or name)
     return [*spec.objectives, *spec.track, *limited]
-
-
-def _needs_corpus(
-    spec: Spec, chosen: Sequence[Chosen], only: Sequence[str] | None, reference: Shape | None
-) -> bool:
-    """A search checks any data that it names. A device that only times shapes need not have them."""
-    if any(each.objective.needs == "trained" for each in chosen):
-        return True
-    if only is None or any(each.objective.expensive for each in chosen):
-        return spec.data != DataSpec()
-    return reference is None and spec.data.tokenizer != "bytes" and not (spec.model.vocab or spec.baseline)
-
-
-def tokenizer_name(spec: DataSpec, folder: Path) -> str:
-    return (
-        str(folder / Path(spec.tokenizer).expanduser())
-        if spec.tokenizer.endswith(".json")
-        else spec.tokenizer
-    )
-
-
-def _corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
-    path = None if spec.path is None else folder / Path(spec.path).expanduser()
-    tokenizer = tokenizer_name(spec, folder)
-
-    def progress(done: int, total: int) -> None:
-        notify(Progress("Tokenising", done, total))
-
-    return data.prepare(path, tokenizer, field=spec.field, dtype=spec.dtype, progress=progress)
 
 
 def _proxy(spec: Spec, expensive: bool, pool: Pool) -> Proxy:

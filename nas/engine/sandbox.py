@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from nas.engine import machine
-from nas.engine.child import Child
+from nas.engine.child import KeptChild
 from nas.engine.request import Request
 from nas.errors import NasError
-from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
+from nas.plugins.outcome import OUT_OF_MEMORY, Killed, Outcome
 
 _GRACE_SECONDS = 4
 
@@ -28,8 +28,8 @@ class Sandbox:
     """
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
-        self._env = {key: value for key, value in (env or os.environ).items() if not _is_ours(key, value)}
-        self._child: Child | None = None
+        kept = {key: value for key, value in (env or os.environ).items() if not _is_ours(key, value)}
+        self._child = KeptChild("nas.engine.measure", _GRACE_SECONDS, kept)
 
     def measure(self, request: Request) -> Outcome:
         start, kills = time.perf_counter(), machine.memory_kills()
@@ -39,9 +39,7 @@ class Sandbox:
         return replace(outcome, seconds=outcome.seconds or time.perf_counter() - start)
 
     def _ask(self, request: Request) -> Outcome:
-        if self._child is not None and self._child.process.poll() is not None:
-            self.close()
-        child = self._child = self._child or Child("nas.engine.measure", _GRACE_SECONDS, self._env)
+        child = self._child.get()
         seconds, key = request.limit, "run.timeout"
         try:
             child.connection.send(request)
@@ -53,7 +51,7 @@ class Sandbox:
             self.close()
             return Outcome("failed", error=f"timed out after {seconds:g} s; raise {key}")
         except (EOFError, ConnectionError):
-            self.close(interrupt=False)
+            self._child.close(interrupt=False)
             from_outside = -child.process.returncode in (signal.SIGKILL, signal.SIGTERM)
             return (Killed if from_outside else Outcome)("failed", error=f"its process {child.ending}")
         if isinstance(outcome, NasError):
@@ -63,7 +61,5 @@ class Sandbox:
             self.close()  # a CUDA error spoils the process for good
         return outcome
 
-    def close(self, interrupt: bool = True) -> None:
-        child, self._child = self._child, None
-        if child is not None:
-            child.stop(interrupt)
+    def close(self) -> None:
+        self._child.close()

@@ -13,7 +13,7 @@ from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
-from nas.plugins.metric import Outcome
+from nas.plugins.outcome import Outcome
 from nas.plugins.spaces import build_valid, draws
 from nas.shape import Shape
 from nas.units import format_quantity

@@ -16,7 +16,7 @@ from nas.errors import BadInput, NasError
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, parse_conditions
 from nas.plugins import draw_shapes
-from nas.plugins.metric import Outcome
+from nas.plugins.outcome import Outcome
 from nas.plugins.registry import Registry
 from nas.spec import Spec
 

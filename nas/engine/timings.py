@@ -13,7 +13,8 @@ from nas.errors import BadInput, about
 from nas.metric_names import MetricName
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
-from nas.plugins.metric import Metric, Outcome
+from nas.plugins.metric import Metric
+from nas.plugins.outcome import Outcome
 from nas.shape import Shape
 from nas.spec import ServingSpec, validate
 from nas.text import read_json

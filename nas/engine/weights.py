@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 from nas.engine.checkpoints import copies, weights_file
 from nas.engine.request import Setting
 from nas.errors import Infeasible
+from nas.hashing import digest
 from nas.model import Decoder
 from nas.shape import Shape
 from nas.training import train
-from nas.units import digest
 
 Run = tuple[Decoder, dict[str, Any]]
 

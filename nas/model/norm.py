@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-EPSILON = 1e-5
+from nas.shape.shape import EPSILON
 
 
 class Norm(nn.Module):

@@ -13,8 +13,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nas.errors import BadInput
+from nas.hashing import digest
 from nas.plugins.objectives import Objective
-from nas.units import digest
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OURS = ("nas", "nas_objectives", "nas_search_spaces")

@@ -1,10 +1,14 @@
-"""An objective as a search measures it, and what one run of it gives, as plain data."""
+"""An objective as a search measures it, as plain data."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from nas.hashing import digest
+from nas.plugins.objectives import Goal
 from nas.shape import Shape
-from nas.units import digest
+
+# instant: known for any shape at no cost. timed: measured before training. expensive: measured last.
+Cost = Literal["instant", "timed", "expensive"]
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,8 @@ class Metric:
     name: str
     objective: str
     unit: str
-    goal: Literal["min", "max"]
-    cost: Literal["instant", "timed", "expensive"]
+    goal: Goal
+    cost: Cost
     version: dict[str, Any]
     conditions: dict[str, Any]
     tokens: int | None = None
@@ -39,36 +43,8 @@ class Metric:
     def unit_of(self, field: str | None) -> str:
         return self.unit if field is None else self.fields.get(field, {}).get("unit", "")
 
-    def goal_of(self, field: str | None) -> Literal["min", "max"]:
+    def goal_of(self, field: str | None) -> Goal:
         return "max" if self.fields.get(field or "", {}).get("goal", self.goal) == "max" else "min"
 
     def key(self, shape: Shape, tokens: int | None, seed: int) -> str:
         return digest([self.setup, shape.id, tokens, seed])
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one run of an objective gave. `error` is one line, and `traceback` the user's own.
-
-    A prediction has its own `interval`: the ends, and the standard error of its difference from others.
-    """
-
-    state: Literal["ok", "infeasible", "failed"]
-    value: float | None = None
-    samples: list[float] = field(default_factory=list)
-    reference: float | None = None
-    source: str | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    error: str | None = None
-    traceback: str | None = None
-    seconds: float = 0.0
-    interval: list[float] | None = None
-
-
-class Killed(Outcome):
-    """A failure from outside, such as a pre-emption, so that another try may work."""
-
-
-OUT_OF_MEMORY = Outcome("infeasible", error="out of memory")

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from nas.errors import BadInput
+from nas.hashing import digest
 from nas.text import read_text
-from nas.units import digest
 
 
 class Address(NamedTuple):

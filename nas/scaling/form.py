@@ -34,6 +34,7 @@ TERMS = {
     "excess_width": Term("width", (0.005, 1.5), (1.0, 0.5), sign=1),
 }
 # Further factors of the tokens' term, as powers of the variables: who gains most from a longer run.
+# Only the first is fitted; benchmarks/scaling_law.py tries both, to choose the form.
 COUPLINGS = {"tokens_by_params": (0, 0, 1, 0), "tokens_by_aspect": (-1, 1, 0, 0)}
 _COUPLING_SD = 0.1
 

@@ -44,23 +44,22 @@ class Saving(NamedTuple):
 
 @dataclass(frozen=True)
 class Savings:
-    """`overlap` is the range of losses that both ladders reached, if there is one."""
+    """What is saved of each cost at `loss`, which lies in the `overlap` of the losses of both ladders."""
 
     loss: float
-    overlap: tuple[float, float] | None
-    extrapolated: bool
+    overlap: tuple[float, float]
     costs: Mapping[str, Saving]
     warnings: list[str]
 
 
 def savings_at_equal_loss(
-    family: Sequence[Rung], reference: Sequence[Rung], loss: float | None = None, *, extrapolate: bool = False
+    family: Sequence[Rung], reference: Sequence[Rung], loss: float | None = None
 ) -> Savings:
     """The share of each cost that `family` saves over `reference`; a negative one costs more.
 
     Each ladder's loss is fitted as a floor plus a power of the cost, so a ladder should climb along one
     path, not fill a grid. `loss` defaults to the middle of the range that both reached. One outside that
-    range is refused, unless `extrapolate` is set.
+    range is refused.
     """
     ladders = {"the family": family, "the reference": reference}
     for name, ladder in ladders.items():
@@ -71,12 +70,10 @@ def savings_at_equal_loss(
     if not 0 < loss < math.inf:
         raise BadInput(f"the loss to compare at must be above zero, not {loss}")
     warnings = []
-    if outside := not low <= loss <= high:
+    if not low <= loss <= high:
         reached = " and ".join(f"{each.min():.4g} to {each.max():.4g}" for each in means)
         problem = f"the ladders reached losses of {reached}, so not both cover {loss:.4g}"
-        if not extrapolate:
-            raise BadInput(f"{problem}; extend a ladder, or compare at a loss that both reached")
-        warnings.append(f"Extrapolated: {problem}.")
+        raise BadInput(f"{problem}; extend a ladder, or compare at a loss that both reached")
 
     rungs = [*family, *reference]
     seeds = pooled(relative(rung.losses) for rung in rungs)
@@ -109,7 +106,7 @@ def savings_at_equal_loss(
             found[name] = saving
     if not found:
         raise BadInput(f"no cost can be compared. {' '.join(warnings)}".strip())
-    return Savings(loss, (low, high) if low <= high else None, outside, found, warnings)
+    return Savings(loss, (low, high), found, warnings)
 
 
 def _check(name: str, ladder: Sequence[Rung]) -> None:

@@ -25,13 +25,6 @@ _HEADERS = {
 }
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 class Guards:
     """`hosts` are the names that the service goes by, beside localhost and numeric addresses.
 

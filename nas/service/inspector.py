@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nas.engine.child import Child
+from nas.engine.child import KeptChild
 from nas.engine.events import Progress
 from nas.errors import BadInput, NotHere, Unreachable
 from nas.service.policy import Policy
@@ -32,7 +32,7 @@ class Inspector:
         self._policy, self._forecast = policy, forecast
         self._seconds = FORECAST_SECONDS if forecast else CHECK_SECONDS
         self._lock = threading.Lock()
-        self._child: Child | None = None
+        self._child = KeptChild(__name__, grace=2)
         # Those who wait hold threads that readers need.
         self._places = threading.BoundedSemaphore(2 if forecast else 16)
 
@@ -50,14 +50,10 @@ class Inspector:
         return answer
 
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child is not None:
-            child.stop()
+        self._child.close()
 
     def _ask(self, spec: Spec, stored: SearchRecord | None) -> object:
-        if self._child is not None and self._child.process.poll() is not None:
-            self.close()
-        child = self._child = self._child or Child(__name__, grace=2)
+        child = self._child.get()
         try:
             child.connection.send((spec, stored, self._policy, self._forecast))
             return child.receive(self._seconds)
@@ -115,8 +111,8 @@ def _inspect(
 def _check_limits(spec: Spec, policy: Policy, folder: Path) -> None:
     """A baseline, a list, or a budget that counts only some parameters can exceed `budget.params`."""
     from nas.data import tokenizer
+    from nas.engine.corpus import tokenizer_name
     from nas.engine.domain import make_domain
-    from nas.engine.plan import DEFAULT_TRIALS, tokenizer_name
     from nas.engine.request import within
     from nas.plugins.registry import Registry
     from nas.plugins.spaces import draws
@@ -124,7 +120,7 @@ def _check_limits(spec: Spec, policy: Policy, folder: Path) -> None:
     choice = tokenizer.Choice.parse(tokenizer_name(spec.data, folder))
     vocab = choice.size or tokenizer.vocab_size(tokenizer.load(choice))
     domain = make_domain(spec, folder, Registry.of(spec.plugins, folder), vocab)
-    policy.check_trials(spec.run.trials or (domain.size if domain.listed else DEFAULT_TRIALS))
+    policy.check_trials(spec.run.trials or domain.usual_trials)
     with within(folder):
         drawn = draws(domain.space.open(), domain.budget, seed=0, patience=_SAMPLE)
         shapes = [

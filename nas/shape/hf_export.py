@@ -4,12 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from nas.shape.hf_import import CLASSES, CUSTOM_TYPE
-from nas.shape.shape import Shape, check_size
+from nas.shape.shape import BALANCE_WEIGHT, EPSILON, Shape, check_size
 
 MODELING_MODULE = "modeling_aspect"
 INIT_STD = 0.02
-_EPSILON = 1e-5
-_BALANCE_WEIGHT = 0.01
 
 
 def hf_config(shape: Shape, context: int = 1024) -> dict[str, Any]:
@@ -47,7 +45,7 @@ def _gpt2(shape: Shape) -> dict[str, Any]:
         "n_inner": shape.layers[0].d_ff,
         "n_positions": shape.positions,
         "activation_function": "gelu_new",
-        "layer_norm_epsilon": _EPSILON,
+        "layer_norm_epsilon": EPSILON,
         "attn_pdrop": 0.0,
         "embd_pdrop": 0.0,
         "resid_pdrop": 0.0,
@@ -62,7 +60,7 @@ def _llama_like(kind: str, shape: Shape) -> dict[str, Any]:
         "num_key_value_heads": layer.kv_heads,
         "head_dim": layer.head_dim,
         "hidden_act": "silu",
-        "rms_norm_eps": _EPSILON,
+        "rms_norm_eps": EPSILON,
         "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_base},
         "rope_theta": shape.rope_base,  # where transformers 4 and most converters look
     }
@@ -76,7 +74,7 @@ def _llama_like(kind: str, shape: Shape) -> dict[str, Any]:
         config["num_local_experts" if kind == "mixtral" else "num_experts"] = layer.experts
         config["num_experts_per_tok"] = layer.active_experts
         # The stock loss is `active_experts` at an even load, where ours is 1.
-        config["router_aux_loss_coef"] = _BALANCE_WEIGHT / layer.active_experts
+        config["router_aux_loss_coef"] = BALANCE_WEIGHT / layer.active_experts
     if kind == "qwen3_moe":
         config |= {"moe_intermediate_size": layer.d_ff, "norm_topk_prob": True}
     return config
@@ -95,7 +93,7 @@ def _custom(shape: Shape) -> dict[str, Any]:
         "qkv_bias": shape.qkv_bias,
         "qk_norm": shape.qk_norm,
         "resize": shape.resize,
-        "norm_eps": _EPSILON,
-        "router_aux_loss_coef": _BALANCE_WEIGHT,
+        "norm_eps": EPSILON,
+        "router_aux_loss_coef": BALANCE_WEIGHT,
         "layers": [asdict(layer) for layer in shape.layers],
     }

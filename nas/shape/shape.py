@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any, Literal, get_args
 
 from nas.errors import BadInput, unknown
+from nas.hashing import digest
 from nas.shape import counts
-from nas.units import DTYPE_BYTES, digest
+from nas.units import DTYPE_BYTES
 
 Family = Literal["llama", "gpt2"]
 Resize = Literal["carry", "pad"]
@@ -16,6 +17,8 @@ Resize = Literal["carry", "pad"]
 MAX_LAYERS = 1024
 MAX_SIZE = 2**24
 GPT2_POSITIONS = 1024
+# The model and its exports share these: the norms' epsilon, and the weight of the experts' balancing loss.
+EPSILON, BALANCE_WEIGHT = 1e-5, 0.01
 
 
 def check_size(name: str, value: object, least: int = 1) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from nas.plugins.metric import Metric, Outcome
+from nas.plugins.metric import Metric
+from nas.plugins.outcome import Outcome
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking
 from nas.spec import Spec

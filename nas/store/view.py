@@ -10,7 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from nas.errors import NotFound
-from nas.plugins.metric import Metric, Outcome
+from nas.plugins.metric import Metric
+from nas.plugins.outcome import Outcome
 from nas.shape import Shape
 from nas.spec.schema import STORED, Spec
 from nas.store import columns, lease

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from torch.optim import Optimizer
 
 from nas.errors import BadInput
+from nas.hashing import digest
 from nas.model import Decoder
 from nas.settings import Proxy
 from nas.shape import Shape
@@ -23,7 +24,6 @@ from nas.training.recipes import new_model, optimizers_for
 from nas.training.report import RECIPE_VERSION, TrainingReport
 from nas.training.trainer import Trainer
 from nas.training.windows import TrainingWindows, validation_windows
-from nas.units import digest
 
 if TYPE_CHECKING:
     from nas.data import Corpus

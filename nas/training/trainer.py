@@ -5,11 +5,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nas.model import Decoder
+from nas.shape.shape import BALANCE_WEIGHT
 from nas.training.loss import IGNORED, loss_and_gradients, summed_loss
 from nas.training.machine import autocast, is_out_of_memory
 from nas.training.recipes import MAX_GRAD_NORM
-
-BALANCE_WEIGHT = 0.01
 
 
 class Trainer:

@@ -17,9 +17,9 @@ from filelock import FileLock
 from nas.data.cache import cache_dir
 from nas.engine.request import Instrument, Request, Setting
 from nas.errors import NasError
+from nas.hashing import digest
 from nas.plugins.fingerprint import file_fingerprint
 from nas.plugins.parcel import under
-from nas.units import digest
 
 _CHUNK_BYTES = 8 * 2**20
 

@@ -1,6 +1,5 @@
 """Connecting this process to Ray. It changes the environment, so only a process of our own does it."""
 
-import ipaddress
 import logging
 import os
 import re
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from nas.engine.machine import is_loopback
 from nas.engine.scratch import scratch_folder
 from nas.errors import BadInput, NotHere
 
@@ -91,15 +91,15 @@ def attached_ray(address: str) -> Iterator[Path]:
         raise NotHere(f"run.ray: no Ray cluster answers at {address}: {error.strerror or error}") from None
     mode = os.environ.get("RAY_AUTH_MODE") or "token"
     os.environ.update(SETTINGS, RAY_AUTH_MODE=mode)
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if _is_loopback(own) else "1"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if is_loopback(own) else "1"
     import ray
 
     with _scratch() as scratch, _own_node(address, own, scratch):
         try:
             with chdir(scratch):
                 ray.init(address, logging_level=logging.ERROR, _node_ip_address=own, _temp_dir=str(scratch))
-            others = (each for each in live_nodes() if not _is_loopback(each["NodeManagerAddress"]))
-            if _is_loopback(own) and (other := next(others, None)):
+            others = (each for each in live_nodes() if not is_loopback(each["NodeManagerAddress"]))
+            if is_loopback(own) and (other := next(others, None)):
                 raise BadInput(
                     f"run.ray: the node at {other['NodeManagerAddress']} could not reach a driver on "
                     "loopback; give the head's address as the other nodes know it"
@@ -117,13 +117,6 @@ def live_nodes() -> list[dict[str, Any]]:
     return [each for each in nodes if each["Alive"] and each["Resources"].keys() & {"CPU", "GPU"}]
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 @contextmanager
 def _own_node(address: str, own: str, scratch: Path) -> Iterator[None]:
     flags = {
@@ -136,7 +129,7 @@ def _own_node(address: str, own: str, scratch: Path) -> Iterator[None]:
         # Any free ports, as other nodes on this machine may have the usual ones.
         **dict.fromkeys(["min-worker-port", "max-worker-port", "dashboard-agent-listen-port"], 0),
     }
-    program = "nas.engine.pool.loopback" if _is_loopback(own) else "ray.scripts.scripts"
+    program = "nas.engine.pool.loopback" if is_loopback(own) else "ray.scripts.scripts"
     argv = [sys.executable, "-uP", "-m", program, "start", "--block", "--log-style=record"]
     # An autoscaler must not take this node for the machine's own.
     env = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_CLOUD_", "RAY_NODE_"))}

@@ -9,7 +9,7 @@ from nas.engine.capacity import Capacity
 from nas.engine.dispatcher import Dispatcher, Job
 from nas.engine.pool.nodes import Resources, fits, in_words
 from nas.errors import NasError
-from nas.plugins.metric import Killed, Outcome
+from nas.plugins.outcome import Killed, Outcome
 
 _QUIET_SECONDS = 60
 

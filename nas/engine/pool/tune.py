@@ -19,7 +19,7 @@ from nas.engine.pool.connection import live_nodes
 from nas.engine.pool.schedule import Schedule
 from nas.engine.pool.worker import Worker
 from nas.errors import NasError
-from nas.plugins.metric import OUT_OF_MEMORY, Killed
+from nas.plugins.outcome import OUT_OF_MEMORY, Killed
 
 _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",

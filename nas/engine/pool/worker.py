@@ -22,7 +22,7 @@ from nas.engine.request import Request
 from nas.engine.sandbox import Sandbox
 from nas.engine.scratch import scratch_folder
 from nas.errors import NasError
-from nas.plugins.metric import Outcome
+from nas.plugins.outcome import Outcome
 
 
 def _unless_exiting(event: Any) -> None:

@@ -2,6 +2,6 @@
 
 from nas.engine.strategy.problem import Criterion, Observed, Problem, Promote, Step
 from nas.engine.strategy.sampler import ShapeSampler
-from nas.engine.strategy.strategy import SAMPLERS, Strategy
+from nas.engine.strategy.strategy import Strategy
 
-__all__ = ["SAMPLERS", "Criterion", "Observed", "Problem", "Promote", "ShapeSampler", "Step", "Strategy"]
+__all__ = ["Criterion", "Observed", "Problem", "Promote", "ShapeSampler", "Step", "Strategy"]

@@ -7,10 +7,9 @@ from typing import Literal
 
 from nas.plugins import Draw, Knob
 from nas.plugins.knobs import Value
+from nas.plugins.metric import Cost
+from nas.plugins.objectives import Goal
 from nas.shape import Shape
-
-# instant: known for any shape at no cost. timed: measured before training. expensive: measured last.
-Cost = Literal["instant", "timed", "expensive"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Criterion:
 
     name: str
     cost: Cost
-    goal: Literal["min", "max"] = "min"
+    goal: Goal = "min"
     searched: bool = True
     fidelity: bool = False
     low: float = -math.inf

@@ -9,18 +9,13 @@ from nas.engine.strategy.pool import Pool
 from nas.engine.strategy.problem import Observed, Problem, Step
 from nas.engine.strategy.sampler import PlannedSampler
 from nas.engine.strategy.study import Proposer, stock_sampler
-from nas.errors import unknown
 from nas.plugins import Draw
-
-SAMPLERS = ("auto", "tpe", "nsga2", "gp", "random", "grid")
 
 
 class Strategy:
     """Starts shapes and promotes trials. All that it knows comes from the history that it is shown."""
 
     def __init__(self, problem: Problem, sampler: str, seed: int) -> None:
-        if sampler not in SAMPLERS:
-            raise unknown("sampler", sampler, SAMPLERS)
         self._problem, self._sampler, self._seed = problem, sampler, seed
         self._pool = Pool(problem)
         self._planner = Planner(problem, self._pool, seed)
