@@ -130,7 +130,7 @@ def fine_tune(
         lessons.steps,
         candidate.proxy,
         lr_scale=lessons.lr_scale,
-        stop=until and partial(until, model),
+        stop=partial(until, model) if until else None,
     )
     if until is not None:
         until.require(model, "in_distribution_loss", "the option steps")

@@ -11,7 +11,7 @@ from shapes import uniform
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nas
-from nas.engine import machine, weights
+from nas.engine import machine, proxies
 
 QUICK = {"latency": {"seconds": 0}}
 
@@ -30,7 +30,7 @@ def trained(inline, here):
     search = nas.search(
         spec | {"proxy": {"tokens": "16k", "seeds": 2}}, name="s", data="text.txt", progress=False
     )
-    weights._latest.cache_clear()
+    proxies._latest.cache_clear()
     return search
 
 
@@ -41,7 +41,7 @@ def test_the_front_is_measured_with_no_retraining(trained, here, monkeypatch):
     members = {trial.id for trial in trained.front()}
     assert len(members) == 2 == len(list(here.glob("nas.db.files/*/*/")))
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "train", None)
+        patch.setattr(proxies, "train", None)
         front = cli_json(
             "evaluate", "s", "--objective", "again", "--objective", "flops", "--plugin", "more.py"
         )

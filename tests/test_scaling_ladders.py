@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nas.errors import BadInput
-from nas.scaling import Point, Rung, Target, extrapolate_ladder, savings_at_equal_loss
+from nas.scaling import Point, Size, Target, extrapolate_ladder, savings_at_equal_loss
 
 SIZES = (1, 3, 9, 27)
 
@@ -15,7 +15,7 @@ def ladder(flops=1.0, kv_cache=1.0, exponent=0.25, sizes=SIZES, noise=0.0, seeds
     """A family that needs these multiples of the costs for any loss."""
     rng = rng or np.random.default_rng(0)
     return [
-        Rung(
+        Size(
             ((1.5 + 1.5 * size**-exponent) * (1 + noise * rng.normal(size=seeds))).tolist(),
             {"flops": 1e6 * flops * size, "kv_cache": 1e3 * kv_cache * size**0.6},
         )
@@ -43,7 +43,7 @@ def test_the_intervals_of_savings_hold_the_truth(seeds, sizes):
     held, widths, rng = [], [], np.random.default_rng(1)
     for _ in range(40):
         ours, theirs = (ladder(each, sizes=sizes, noise=0.004, seeds=seeds, rng=rng) for each in (0.78, 1))
-        flops = [[Rung(each.losses, {"flops": each.costs["flops"]}) for each in x] for x in (ours, theirs)]
+        flops = [[Size(each.losses, {"flops": each.costs["flops"]}) for each in x] for x in (ours, theirs)]
         found = savings_at_equal_loss(*flops).costs["flops"]
         held.append(found.low <= 0.22 <= found.high)
         widths.append(found.high - found.low)
@@ -58,7 +58,7 @@ def test_a_loss_that_a_ladder_did_not_reach_is_refused():
 
 def test_a_cost_without_a_curve_is_exact_or_left_out():
     ours, theirs = (
-        [Rung(rung.losses, {"fixed": fixed, "falling": 1 / rung.costs["flops"]}) for rung in ladder()]
+        [Size(rung.losses, {"fixed": fixed, "falling": 1 / rung.costs["flops"]}) for rung in ladder()]
         for fixed in (30, 40)
     )
     found = savings_at_equal_loss(ours, theirs)
@@ -71,7 +71,7 @@ def test_a_cost_without_a_curve_is_exact_or_left_out():
     [
         (ladder(sizes=[1]), "1 of the 2 rungs"),
         (ladder(flops=0), "above zero"),
-        ([Rung([], {}), *ladder()], "needs a loss"),
+        ([Size([], {}), *ladder()], "needs a loss"),
         (ladder(sizes=[100, 300]), "not both cover"),
     ],
 )

@@ -11,8 +11,8 @@ from nas_search_spaces.width_schedule import WidthSchedule
 
 from nas import Budget, Choice
 from nas.engine.strategy import Criterion, Observed, Problem, Promote, Strategy
-from nas.engine.strategy.pool import Pool
 from nas.engine.strategy.study import Proposer
+from nas.engine.strategy.untried import Untried
 from nas.plugins import Draw, draw_shapes
 from nas.plugins.spaces import build_valid, resolve_knobs
 
@@ -153,7 +153,7 @@ def test_optunas_gaussian_process_goes_past_its_random_start_with_a_limit():
 def test_stock_samplers_are_told_of_limits_as_constraints():
     limited = problem([LOSS, replace(LATENCY, high=0.6, searched=False)], rungs=[1])
     trials = run(limited, 10, "random")
-    proposer = Proposer(limited, Pool(limited), optuna.samplers.RandomSampler(0), attempts=1)
+    proposer = Proposer(limited, Untried(limited), optuna.samplers.RandomSampler(0), attempts=1)
     proposer.propose(trials)
     told = proposer.study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
     broken = {str(each.params): each.constraints["limits"] > 0 for each in told}

@@ -14,7 +14,7 @@ from nas.units import format_count
 
 # At a shorter context, fewer KV heads cost a proxy next to nothing.
 KV_CONTEXT = 512
-# With fewer tokens a parameter, proxies ranked shapes poorly in the benchmark of docs/training.md.
+# With fewer tokens a parameter, proxies ranked shapes poorly in the benchmark of fidelity.
 LEAST_TOKENS_PER_PARAM = 5
 # How many times the real run's tokens a parameter may differ from the proxy's without a note.
 FAR = 5

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nas.client.backend import Backend
 from nas.client.results import Trial
-from nas.engine.weights import find_proxy
+from nas.engine.proxies import find_proxy
 from nas.errors import BadInput
 from nas.export import Card, Exported, Row, write_model
 from nas.shape.summary import summary

@@ -108,7 +108,7 @@ class Local:
         return str(Path(given).expanduser().absolute())
 
     def forecast(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
-        from nas.engine.forecast import forecast
+        from nas.engine.dry_run import forecast
         from nas.engine.orders import plan_search
 
         return forecast(plan_search(spec, folder, notify))
@@ -151,7 +151,7 @@ class Local:
     ) -> bool:
         from nas.engine import launch
         from nas.engine.orders import make_order
-        from nas.engine.runner import run_in_background
+        from nas.engine.queue.runner import run_in_background
 
         order = make_order(search, task, notify, plan)
         if not task and search.done:

@@ -88,7 +88,7 @@ def time_shapes(
     spec: SpecLike, to: PathLike, *, profile: str | None = None, shapes: int = 100, progress: Watcher = True
 ) -> int:
     """Time a sample of the space on this device, for `serving.timings` elsewhere. Returns the count."""
-    from nas.engine.survey import survey
+    from nas.engine.time_shapes import survey
 
     if not 1 <= shapes <= 2_000:
         raise BadInput(f"time from 1 to 2,000 shapes, not {shapes}")

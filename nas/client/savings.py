@@ -7,7 +7,7 @@ from typing import Any
 from nas.client.results import Trial
 from nas.errors import BadInput
 from nas.metric_names import MetricName
-from nas.scaling import Rung, Savings, savings_at_equal_loss
+from nas.scaling import Savings, Size, savings_at_equal_loss
 
 _COSTS = ("flops", "kv_cache", "latency")
 
@@ -24,7 +24,7 @@ def savings(
     if sizes < 2:
         raise BadInput(f"trials {ours.id} and {theirs.id} have no length at which both finished two sizes")
     family, reference = (
-        [Rung(losses, _costs(trial, step)) for step, losses in each[tokens].items()]
+        [Size(losses, _costs(trial, step)) for step, losses in each[tokens].items()]
         for trial, each in zip((ours, theirs), runs, strict=True)
     )
     return savings_at_equal_loss(family, reference, loss)

@@ -112,7 +112,7 @@ class LiveCandidate:
         return self._request.setting.corpus
 
     def _run(self, attribute: str) -> tuple["Decoder", dict[str, Any]]:
-        from nas.engine.weights import trained_proxy
+        from nas.engine.proxies import trained_proxy
 
         self._require("trained", attribute)
         return trained_proxy(self._request.setting, self.shape, self._tokens, self.seed)

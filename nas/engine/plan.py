@@ -12,10 +12,10 @@ from nas.engine.corpus import load_corpus, needs_corpus
 from nas.engine.domain import Domain, make_domain
 from nas.engine.events import Notify, Progress
 from nas.engine.instruments import Chosen, choose, make_instrument
+from nas.engine.ladder_plan import plan_steps
 from nas.engine.placement import pin
 from nas.engine.pool.nodes import Pool
 from nas.engine.request import Instrument, Request, Setting
-from nas.engine.steps import plan_steps
 from nas.engine.timings import Timings, as_timed, read_timings
 from nas.errors import BadInput, NotHere, about, unknown
 from nas.metric_names import MetricName

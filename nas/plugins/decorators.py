@@ -44,7 +44,7 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
         needs: `shape`, `model`, `export` or `trained`: what the Candidate must provide.
         expensive: The sampler models it, and cheaper limits come first. Implied by `needs="trained"`.
         fidelity: It is run at each rung's `tokens`, not only the last.
-        noisy: It is repeated with fresh seeds on the final front.
+        noisy: It is repeated with fresh seeds on the final front, or wherever `run.confirm` says.
         pooled: False if its noise differs much between shapes, as an accuracy's does. A trial's
             interval then rests on its own repeats alone.
         exclusive: Nothing else runs on its device meanwhile.

@@ -3,16 +3,16 @@
 from nas.scaling.fitting import fit
 from nas.scaling.ladder import Forecast, Forecasts, Point, Target, extrapolate_ladder
 from nas.scaling.law import Law, predict
-from nas.scaling.savings import Rung, Saving, Savings, savings_at_equal_loss
+from nas.scaling.savings import Saving, Savings, Size, savings_at_equal_loss
 
 __all__ = [
     "Forecast",
     "Forecasts",
     "Law",
     "Point",
-    "Rung",
     "Saving",
     "Savings",
+    "Size",
     "Target",
     "extrapolate_ladder",
     "fit",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nas.errors import BadInput, about
 from nas.pareto.estimate import Noise
-from nas.scaling.domain import Domain, supported
+from nas.scaling.coverage import Coverage, supported
 from nas.scaling.form import Form
 from nas.scaling.law import Law
 from nas.scaling.runs import Rows, Source, load_rows, some
@@ -66,7 +66,7 @@ def fit_arrays(values: Array, losses: Array, form: Form | None = None) -> Law:
             "differ in depth, width or params"
         )
     rng, rows = np.random.default_rng(0), len(values)
-    domain = Domain.of(values, losses)
+    domain = Coverage.of(values, losses)
     form, notes = supported(values) if form is None else (form, [])
     values, losses, model = _thinned(values, losses, rng)
     problem, best = _fitted(form, domain, values, losses, model)
@@ -96,7 +96,7 @@ def fit_arrays(values: Array, losses: Array, form: Form | None = None) -> Law:
 
 def point_predictions(form: Form, values: Array, losses: Array, asked: Array) -> Array:
     """The losses that `fit_arrays` would predict, without the cost of intervals."""
-    domain = Domain.of(values, losses)
+    domain = Coverage.of(values, losses)
     _, best = _fitted(form, domain, *_thinned(values, losses, np.random.default_rng(0)))
     return np.asarray(domain.typical["loss"] * np.exp(form.log_loss(best[None], domain.centred(asked))[0]))
 
@@ -117,7 +117,7 @@ def _thinned(values: Array, losses: Array, rng: np.random.Generator) -> tuple[Ar
 
 
 def _fitted(
-    form: Form, domain: Domain, values: Array, losses: Array, model: NDArray[np.intp]
+    form: Form, domain: Coverage, values: Array, losses: Array, model: NDArray[np.intp]
 ) -> tuple[Problem, Array]:
     curve = partial(form.curve, logs=domain.centred(values))
     weights = np.minimum(_WORTH / np.bincount(model), 1)[model]

@@ -11,7 +11,7 @@ import numpy as np
 
 from nas.errors import BadInput, about
 from nas.pareto.estimate import NORMAL_REACH, Noise
-from nas.scaling.domain import Domain, Span
+from nas.scaling.coverage import Coverage, Span
 from nas.scaling.form import VARIABLES, Form
 from nas.scaling.runs import Source, load_rows
 from nas.scaling.solver import Array, interval
@@ -36,23 +36,20 @@ class Band(NamedTuple):
 class Law:
     """Loss as a function of depth, width, parameters and tokens.
 
-    `draws` are the constants of fits to resampled models. `misfit` pairs token counts with the standard
-    deviation of log loss around the law, for a model that the fit did not see; `drift` is its growth for each
-    e-fold beyond the runs. `error` is the mean relative error on such models. `architecture` holds what is
-    known of the knobs that the runs kept fixed.
+    `error` is its mean relative error on a model that the fit did not see.
     """
 
     form: Form
     constants: Array
-    draws: Array
-    domain: Domain
-    misfit: Array
-    drift: float
+    draws: Array  # the constants of fits to resampled models
+    domain: Coverage
+    misfit: Array  # token counts, each with the standard deviation of an unseen model's log loss
+    drift: float  # the growth of that for each e-fold beyond the runs
     error: float
     models: int
     rows: int
     notes: tuple[str, ...] = ()
-    architecture: Mapping[str, float] = field(default_factory=dict)
+    architecture: Mapping[str, float] = field(default_factory=dict)  # what the runs kept fixed
     credit: str = ""
 
     def __repr__(self) -> str:
@@ -176,7 +173,7 @@ class Law:
             form=Form(tuple(data["form"])),
             constants=np.array(data["constants"], float),
             draws=np.array(data["draws"], float),
-            domain=Domain(typical, spans, (least, most)),
+            domain=Coverage(typical, spans, (least, most)),
             misfit=np.array(data["misfit"], float),
             drift=float(data["drift"]),
             error=float(data["error"]),

@@ -25,7 +25,7 @@ _FLAT = 1e-9
 _MOST_RATIO = math.log(1e6)
 
 
-class Rung(NamedTuple):
+class Size(NamedTuple):
     """One model of a family's ladder: its loss for each seed, and its costs by name."""
 
     losses: Sequence[float]
@@ -53,7 +53,7 @@ class Savings:
 
 
 def savings_at_equal_loss(
-    family: Sequence[Rung], reference: Sequence[Rung], loss: float | None = None
+    family: Sequence[Size], reference: Sequence[Size], loss: float | None = None
 ) -> Savings:
     """The share of each cost that `family` saves over `reference`; a negative one costs more.
 
@@ -109,7 +109,7 @@ def savings_at_equal_loss(
     return Savings(loss, (low, high), found, warnings)
 
 
-def _check(name: str, ladder: Sequence[Rung]) -> None:
+def _check(name: str, ladder: Sequence[Size]) -> None:
     if len(ladder) < 2:
         raise BadInput(f"{name} has {len(ladder)} of the 2 rungs that a curve needs; train more sizes")
     for number, rung in enumerate(ladder, 1):

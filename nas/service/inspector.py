@@ -89,7 +89,7 @@ def _inspect(
     spec: Spec, stored: SearchRecord | None, policy: Policy, forecast: bool
 ) -> dict[str, Any] | None:
     from nas.engine.changes import require_unchanged
-    from nas.engine.forecast import forecast as estimate
+    from nas.engine.dry_run import forecast as estimate
     from nas.engine.orders import plan_search
 
     def hurry(event: Progress) -> None:

@@ -10,7 +10,7 @@ from nas.model import Decoder
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.training.batches import batch_rows, phases, steps_within
-from nas.training.machine import fitting_in_memory, using_threads
+from nas.training.device import fitting_in_memory, using_threads
 from nas.training.recipes import new_model, optimizers_for
 from nas.training.trainer import Trainer
 

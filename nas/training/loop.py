@@ -9,8 +9,8 @@ from torch import Tensor
 from nas.model import Decoder
 from nas.settings import Proxy
 from nas.training.checkpoint import Checkpoint
+from nas.training.device import fitting_in_memory, using_threads
 from nas.training.history import History
-from nas.training.machine import fitting_in_memory, using_threads
 from nas.training.recipes import optimizers_for, schedule, steady_steps
 from nas.training.trainer import Trainer
 from nas.training.windows import Batch

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nas.training.machine import product_dtype
+from nas.training.device import product_dtype
 
 IGNORED = -100
 # With a large vocabulary, a batch's logits would outweigh the model many times over.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from nas.training.machine import product_dtype
+from nas.training.device import product_dtype
 
 MOMENTUM, ROW_MEMORY, WEIGHT_DECAY = 0.85, 0.95, 0.02
 ITERATIONS = 5

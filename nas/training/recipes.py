@@ -15,7 +15,7 @@ from torch.optim import AdamW, Optimizer
 from nas.model import Decoder
 from nas.settings import Proxy
 from nas.shape import Shape
-from nas.training.machine import fitting_in_memory, using_threads
+from nas.training.device import fitting_in_memory, using_threads
 from nas.training.muon import Muon
 
 Role = Literal["embedding", "input", "output", "router", "head", "tied_gain", "gain", "bias"]

@@ -17,9 +17,9 @@ from nas.shape import Shape
 from nas.training.basis import steps_for
 from nas.training.batches import batch_rows, rows_in
 from nas.training.checkpoint import Checkpoint
+from nas.training.device import fitting_in_memory, product_dtype, using_threads
 from nas.training.history import check_loss, thin
 from nas.training.loop import run_steps
-from nas.training.machine import fitting_in_memory, product_dtype, using_threads
 from nas.training.recipes import new_model, optimizers_for
 from nas.training.report import RECIPE_VERSION, TrainingReport
 from nas.training.trainer import Trainer

@@ -6,8 +6,8 @@ from torch.optim import Optimizer
 
 from nas.model import Decoder
 from nas.shape.shape import BALANCE_WEIGHT
+from nas.training.device import autocast, is_out_of_memory
 from nas.training.loss import IGNORED, loss_and_gradients, summed_loss
-from nas.training.machine import autocast, is_out_of_memory
 from nas.training.recipes import MAX_GRAD_NORM
 
 

@@ -12,8 +12,8 @@ from threadpoolctl import ThreadpoolController
 from nas.engine.strategy.features import Array
 from nas.engine.strategy.forecast import Forecast, Forecaster
 from nas.engine.strategy.gain import Gains, reference_point
-from nas.engine.strategy.pool import Pool
 from nas.engine.strategy.problem import Observed, Problem, Promote
+from nas.engine.strategy.untried import Untried
 from nas.plugins import Draw
 
 Indices = NDArray[np.intp]
@@ -31,7 +31,7 @@ HOPELESS = 0.01
 
 
 @dataclass(frozen=True)
-class Plan:
+class Options:
     """The best start and the best promotion, with their gains for the cost, and that of a blind start."""
 
     start: Draw | None = None
@@ -42,7 +42,7 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, problem: Problem, pool: Pool, seed: int) -> None:
+    def __init__(self, problem: Problem, pool: Untried, seed: int) -> None:
         self._problem, self._pool, self._seed = problem, pool, seed
         self._forecaster: Forecaster | None = None
         self._charges = np.array(problem.rungs or [1]) / max(problem.rungs, default=1)
@@ -54,17 +54,17 @@ class Planner:
         keys = [(not each.fidelity, each.cost != "expensive", each.cost != "timed") for each in searched]
         self._order = sorted(range(len(keys)), key=keys.__getitem__)
 
-    def plan(self, history: Sequence[Observed], starts_left: int) -> Plan:
+    def plan(self, history: Sequence[Observed], starts_left: int) -> Options:
         # The matrices are small and the other cores are training, so more threads would only wait.
         with self._threads.limit(limits=1, user_api="blas"):
             return self._plan(history, starts_left)
 
-    def _plan(self, history: Sequence[Observed], starts_left: int) -> Plan:
+    def _plan(self, history: Sequence[Observed], starts_left: int) -> Options:
         trials = [each for each in history if each.id is not None]
         draws = self._pool.unseen({each.shape.id for each in trials})
         starts_left = starts_left if draws else 0
         if starts_left <= 0 and not any(each.state == "waiting" for each in trials):
-            return Plan()
+            return Options()
         subjects, forecast = self._forecast(history, draws)
         untried = np.arange(len(subjects) - len(draws), len(subjects))
         states = np.array([each.state for each in subjects[: len(subjects) - len(draws)]], dtype=str)
@@ -74,7 +74,7 @@ class Planner:
         front = _undominated(forecast, front[forecast.chance[front] > 0.5])
         options = np.concatenate([waiting, _shortlist(forecast, untried)])
         if not len(options):
-            return Plan()
+            return Options()
 
         gains = self._gains(forecast, front, options, len(trials))
         finished = np.array([subjects[index].rung for index in options])
@@ -83,11 +83,11 @@ class Planner:
         costs[:, len(waiting) :] += START_PRICE / max(starts_left, 1)
         rates = forecast.chance[options] * gains.rates(forecast.revealed[:, options, 0] * ahead, costs)
 
-        plan = Plan()
+        plan = Options()
         if starts_left > 0:
             starts = rates[len(waiting) :]
             best = options[len(waiting) + starts.argmax()] - untried[0]
-            plan = Plan(draws[best], starts.max(), starts.sum() / len(draws))
+            plan = Options(draws[best], starts.max(), starts.sum() / len(draws))
             rng = random.Random(f"{self._seed} {len(trials)}")
             self._pool.add_neighbours([subjects[index] for index in front], rng)
         hopeful = forecast.chance[waiting] > HOPELESS

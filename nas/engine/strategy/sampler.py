@@ -14,8 +14,8 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from nas.engine.strategy.distributions import distribution
 from nas.engine.strategy.planner import Planner
-from nas.engine.strategy.pool import Pool
 from nas.engine.strategy.problem import Criterion, Observed, Problem
+from nas.engine.strategy.untried import Untried
 from nas.errors import BadInput, NoMatch
 from nas.plugins import Budget, Draw, Knob, Space
 from nas.plugins.spaces import build_valid, draws, resolve_knobs
@@ -76,7 +76,7 @@ class ShapeSampler(PlannedSampler):
             raise BadInput(
                 f"the space has no shape of {budget.params:,} parameters; widen a knob or the tolerance"
             )
-        self._pool = Pool(self._problem)
+        self._pool = Untried(self._problem)
         self._planner: Planner | None = None
         self._shapes: dict[tuple[Any, ...], Shape | None] = {}
         self._lock = Lock()

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from optuna import Study
 
-from nas.engine.strategy.planner import Plan, Planner
-from nas.engine.strategy.pool import Pool
+from nas.engine.strategy.planner import Options, Planner
 from nas.engine.strategy.problem import Observed, Problem, Step
 from nas.engine.strategy.sampler import PlannedSampler
 from nas.engine.strategy.study import Proposer, stock_sampler
+from nas.engine.strategy.untried import Untried
 from nas.plugins import Draw
 
 
@@ -17,9 +17,9 @@ class Strategy:
 
     def __init__(self, problem: Problem, sampler: str, seed: int) -> None:
         self._problem, self._sampler, self._seed = problem, sampler, seed
-        self._pool = Pool(problem)
+        self._pool = Untried(problem)
         self._planner = Planner(problem, self._pool, seed)
-        self._plan = Plan()
+        self._plan = Options()
         self._proposer: Proposer | None = None
 
     def step(self, history: Sequence[Observed], starts_left: int) -> Step | None:
@@ -27,7 +27,7 @@ class Strategy:
         trials = [each for each in history if each.id is not None]
         ours = self._sampler == "auto"
         needed = ours or any(each.state == "waiting" for each in trials)
-        plan = self._plan = self._planner.plan(history, starts_left) if needed else Plan()
+        plan = self._plan = self._planner.plan(history, starts_left) if needed else Options()
         # A stock sampler does not start the shape that we would, so it is credited with an average one.
         rival = plan.start_rate if ours else plan.blind_rate
         if starts_left <= 0 or (plan.promotion is not None and plan.promotion_rate >= rival):

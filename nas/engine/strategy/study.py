@@ -13,8 +13,8 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from nas.engine.strategy.distributions import distance, distribution, grid
-from nas.engine.strategy.pool import Pool
 from nas.engine.strategy.problem import Criterion, Observed, Problem
+from nas.engine.strategy.untried import Untried
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
 
@@ -67,7 +67,7 @@ def stock_sampler(name: str, problem: Problem, seed: int, resumed: int) -> tuple
 class Proposer:
     """Asks a study for shapes, and tells it each trial's first results, so that like meets like."""
 
-    def __init__(self, problem: Problem, pool: Pool, sampler: BaseSampler, attempts: int) -> None:
+    def __init__(self, problem: Problem, pool: Untried, sampler: BaseSampler, attempts: int) -> None:
         self._problem, self._pool, self._attempts = problem, pool, attempts
         self._distributions = {name: distribution(knob) for name, knob in problem.knobs.items()}
         self._searched = [criterion for criterion in problem.criteria if criterion.searched]

@@ -15,7 +15,7 @@ MOST, FEWEST = 1_500, 200
 NUDGES, NEIGHBOURS = 4, 300
 
 
-class Pool:
+class Untried:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._random = {draw.shape.id: draw for draw in problem.pool}

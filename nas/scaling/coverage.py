@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Domain:
+class Coverage:
     """`typical` holds geometric means, of the loss too. `aspect` is the range of width over depth."""
 
     typical: Mapping[str, float]
@@ -39,7 +39,7 @@ class Domain:
     aspect: tuple[float, float]
 
     @classmethod
-    def of(cls, values: Array, losses: Array) -> "Domain":
+    def of(cls, values: Array, losses: Array) -> "Coverage":
         logs = np.log(values)
         typical = dict(zip(VARIABLES, np.exp(logs.mean(0)).tolist(), strict=True))
         logs -= logs.mean(0)

@@ -27,8 +27,8 @@ _HERE = {"timings": None, "node": None}
 def survey(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Notify) -> int:
     """Time the baseline and `count` drawn shapes, write the file, and say how many it holds."""
     if to.exists() or not (to.parent.is_dir() and os.access(to.parent, os.W_OK)):
-        problem = "exists already" if to.exists() else "is in no folder that exists and can be written"
-        raise BadInput(f"{to} {problem}; name a new file")
+        why = "exists already" if to.exists() else "is in no folder that exists and can be written"
+        raise BadInput(f"{to} {why}; name a new file")
     spec = spec.model_copy(
         update={
             "serving": spec.serving.model_copy(update=_HERE),

@@ -64,7 +64,7 @@ class Runner:
             running = [each.name for each in self._children]
             if (claim := queue.claim(self._store.database, running, self._only)) is None:
                 return
-            child = self._children[claim] = Child("nas.engine.job", _GRACE_SECONDS)
+            child = self._children[claim] = Child("nas.engine.queue.process", _GRACE_SECONDS)
             with suppress(ConnectionError):  # it is dead already, and will be reaped
                 child.connection.send((self._store.location, claim))
             _log(claim, child, "started", f"started in process {child.process.pid}")
@@ -101,5 +101,5 @@ def run_in_background(store: Store, search: SearchRecord) -> None:
 
 if __name__ == "__main__":
     start_logging()
-    logger = logging.getLogger("nas.engine.runner")
+    logger = logging.getLogger("nas.engine.queue.runner")
     Runner(Store(pooled=True), 1, only=sys.argv[1]).run_until_signalled()

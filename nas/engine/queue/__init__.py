@@ -1,0 +1,1 @@
+"""Running the jobs that wait in a database: the runner, and the process that it gives each."""
