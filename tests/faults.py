@@ -118,7 +118,7 @@ class Owner:
         for each in self.family():
             with suppress(psutil.Error, OSError):
                 leads = os.getsid(each.pid) == each.pid
-                if leads and {"nas.engine.driver", "nas.engine.job"} & set(each.cmdline()):
+                if leads and {"nas.engine.driver", "nas.engine.queue.process"} & set(each.cmdline()):
                     found.append(each)
         return found
 

@@ -27,8 +27,8 @@ TOPICS = {
     "Spec Progress",
     "Reading results": "Search Trials Trial Estimate Comparison Difference Savings Saving Check",
     "Shapes": "Shape Layer load_shape explain",
-    "Plug-ins": "objective Objective Candidate Measurement Serving Proxy space Space Budget Knob Range Choice "
-    "ShapeSampler",
+    "Plug-ins": "objective Objective Candidate Measurement Serving Proxy space Space Budget Knob Range "
+    "Choice ShapeSampler",
     "Scaling laws": "fit predict Law advise Advice Suggestion",
     "Errors": "NasError BadInput NotFound Taken NoMatch StillRunning Busy Unreachable Infeasible",
 }
@@ -50,7 +50,7 @@ INTERNAL = {
     "Search": "__init__",
     "Trials": "from_dict",
     "Trial": "from_dict",
-    "Estimate": "from_dict error",
+    "Estimate": "from_dict",
     "Suggestion": "to_row to_dict",
     "Objective": "default_source",
     "Range": "whole options at draw",
@@ -68,8 +68,8 @@ HEAD = """\
 # Python API
 
 These names are public: a program that uses them keeps working in later versions. So does one that uses the
-[commands](commands.md), the [spec's keys](spec.md) or the [routes](service.md#http). All else may change. The package is typed, and
-this page is made from its docstrings.
+[commands](commands.md), the [spec's keys](spec.md) or the [routes](service.md#http). All else may change.
+The package is typed, and this page is made from its docstrings.
 
 ```python
 import nas
@@ -85,7 +85,7 @@ search.pick(weights={"loss": 2, "latency": 1}).shape.layers[0].d_ff
 | `PathLike` | A string or a path. |
 | `Texts` | One string, several, or None. |
 | `Watcher` | True shows progress, False hides it, and a function is given each `Progress`. |
-| `Source` | A CSV file's path, a DataFrame, or dicts. |
+| `Source`, of a law | A CSV file's path, a DataFrame, or dicts. |
 """
 
 
@@ -141,10 +141,11 @@ def entry(module, name):
 
 
 def declared(field):
-    """A field's type, and its default if that is plain."""
+    """A field's type, and its default in full if that is plain."""
     plain = isinstance(field.value, ast.Constant | ast.Tuple)
+    optional = " = ..." * (field.value is not None)
     return f"{field.target.id}: {written(field.annotation)}" + (
-        f" = {ast.unparse(field.value)}" if plain else ""
+        f" = {ast.unparse(field.value)}" if plain else optional
     )
 
 
@@ -154,9 +155,10 @@ def written(annotation):
 
 def function(node):
     given, doc = node.args, ast.get_docstring(node) or ""
+    doc = re.sub(r"(?m)^    (\w+):", r"- `\1`:", doc.replace("Args:\n", ""))
     if {ast.unparse(each) for each in node.decorator_list} & {"property", "cached_property"}:
         return Entry(node.name, f": {written(node.returns)}", {}, doc)
-    given.args = [each for each in given.args if each.arg not in ("self", "cls")]
+    given.args = given.args[node.col_offset > 0 :]  # a method's first argument is not the caller's
     arguments = [*given.posonlyargs, *given.args, *given.kwonlyargs]
     for each in arguments:
         each.annotation = ast.Name(written(each.annotation))

@@ -2,6 +2,7 @@ import math
 import shutil
 
 import pytest
+from corpora import prose, save
 from searching import EXAMPLES
 
 import nas
@@ -40,6 +41,15 @@ def test_an_outside_trainer(example):
         loss = trial.metrics["loss"]
         assert (loss.unit, loss.source) == ("nats", "proxy") and loss.value < math.log(256) - 1
         assert trial.metrics["loss.perplexity"].value == pytest.approx(math.exp(loss.value))
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("findings/*.toml")), ids=lambda each: each.stem)
+def test_a_sweep_has_its_baseline_among_its_shapes(file, here):
+    save(here / "novels/text.txt", prose(50_000))
+    for name in ("train", "test", "gen"):
+        save(here / f"cogs-vf/{name}.tsv", f"a {name}\tb\tin_distribution\n")
+    forecast = nas.dry_run(shutil.copy(file, here), progress=False)
+    assert 5 <= forecast["trials"] == forecast["space"]["shapes"]
 
 
 def test_the_laptop_spec_is_planned_with_a_small_proxy(here):

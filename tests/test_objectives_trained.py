@@ -93,6 +93,10 @@ def test_exact_match_is_that_of_greedy_decoding(pretrained):
 def test_shapes_can_be_stopped_at_a_pre_training_loss(pretrained):
     goal = pretrained[2]["loss"] + 0.3
     assert goal - 0.1 < fine_tuned(pretrained, pretrain_loss=goal, steps=0).metrics["pretrain_loss"] <= goal
+    # It is the proxy's own run, so whatever that reached is within reach.
+    final = pretrained[2]["loss"]
+    found = fine_tuned(pretrained, pretrain_loss=final + 1e-4, steps=0)
+    assert found.metrics["pretrain_loss"] == pytest.approx(final, abs=0.01)
 
 
 def test_shapes_can_be_stopped_at_an_in_distribution_loss(pretrained):

@@ -323,3 +323,14 @@ def test_the_test_kit_passes_good_plugins_and_names_what_is_wrong_with_others(he
     assert nas.testing.check_space(Fixed, uniform(3).params.total) == [uniform(3)]
     with pytest.raises(AssertionError, match="no values"):
         nas.testing.check_space(Fixed)
+
+
+def test_declarations_that_could_not_work_are_refused(inline):
+    @nas.objective(options={"timeout": 3})
+    def patient(candidate):
+        return 1
+
+    with pytest.raises(nas.BadInput, match="its own use for timeout"):
+        nas.search({"objectives": [patient]})
+    with pytest.raises(nas.BadInput, match="log scale starts above zero"):
+        nas.Range(0, 8, log=True)

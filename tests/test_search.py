@@ -4,12 +4,18 @@ import json
 import sqlite3
 from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from searching import PLUGIN, brute_force_front, cli, cli_json, toy_spec
 from shapes import uniform
 
 import nas
+from nas.engine.stopping import Stopping
+from nas.store import Store
+from nas.store.board import Board
+from nas.store.columns import COMPLETED
 
 NAMES = ["quality", "slowness", "kv_cache"]
 
@@ -179,6 +185,22 @@ def test_stopping(inline, here, run, words):
     summary = nas.search(spec, progress=False).summary()
     assert summary["state"] == "finished" and words in summary["reason"]
     assert sum(summary["counts"].values()) < 400 and not summary["counts"]["queued"]
+
+
+@pytest.mark.parametrize(("completed", "stalled"), [([0, 1, 2, 3], True), ([9, 1, 2, 3], False)])
+def test_patience_goes_by_when_trials_completed(inline, completed, stalled):
+    """Trial 1 is far the best. If it was promoted late, the front has only just improved."""
+    search(
+        objectives=["quality"], space={"kind": "list", "shapes": [uniform(n).to_dict() for n in (1, 2, 3, 4)]}
+    )
+    columns = {"quality": np.array([1.0, 3, 4, 5]), COMPLETED: np.array(completed, float)}
+    with Store(None).view("toy") as view:
+        board = Board(view.standings, columns.__getitem__)
+    run = nas.Spec().changed({"run.patience": 2})
+    journal = SimpleNamespace(
+        search=SimpleNamespace(trials=[], trials_wanted=9, compute=0), seconds=0, board=lambda: board
+    )
+    assert Stopping(SimpleNamespace(spec=run), journal).stop_starting(0) == stalled
 
 
 def test_a_baseline_gives_the_budget_and_the_fixed_parts(inline):

@@ -38,3 +38,11 @@ def test_a_credential_is_refused_and_not_repeated(options):
 )
 def test_what_only_sounds_like_one_is_kept(options):
     assert spec_with(options).objective["mine"].rest == options
+
+
+def test_a_stored_spec_opens_even_if_it_would_be_refused_today(inline, monkeypatch):
+    nas.search({"name": "old", "objectives": ["flops"], "run": {"trials": 2}}, progress=False)
+    monkeypatch.setattr("nas.spec.schema.secret_in", lambda _: "name")
+    with pytest.raises(nas.BadInput):
+        nas.search({"name": "new"})
+    assert nas.load("old").spec.name == "old" and nas.load("old").front()

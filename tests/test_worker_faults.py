@@ -1,13 +1,18 @@
 """Measurements that die, hang or run out of memory, on the embedded Ray."""
 
+import itertools
 import os
 import signal
 import time
 
+import pytest
 from auditing import audit
+from nas_objectives.command import command
 from shapes import uniform
 
 import nas
+from nas.engine import machine
+from nas.testing import check_objective
 
 DIES_ONCE, ALWAYS_DIES, TOO_LARGE, HANGS, FINE = 1, 2, 3, 4, 5
 
@@ -48,3 +53,13 @@ def test_only_deaths_are_tried_again_and_not_for_ever(here):
         FINE: ("complete", None, 1),
     }
     assert trials[DIES_ONCE].metrics["trainer"].value == 0.5
+
+
+def test_a_kill_that_the_kernel_counted_is_running_out_of_memory(here, monkeypatch):
+    """The kernel's counter is simulated, as a real kill would need a limit on this machine's memory."""
+    argv = ["sh", "-c", "kill -9 $$"]
+    with pytest.raises(AssertionError, match="killed by SIGKILL"):
+        check_objective(command, options={"argv": argv})
+    monkeypatch.setattr(machine, "memory_kills", itertools.count().__next__)
+    with pytest.raises(AssertionError, match="infeasible: out of memory"):
+        check_objective(command, options={"argv": argv})
