@@ -31,6 +31,7 @@ def _check(options: Options) -> None:
     noisy=True,
     pooled=False,
     serving=False,
+    version=2,
     options={
         "train": None,
         "test": None,

@@ -2,10 +2,9 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import chain
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Layer, Range, Shape
@@ -86,21 +85,21 @@ def conventional(budget: Budget) -> Shape | None:
     for name in ("head_dim", "kv_ratio", "tied", "multiple"):
         if len(listed.get(name, ())) == 1:
             usual[name] = listed[name][0]
-    usual["ff_ratio"] = 4.0 if budget.model["family"] == "gpt2" else 8 / 3
+    usual["ff_ratio"] = ratio = 4.0 if budget.model["family"] == "gpt2" else 8 / 3
     depth, free = usual_depth(budget), replace(budget, knobs={}, tolerance=min(budget.tolerance, 0.03))
 
-    def options(sizes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
-        depths = sizes.get("depth") or range(1, math.ceil(depth * 3) + 1)
+    def oddness(shape: Shape) -> float:
+        return abs(math.log(shape.layers[0].d_ff / shape.d_model / ratio))
+
+    for sizes in (listed, {}):
+        depths: Sequence[Any] = sizes.get("depth") or range(1, math.ceil(depth * 3) + 1)
         widths = [{"width": each} for each in sizes.get("width", ())] or [{}]
         for near in sorted(
             (each for each in depths if each > 0), key=lambda each: abs(math.log(each / depth))
         ):
-            yield from (usual | {"depth": near} | width for width in widths)
-
-    for values in chain(options(listed), options({})):
-        shape = solve(values, free, Range(1.5, 6.0))
-        if shape is not None and free.objection(shape) is None:
-            return shape
+            shapes = (solve(usual | {"depth": near} | each, free, Range(1.5, 6.0)) for each in widths)
+            if fitting := [each for each in shapes if each is not None and free.objection(each) is None]:
+                return min(fitting, key=oddness)
     return None
 
 

@@ -106,6 +106,13 @@ def test_unlike_or_single_runs_are_flagged(inline):
     assert search.compare(complete).warnings == ["Not repeated, so the verdict may be luck: quality."]
 
 
+@pytest.mark.parametrize("widths", [[48, 56, 64], [64, 56, 48]])
+def test_the_baseline_is_the_most_conventional_of_the_listed_widths(here, widths):
+    space = {"kind": "aspect", "depth": 4, "width": {"choices": widths}, "head_dim": 8}
+    found = nas.dry_run({"objectives": ["flops"], "space": space}, budget="200k", progress=False)
+    assert found["baseline"]["d_model"] == 56
+
+
 def test_one_expert_is_the_dense_shape_to_compare_with(inline):
     space = {"kind": "moe", "schedule": "uniform", "depth": 2, "width": 48, "experts": {"choices": [1, 4]}}
     spec = {"objectives": ["params"], "space": space | {"multiple": 1}, "budget": {"count": "active"}}

@@ -68,10 +68,10 @@ def _noise(view: View, objectives: Sequence[str], front: Sequence[Entry]) -> Ite
     if view.search.state == "finished" and lucky:
         yield f"Not confirmed by repeats, and so perhaps on the front by luck: {_ids(lucky)}."
     for name in objectives if front else ():
-        estimate = front[0].metrics[name]
+        estimate, noise = front[0].metrics[name], view.standings.noise(name)
         if tally.measured[name] < 2 or estimate.source != "proxy":
             continue
-        if estimate.low is None:
+        if estimate.low is None and not noise.dof:
             yield f"No shape was repeated, so the seed noise of {name} is unknown: differences may be luck."
             continue
         (rows,) = view.board.measured([name]).nonzero()
@@ -79,7 +79,7 @@ def _noise(view: View, objectives: Sequence[str], front: Sequence[Entry]) -> Ite
             view.board.points(rows, [name])[:, 0],
             np.fmax(view.board.column(columns.repeats(name))[rows], 1),
         )
-        one_run = estimate.error.reach * estimate.n**0.5
+        one_run = noise.reach if noise.dof else estimate.error.reach * estimate.n**0.5
         tied = (
             np.count_nonzero(values - values.min() <= one_run * np.sqrt(1 / runs + 1 / runs[values.argmin()]))
             - 1

@@ -35,6 +35,8 @@ _CANCEL_SECONDS = 60
 class Search:
     """A search in a database or on a service. Every call reads it anew, so a running one can be watched."""
 
+    name: str
+
     def __init__(self, name: str, backend: Backend) -> None:
         self.name, self._backend = name, backend
 
@@ -155,8 +157,8 @@ class Search:
     ) -> Trials:
         """Measure the complete trials with more objectives, and return the front with those included.
 
-        An expensive objective goes only to the front and the baseline, whose trained proxies are kept,
-        unless `all_trials` is set. `serving` defines the profile of a name like `latency@laptop`.
+        An expensive objective goes only to the trials that the search repeated, by default the front and the
+        baseline, unless `all_trials` is set. `serving` defines the profile of a name like `latency@laptop`.
         `replace` drops a metric's stored values if its code, options or conditions have changed.
         """
         wanted = [objective] if isinstance(objective, str | Objective) else objective

@@ -120,7 +120,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Trials(Sequence[Trial]):
-    """A front, or all of a search's trials, with what a reader should know of them.
+    """A sequence of trials, either a front or all of a search's, with what a reader should know of them.
 
     Over HTTP it may be one page of them, and `next` then leads to the one after.
     """

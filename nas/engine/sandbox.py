@@ -34,7 +34,8 @@ class Sandbox:
     def measure(self, request: Request) -> Outcome:
         start, kills = time.perf_counter(), machine.memory_kills()
         outcome = self._ask(request)
-        if isinstance(outcome, Killed) and machine.memory_kills() > kills:  # by the kernel, that is
+        # Only the text tells the signal when it was an objective's own program that was killed.
+        if isinstance(outcome, Killed) and "SIGKILL" in str(outcome.error) and machine.memory_kills() > kills:
             outcome = OUT_OF_MEMORY
         return replace(outcome, seconds=outcome.seconds or time.perf_counter() - start)
 

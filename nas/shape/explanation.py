@@ -60,7 +60,10 @@ def explain(
     kv_dtype: str | None = None,
     uniform: Shape | None = None,
 ) -> Explanation:
-    """A shape whose widths vary is compared with `uniform`, by default its own proportions at `d_model`."""
+    """A shape's exact costs and notes on it, as `nas shape` prints them.
+
+    One whose widths vary is compared with `uniform`, by default its own proportions at `d_model`.
+    """
     check_size("context", context)
     check_size("batch", batch)
     kv_dtype = kv_dtype or dtype

@@ -82,7 +82,7 @@ class ShapeSampler(PlannedSampler):
         self._lock = Lock()
 
     def suggest_shape(self, trial: Trial) -> Shape:
-        """Set the trial's knobs and give their shape. Raises NoMatch once every shape has been tried."""
+        """Set an Optuna trial's knobs and give their shape. Raises NoMatch once all have been tried."""
         # With n_jobs, a thread must see the others' shapes before it chooses its own.
         with self._lock:
             values = {name: _suggest(trial, name, each) for name, each in self._space.items()}
