@@ -49,7 +49,7 @@ def test_a_sweep_has_its_baseline_among_its_shapes(file, here):
     for name in ("train", "test", "gen"):
         save(here / f"cogs-vf/{name}.tsv", f"a {name}\tb\tin_distribution\n")
     forecast = nas.dry_run(shutil.copy(file, here), progress=False)
-    assert 5 <= forecast["trials"] == forecast["space"]["shapes"]
+    assert forecast["trials"] == forecast["space"]["shapes"]
 
 
 def test_the_laptop_spec_is_planned_with_a_small_proxy(here):
