@@ -19,7 +19,7 @@ from nas.engine.request import Instrument, Request, Setting
 from nas.engine.timings import Timings, as_timed, read_timings
 from nas.errors import BadInput, NotHere, about, unknown
 from nas.metric_names import MetricName
-from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
+from nas.pareto.where import SHAPE_FACTS, Condition, measured, parse_conditions
 from nas.plugins.registry import Registry
 from nas.settings import Proxy
 from nas.shape import Shape
@@ -184,7 +184,7 @@ def make_plan(
 def _names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[str]:
     """Everything to measure. What is only limited is tracked too."""
     known = {*registry.names("objective"), *spec.objective}
-    limited = [limit.name for limit in limits if limit.name not in SHAPE_FACTS]
+    limited = measured(limits)
     for key, names in (("objectives", spec.objectives), ("track", spec.track), ("limits", limited)):
         with about(key):
             for objective in (MetricName.parse(name).objective for name in names):

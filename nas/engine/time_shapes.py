@@ -14,7 +14,7 @@ from nas.engine.sandbox import Sandbox
 from nas.engine.timings import write_timings
 from nas.errors import BadInput, NasError
 from nas.metric_names import MetricName
-from nas.pareto.where import SHAPE_FACTS, parse_conditions
+from nas.pareto.where import measured, parse_conditions
 from nas.plugins import draw_shapes
 from nas.plugins.outcome import Outcome
 from nas.plugins.registry import Registry
@@ -62,7 +62,7 @@ def survey(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, 
 
 def _timed_names(spec: Spec, folder: Path, profile: str | None) -> list[str]:
     """The spec's metrics that run on this profile's device; latency if it names none."""
-    limited = [limit.name for limit in parse_conditions(spec.limits) if limit.name not in SHAPE_FACTS]
+    limited = measured(parse_conditions(spec.limits))
     names = [
         name
         for name in (*spec.objectives, *spec.track, *limited)

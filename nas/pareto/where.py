@@ -71,6 +71,11 @@ class Condition:
         return (abs(values - threshold) / (abs(threshold) or 1) + 1e-9) * (1 - 2 * self.holds(values, unit))
 
 
+def measured(conditions: Iterable[Condition]) -> list[str]:
+    """The names that take a measurement, and not just the shape."""
+    return [each.name for each in conditions if each.name not in SHAPE_FACTS]
+
+
 def parse_conditions(texts: str | Iterable[str] | None) -> list[Condition]:
     """The conditions in one text or several. Within a text they are joined by `and`."""
     conditions = []
