@@ -119,6 +119,16 @@ def test_noise_that_drowns_the_differences_is_said_plainly(inline):
     assert nas.load("toy").summary()["metrics"]["quality"]["noise"] == pytest.approx(0.01, rel=0.6)
 
 
+@pytest.mark.parametrize("fidelity", [True, False])
+def test_tokens_are_named_only_where_they_set_the_length(inline, fidelity):
+    events = []
+    spec = toy_spec(objective={"quality": {"noise": 3.0, "fidelity": fidelity}}, run={"confirm": "all"})
+    notes = " ".join(nas.search(spec, progress=events.append).front().warnings)
+    lines = [each.line for each in events if "quality" in (each.line or "")]
+    assert "tie with the best" in notes and ("proxy.tokens" in notes) == fidelity
+    assert {" tokens" in line for line in lines} == {fidelity}
+
+
 def test_kv_heads_at_a_short_context_are_flagged(inline):
     front = search(space={"kv_ratio": {"choices": [1, 2]}}).front()
     assert any("KV heads were searched at a context of" in warning for warning in front.warnings)

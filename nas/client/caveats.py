@@ -87,9 +87,12 @@ def _noise(view: View, objectives: Sequence[str], front: Sequence[Entry]) -> Ite
         # Rungs stop the shapes that are clearly worse, so those count as told apart.
         others = len(rows) - 1 + tally.counts.get("stopped", 0)
         if tied > others / 2:
+            ties = f"{tied} of {others} tie with the best on {name}"
             yield (
-                f"The proxy was too short to tell the shapes apart: {tied} of {others} tie with the "
-                f"best on {name}. Raise proxy.tokens or proxy.seeds."
+                f"The proxy was too short to tell the shapes apart: {ties}. "
+                "Raise proxy.tokens or proxy.seeds."
+                if view.standings.metric(name).by_tokens
+                else f"Most shapes were not told apart: {ties}. Raise proxy.seeds, or change its options."
             )
 
 
@@ -98,13 +101,14 @@ def _proxy(view: View) -> Iterator[str]:
     proxy, size = search.spec.proxy, search.tally.largest_proxy
     if not size:
         return
-    if proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
+    trained = any(each.by_tokens for each in search.metrics.values())
+    if trained and proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
         yield (
             f"The proxy was too short to be fair to depth: {proxy.tokens / size:.2g} tokens a parameter "
             "flatter wide, shallow shapes. Raise proxy.tokens to at least "
             f"{format_count(LEAST_TOKENS_PER_PARAM * size)}."
         )
-    if (tokens := search.spec.budget.tokens) is not None:
+    if trained and (tokens := search.spec.budget.tokens) is not None:
         factor = (search.inputs.get("shrinking") or {"factor": 1})["factor"]
         if not 1 / FAR <= (times := tokens * factor / proxy.tokens) <= FAR:
             yield (
@@ -114,7 +118,7 @@ def _proxy(view: View) -> Iterator[str]:
     if twins := search.tally.twins:
         groups = "; ".join(" and ".join(map(str, each[:FEW_TRIALS])) for each in twins)
         yield f"Trials with the same proxy, which cannot tell them apart: {groups}. Raise proxy.params."
-    if proxy.context < KV_CONTEXT and len(search.tally.kv_ratios) > 1:
+    if trained and proxy.context < KV_CONTEXT and len(search.tally.kv_ratios) > 1:
         yield (
             f"KV heads were searched at a context of {proxy.context}, too short to show what fewer "
             "of them cost. "

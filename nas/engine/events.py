@@ -21,6 +21,7 @@ class Progress:
 
 
 Notify = Callable[[Progress], None]
+_LENGTHS = {"tokens": "tokens", "flops": "tokens' FLOPs", "time": "tokens' time"}
 
 
 def describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Reading]) -> str | None:
@@ -38,7 +39,6 @@ def describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Readin
         for each in trained
     )
     seed = f", seed {first.seed}" * (first.seed != search.spec.seed)
-    return (
-        f"{start}  {', '.join(values)} at {format_count(first.tokens or 0)} "
-        f"tokens{seed}{' (reused)' * first.reused}"
-    )
+    unit = _LENGTHS[search.spec.proxy.equal]
+    length = f" at {format_count(first.tokens or 0)} {unit}" * search.metrics[first.metric].by_tokens
+    return f"{start}  {', '.join(values)}{length}{seed}{' (reused)' * first.reused}"

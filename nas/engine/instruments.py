@@ -151,6 +151,7 @@ def make_instrument(
         version=_version(chosen, setting.folder),
         conditions=_conditions(chosen, serving, setting, placed.hardware),
         tokens=setting.tokens if objective.expensive else None,
+        own_length=objective.expensive and not objective.fidelity and objective.needs != "trained",
         noisy=objective.noisy,
         repeats=repeats,
         pooled=objective.pooled,

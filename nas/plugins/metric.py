@@ -17,9 +17,10 @@ class Metric:
 
     `version` holds what identifies the objective (its declared version, and hashes of its code and
     inputs), and `conditions` all else that can change a result but for the tokens, which vary by rung.
-    `tokens` are the last rung's, if they matter. A member of the front is confirmed by `repeats` readings.
-    If it is `pooled`, all trials have the same noise. `fields` gives the unit and goal of the further
-    values that it declares.
+    `tokens` are the last rung's, if it is expensive. They say nothing of one with its `own_length`, such as
+    a task that trains from scratch. A member of the front is confirmed by `repeats` readings. If it is
+    `pooled`, all trials have the same noise. `fields` gives the unit and goal of the further values that
+    it declares.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Metric:
     version: dict[str, Any]
     conditions: dict[str, Any]
     tokens: int | None = None
+    own_length: bool = False
     noisy: bool = False
     repeats: int = 1
     pooled: bool = True
@@ -39,6 +41,11 @@ class Metric:
     def setup(self) -> str:
         """Equal for measurements that may be compared, whichever search took them."""
         return digest([self.objective, self.version, self.conditions])
+
+    @property
+    def by_tokens(self) -> bool:
+        """Whether `proxy.tokens` is how long it trains."""
+        return self.tokens is not None and not self.own_length
 
     def unit_of(self, field: str | None) -> str:
         return self.unit if field is None else self.fields.get(field, {}).get("unit", "")
