@@ -1,9 +1,11 @@
 """What a search does, on a simulated pool. test_end_to_end.py runs real ones."""
 
 import json
+import shlex
 import sqlite3
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -122,11 +124,19 @@ def test_noise_that_drowns_the_differences_is_said_plainly(inline):
 @pytest.mark.parametrize("fidelity", [True, False])
 def test_tokens_are_named_only_where_they_set_the_length(inline, fidelity):
     events = []
-    spec = toy_spec(objective={"quality": {"noise": 3.0, "fidelity": fidelity}}, run={"confirm": "all"})
+    spec = toy_spec(objective={"quality": {"noise": 3.0}}, run={"confirm": "all"})
+    Path("toy.py").write_text(PLUGIN.replace("fidelity=True", f"fidelity={fidelity}, source='proxy'"))
     notes = " ".join(nas.search(spec, progress=events.append).front().warnings)
     lines = [each.line for each in events if "quality" in (each.line or "")]
     assert "tie with the best" in notes and ("proxy.tokens" in notes) == fidelity
     assert {" tokens" in line for line in lines} == {fidelity}
+
+
+def test_the_command_under_a_front_keeps_its_conditions(inline):
+    search(), search(name="other one", seed=1)
+    flags = ["--where", "depth>=3 and stock==true", "--with", "other one"]
+    hint = cli("front", "toy", *flags).stdout.partition("your way: nas ")[2]
+    assert cli_json(*shlex.split(hint)) == cli_json("front", "toy", *flags)["recommended"]
 
 
 def test_kv_heads_at_a_short_context_are_flagged(inline):

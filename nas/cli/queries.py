@@ -100,8 +100,10 @@ def front(
     format: FormatOption = Format.table,
 ) -> None:
     """Show the Pareto front."""
+    found = nas.load(name, db=db, server=server).front(where, objectives, ranks=ranks, joint=joint)
+    flags = (("--where", where), ("--with", joint))
     print_front(
-        nas.load(name, db=db, server=server).front(where, objectives, ranks=ranks, joint=joint), format
+        found, format, [word for flag, given in flags for each in given or () for word in (flag, each)]
     )
 
 

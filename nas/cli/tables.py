@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from nas import Estimate, Trial, Trials
 
 
-def print_front(front: "Trials", format: Format) -> None:
+def print_front(front: "Trials", format: Format, query: Sequence[str] = ()) -> None:
+    """`query` is the flags that narrowed or joined it, which a further command must repeat."""
     """Raises NoMatch, after printing, if the front is empty."""
     if format is Format.json:
         print_json(front.to_dict())
@@ -25,7 +26,7 @@ def print_front(front: "Trials", format: Format) -> None:
         print_csv([trial.to_row() for trial in front])
         print_notes(front.warnings if front else (), sys.stderr)
     elif front.recommended is not None:
-        _print_front(front, front.recommended)
+        _print_front(front, front.recommended, query)
     if not front:
         raise NoMatch("\n".join(front.warnings))
 
@@ -92,7 +93,7 @@ def print_trial(trial: "Trial") -> None:
         print(f"\n{failure['metric']}, seed {failure['seed']}: {story.rstrip()}")
 
 
-def _print_front(front: "Trials", recommended: "Trial") -> None:
+def _print_front(front: "Trials", recommended: "Trial", query: Sequence[str]) -> None:
     searched = [objective["name"] for objective in front.objectives]
     names = list(dict.fromkeys([*searched, *({TARGET} & recommended.metrics.keys())]))
     others = {
@@ -142,7 +143,7 @@ def _print_front(front: "Trials", recommended: "Trial") -> None:
             )
         )
     print(
-        f"To weigh the objectives your way: nas pick {shlex.quote(front.search)} --weights "
+        f"To weigh the objectives your way: nas pick {shlex.join([front.search, *query])} --weights "
         f"{','.join(f'{name}=1' for name in searched)}"
     )
 
