@@ -10,6 +10,7 @@ from searching import cli, cli_json, toy_spec
 from shapes import uniform
 
 import nas
+from nas.cli.tables import interval
 
 DEPTHS = [1, 2, 4, 6]
 
@@ -134,3 +135,9 @@ def test_a_ladders_step_at_full_size_is_not_trained_again(inline):
     (trial,) = nas.search(spec, progress=False).trials()
     assert inline.measured("loss@step1") and not inline.measured("loss@step2")
     assert "loss@step2" in trial.metrics
+
+
+def test_an_interval_is_written_like_its_value():
+    assert interval(490_000, 510_000, "tokens") == "490k to 510k"
+    assert interval(2**19, 2**21, "bytes") == "512 KiB to 2 MiB"
+    assert interval(5.0, 5.0, "ms") == interval(None, None, "ms") == ""

@@ -58,9 +58,11 @@ def widths(loss, ladder) -> None:
         bars(loss, [name], [trial], "loss", color=f"C{place}")
         steps = [[trial.metrics[f"{each}@step{n}"].value for n in (1, 2, 3)] for each in ("kv_cache", "loss")]
         ladder.plot(np.divide(steps[0], 2**20), steps[1], "o-", ms=4, label=name.replace("\n", " "))
+    bars(loss, ["uniform,\n4 x 48"], trials("widths-control"), "loss", color="black")
     loss.set(title="Loss at equal size, nats")
+    loss.tick_params("x", labelsize=8)
     ladder.set(title="Loss at three sizes, nats", xlabel="KV cache, MiB")
-    ladder.legend()
+    ladder.legend(fontsize=8, loc="lower left")
 
 
 def aspect(loss, tokens) -> None:
@@ -84,10 +86,10 @@ def hops(direct, written) -> None:
             places = np.arange(1, scores.shape[1] + 1) + (trial.shape.depth - 3) / 25
             (line,) = axes.plot(places, scores.mean(0), label=f"depth {trial.shape.depth}")
             axes.plot(places, scores.T, ".", color=line.get_color())
-        axes.axhline(1 / 8, color="grey", linestyle=":")
         axes.set(
             title=f"{title}: accuracy, by seed", xlabel="Look-ups", xticks=range(1, 5), ylim=(-0.05, 1.05)
         )
+    direct.axhline(1 / 8, color="grey", linestyle=":")  # chance
     written.legend()
 
 
@@ -98,7 +100,7 @@ def experts(latency, memory) -> None:
             places = [trial.metrics[metric].value / scale for trial in found]
             bars(axes, places, found, "loss", label="dense" if count == 1 else f"2 of {count} experts")
     latency.set(title="Loss at 1, 2 and 4 layers, nats", xlabel="Latency, ms")
-    memory.set(title="The same", xlabel="Weights, MiB")
+    memory.set(title="The same losses, by memory", xlabel="Weights, MiB")
     latency.legend()
 
 

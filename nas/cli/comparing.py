@@ -8,7 +8,7 @@ import typer
 import nas
 from nas.cli.options import Db, Format, FormatOption, Name, Server, TrialId
 from nas.cli.output import print_csv, print_json, print_table
-from nas.cli.tables import print_notes
+from nas.cli.tables import interval, print_notes
 from nas.shape.summary import summary
 from nas.units import format_quantity
 
@@ -39,7 +39,7 @@ def compare(
                 *(format_quantity(side.metrics[metric].value, side.metrics[metric].unit) for side in pair),
                 _signed(each.change, found.trial.metrics[metric].unit),
                 "" if each.share is None else f"{each.share:+.1%}",
-                "" if each.low is None else f"{each.low:+.3g} to {each.high:+.3g}",
+                interval(each.low, each.high, found.trial.metrics[metric].unit, _signed),
                 each.verdict,
             ]
             for metric, each in found.metrics.items()

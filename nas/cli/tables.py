@@ -3,7 +3,7 @@
 import math
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from nas.cli.options import Format
@@ -65,11 +65,7 @@ def print_trial(trial: "Trial") -> None:
         print(f"Its proxy: {summary(trial.proxy_shape)}; {trial.proxy_shape.params.total:,} parameters")
     rows = []
     for name, each in trial.metrics.items():
-        bounds = (
-            ""
-            if each.low is None or each.high is None
-            else f"{each.low:.4g} to {each.high:.4g} ({each.interval})"
-        )
+        bounds = interval(each.low, each.high, each.unit) + f" ({each.interval})" * (each.low != each.high)
         ties = ", ".join(map(str, trial.ties.get(name, ())))
         rows.append(
             [
@@ -168,6 +164,15 @@ def _figure(estimate: "Estimate | None") -> str:
         return f"{format_quantity(estimate.value, estimate.unit)} ±{reach / (abs(estimate.value) or 1):.0%}"
     digits = min(max(1 - math.floor(math.log10(reach)), 0), 5)
     return f"{estimate.value:.{digits}f} ±{reach:.{digits}f} {estimate.unit}".rstrip()
+
+
+def interval(
+    low: float | None, high: float | None, unit: str, show: Callable[[float, str], str] = format_quantity
+) -> str:
+    """The ends, if they differ. Only bytes repeat the unit, as theirs varies with the size."""
+    if low is None or high is None or low == high:
+        return ""
+    return " to ".join(show(end, unit * (unit == "bytes")) for end in (low, high))
 
 
 def _change(trial: "Trial", name: str) -> str:
