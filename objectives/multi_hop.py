@@ -68,6 +68,7 @@ def _check(options: Options) -> None:
 
 @nas.objective(
     goal="max",
+    version=2,
     expensive=True,
     noisy=True,
     pooled=False,
@@ -86,8 +87,9 @@ def multi_hop(candidate: nas.Candidate) -> nas.Measurement:
     marks = learn(candidate, chains.vocab, chains.symbols, partial(chains.items, test=False), test)
     right = marks.right[marks.asked].reshape(-1, chains.hops)
     if chains.scratchpad:
-        # The row shows the true steps, so a hop counts only if the model would have written them all itself.
-        right = np.logical_and.accumulate(right, axis=1)
+        # The row shows the true steps. So only its first chain counts, which has none before it to copy
+        # from, and a hop only if the model would have written the steps to it itself.
+        right = np.logical_and.accumulate(right[:: chains.symbols], axis=1)
     by_hops = right.mean(0).tolist()
     reach = len(list(takewhile(lambda accuracy: accuracy >= MASTERED, by_hops)))
     return nas.Measurement(
