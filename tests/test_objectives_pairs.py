@@ -116,7 +116,7 @@ def test_a_sample_keeps_the_cases_in_proportion(write):
         ({"train": ["many.tsv"]}, "the path of one file"),
         ({"structural": ["recursion"]}, "choose from pp_on_subject, subject_to_object"),
         ({"structural": "pp_on_subject"}, "give a list"),
-        ({"tokenizer": "word"}, "did you mean 'words'"),
+        ({"tokenizer": "word"}, "choose words or proxy"),
         ({"pretrain_loss": -1}, "option pretrain_loss"),
     ],
 )

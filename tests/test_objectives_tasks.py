@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from nas_objectives._learning import Marks
 from nas_objectives._tasks import IGNORED, generator
 from nas_objectives.induction import induction, items
 from nas_objectives.multi_hop import Chains, multi_hop
@@ -98,6 +99,16 @@ def test_two_narrow_layers_make_one_hop_but_not_two():
 def test_depth_or_a_scratchpad_makes_the_second_hop(depth, scratchpad):
     # So short a run can stay on a plateau, and which seeds do varies with the processor.
     assert any(two_hops(depth, seed, scratchpad=scratchpad).value > 0.6 for seed in range(4))
+
+
+def test_a_scratchpad_earns_nothing_by_copying_earlier_chains(monkeypatch):
+    def copier(candidate, vocab, answers, train, test):
+        asked = test.targets != IGNORED
+        return Marks(asked, asked.cumsum(1) > 2, np.zeros(asked.shape))  # wrong in the first chain alone
+
+    monkeypatch.setattr("nas_objectives._learning.learn", copier)
+    assert two_hops(1, scratchpad=True).details["by_hops"] == [0, 0]
+    assert two_hops(1).value == 7 / 8
 
 
 def test_recall_needs_capacity():

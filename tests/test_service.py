@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 
 import httpx
@@ -252,18 +253,20 @@ def test_fifty_readers_during_a_search(database, here):
             json={
                 "name": "busy",
                 "objectives": ["flops", "kv_cache"],
-                "run": {"trials": 25, "sampler": "random"},
+                "run": {"trials": 2000, "sampler": "random"},
             },
         )
-        until(lambda: http.get("/searches/busy").json()["counts"]["complete"])
+        goal = until(lambda: http.get("/searches/busy").json()["counts"]["complete"]) + 20
 
         def read(number):
-            seen = []
-            while not seen or seen[-1]:
-                http.get(f"/searches/busy{routes[(number + len(seen)) % len(routes)]}").raise_for_status()
-                seen.append(http.get("/searches/busy").raise_for_status().json()["active"])
-            return seen
+            for turn in count(number):
+                http.get(f"/searches/busy{routes[turn % len(routes)]}").raise_for_status()
+                summary = http.get("/searches/busy").raise_for_status().json()
+                assert summary["active"]
+                if summary["counts"]["complete"] >= goal:
+                    return
 
         with ThreadPoolExecutor(50) as pool:
-            assert sum(seen[0] for seen in pool.map(read, range(50))) > 0
-    assert nas.load("busy").summary()["counts"]["complete"] == 25
+            list(pool.map(read, range(50)))
+        http.post("/searches/busy/cancel").raise_for_status()
+    assert nas.load("busy").summary()["counts"]["complete"] >= goal

@@ -135,7 +135,7 @@ def test_a_stand_in_is_scaled_up_and_marked(inline, monkeypatch, objective):
         ours, theirs = (each.shape.flops_per_token(serving.context) for each in (model, reference))
         return nas.model.timer.Timing(ours, [ours] * 5, theirs, 5)
 
-    monkeypatch.setattr("nas.model.timer.time_against", by_flops)
+    monkeypatch.setattr("nas.model.time_against", by_flops)
     shapes = [uniform(12).to_dict(), uniform(9, 48).to_dict()]
     spec = {"objectives": [objective], "space": {"kind": "list", "shapes": shapes}}
     whole = nas.search(spec, progress=False).trials()

@@ -42,7 +42,7 @@ def counting(vocab=16):
 
 
 def outcome(report):
-    return replace(report, seconds=0, tokens_per_second=0)
+    return replace(report, tokens_per_second=0)
 
 
 @pytest.mark.parametrize("recipe", ["muon", "adamw"])

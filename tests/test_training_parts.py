@@ -100,7 +100,7 @@ def test_bfloat16_products_follow_float32_ones(seed, monkeypatch):
 
     shape = random_shape(seed)
     exact = losses()
-    for module in ("machine", "muon", "loss"):
+    for module in ("device", "muon", "loss"):
         monkeypatch.setattr(f"nas.training.{module}.product_dtype", lambda device: torch.bfloat16)
     rounded = losses()
     assert rounded != exact
