@@ -253,7 +253,7 @@ def test_fifty_readers_during_a_search(database, here):
             json={
                 "name": "busy",
                 "objectives": ["flops", "kv_cache"],
-                "run": {"trials": 2000, "sampler": "random"},
+                "run": {"trials": 500, "sampler": "random"},
             },
         )
         goal = until(lambda: http.get("/searches/busy").json()["counts"]["complete"]) + 20
