@@ -101,10 +101,7 @@ def front(
 ) -> None:
     """Show the Pareto front."""
     found = nas.load(name, db=db, server=server).front(where, objectives, ranks=ranks, joint=joint)
-    flags = (("--where", where), ("--with", joint))
-    print_front(
-        found, format, [word for flag, given in flags for each in given or () for word in (flag, each)]
-    )
+    print_front(found, format, [*_repeated("--where", where), *_repeated("--with", joint)])
 
 
 def pick(
@@ -181,6 +178,10 @@ def _print_one(trial: "nas.Trial", format: Format, **more: object) -> None:
         print_csv([trial.to_row()])
     else:
         print_trial(trial)
+
+
+def _repeated(flag: str, values: list[str] | None) -> list[str]:
+    return [word for value in values or () for word in (flag, value)]
 
 
 def _row(summary: dict[str, Any]) -> dict[str, Any]:

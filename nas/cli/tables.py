@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 
 
 def print_front(front: "Trials", format: Format, query: Sequence[str] = ()) -> None:
-    """`query` is the flags that narrowed or joined it, which a further command must repeat."""
-    """Raises NoMatch, after printing, if the front is empty."""
+    """Raises NoMatch, after printing, if the front is empty.
+
+    `query` is the flags that narrowed or joined it, which a further command must repeat.
+    """
     if format is Format.json:
         print_json(front.to_dict())
     elif format is Format.csv:
