@@ -16,7 +16,7 @@ class FFTrade:
         stated = budget.knobs.get("width", Choice([width]))
         narrowest = stated.low if isinstance(stated, Range) else stated.options[0]
         # Attention alone takes over 2 w^2 weights a layer; depths that leave no d_ff build nothing.
-        deepest = budget.params // (2 * max(narrowest, 1) ** 2) if not isinstance(narrowest, str) else 1
+        deepest = budget.params // (2 * max(float(narrowest), 1) ** 2)
         depth = Range(1, int(min(max(deepest, 1), MAX_LAYERS)), log=True)
         return {"depth": depth, "width": Choice([width]), **common_knobs(budget)}
 

@@ -116,3 +116,14 @@ def test_a_query_makes_no_database(here, command):
     result = cli(command, "absent")
     assert result.exit_code == 2 and "absent" in result.stderr
     assert cli("list").exit_code == 0 and not list(here.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["aspect", "ff_trade"])
+@pytest.mark.parametrize(("knob", "value"), [("width", 48), ("depth", 3), ("multiple", 2)])
+def test_a_fixed_knob_means_the_same_however_its_number_is_written(inline, kind, knob, value):
+    def forecast(written):
+        return nas.dry_run({"space": {"kind": kind, knob: written}, "objectives": ["kv_cache"]})
+
+    assert forecast(str(value)) == forecast(float(value)) == forecast(value)
+    with pytest.raises(nas.BadInput, match=f"space.{knob}: 'wide' is not a number"):
+        forecast("wide")

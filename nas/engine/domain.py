@@ -15,7 +15,7 @@ from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.knobs import as_knob
 from nas.plugins.parcel import Parcel, describe_failure
 from nas.plugins.registry import Registry
-from nas.plugins.spaces import build_valid, draws, resolve_knobs
+from nas.plugins.spaces import build_valid, cast_knobs, draws, resolve_knobs
 from nas.shape import Layer, Shape, load_shape
 from nas.spec import Spec
 from nas.spec.schema import MAX_PARAMS
@@ -71,6 +71,7 @@ def make_domain(spec: Spec, folder: Path, registry: Registry, vocab: int) -> Dom
     with within(folder):
         try:
             space = found.plugin(**options)
+            budget = cast_knobs(space, budget)
             knobs = resolve_knobs(space, budget)
             first = next(draws(space, budget, seed=0), None)
             if first is None:

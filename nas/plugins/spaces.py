@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from nas.errors import BadInput, about, unknown
@@ -36,6 +37,16 @@ class Space(Protocol):
 class Draw(NamedTuple):
     values: dict[str, Value]
     shape: Shape
+
+
+def cast_knobs(space: Space, budget: Budget) -> Budget:
+    """The budget with the spec's knobs checked and cast, since a space may read them from there."""
+    knobs = dict(budget.knobs)
+    for name, default in space.knobs(replace(budget, knobs={})).items():
+        if name in knobs:
+            with about(f"space.{name}"):
+                knobs[name] = conform(knobs[name], as_knob(default))
+    return replace(budget, knobs=knobs)
 
 
 def resolve_knobs(space: Space, budget: Budget) -> dict[str, Knob]:
