@@ -41,28 +41,34 @@ class Draw(NamedTuple):
 
 def cast_knobs(space: Space, budget: Budget) -> Budget:
     """The budget with the spec's knobs checked and cast, since a space may read them from there."""
-    knobs = dict(budget.knobs)
-    for name, default in space.knobs(replace(budget, knobs={})).items():
-        if name in knobs:
-            with about(f"space.{name}"):
-                knobs[name] = conform(knobs[name], as_knob(default))
-    return replace(budget, knobs=knobs)
+    if not budget.knobs:
+        return budget
+    defaults = _defaults(space, replace(budget, knobs={}))
+    return replace(budget, knobs={**budget.knobs, **_stated(budget, defaults)})
 
 
 def resolve_knobs(space: Space, budget: Budget) -> dict[str, Knob]:
     """The knobs to search: the space's defaults, with those of the spec in their place."""
-    defaults = {name: as_knob(knob) for name, knob in space.knobs(budget).items()}
+    defaults = _defaults(space, budget)
     for name in budget.knobs:
         if name not in defaults:
             raise unknown("key", f"space.{name}", (f"space.{known}" for known in defaults))
-    knobs = {}
+    used = {name: knob for name, knob in defaults.items() if name in budget.knobs or not knob.optional}
+    return used | _stated(budget, defaults)
+
+
+def _defaults(space: Space, budget: Budget) -> dict[str, Knob]:
+    return {name: as_knob(knob) for name, knob in space.knobs(budget).items()}
+
+
+def _stated(budget: Budget, defaults: Mapping[str, Knob]) -> dict[str, Knob]:
+    """Those of the spec's knobs that have a default, each made to conform to it."""
+    stated = {}
     for name, default in defaults.items():
         if name in budget.knobs:
             with about(f"space.{name}"):
-                knobs[name] = conform(budget.knobs[name], default)
-        elif not default.optional:
-            knobs[name] = default
-    return knobs
+                stated[name] = conform(budget.knobs[name], default)
+    return stated
 
 
 def build_valid(space: Space, values: Mapping[str, Value], budget: Budget) -> Shape | None:
