@@ -125,3 +125,13 @@ def test_listed_shapes_are_used_as_they_are_but_never_above_a_cap():
     assert sorted(draw.shape.depth for draw in draw_shapes(space, budget(tolerance=1.0), 9)) == [1, 9]
     with pytest.raises(BadInput, match=r"shape 2 .* above the budget"):
         draw_shapes(space, budget(50_000, tolerance=1.0), 9)
+
+
+@pytest.mark.parametrize("baseline", [None, FFTrade().baseline(Budget(100_000))])
+def test_the_knobs_of_a_budget_made_by_hand_are_cast_too(baseline):
+    def drawn(width):
+        return draw_shapes(FFTrade(), budget(100_000, knobs={"width": width}, baseline=baseline), 20)
+
+    assert len(drawn(48)) > 1 and drawn("48") == drawn(48)
+    with pytest.raises(BadInput, match=r"space\.width: 'wide' is not a number"):
+        drawn("wide")

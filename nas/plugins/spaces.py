@@ -49,7 +49,7 @@ def cast_knobs(space: Space, budget: Budget) -> Budget:
 
 def resolve_knobs(space: Space, budget: Budget) -> dict[str, Knob]:
     """The knobs to search: the space's defaults, with those of the spec in their place."""
-    defaults = _defaults(space, budget)
+    defaults = _defaults(space, cast_knobs(space, budget))
     for name in budget.knobs:
         if name not in defaults:
             raise unknown("key", f"space.{name}", (f"space.{known}" for known in defaults))
