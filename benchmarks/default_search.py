@@ -16,7 +16,7 @@ from contextlib import suppress
 import psutil
 import sqlalchemy as sa
 
-from nas.engine import machine
+from nas.hardware import machine
 from nas.store import Store, tables
 
 

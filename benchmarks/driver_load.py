@@ -17,9 +17,9 @@ import numpy as np
 import psutil
 
 import nas
-from nas.engine import machine
+from nas.hardware import machine
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 from clusters import cluster
 
 
@@ -41,7 +41,7 @@ def main() -> None:
 
     def watch(_: object) -> None:
         for child in psutil.Process().children():
-            if "nas.engine.driver" in child.cmdline():
+            if "nas.engine.search.driver" in child.cmdline():
                 used.append((time.time(), sum(child.cpu_times()[:2])))
 
     with cluster() as pool, tempfile.TemporaryDirectory() as folder:

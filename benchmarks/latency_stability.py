@@ -13,7 +13,7 @@ from statistics import mean, stdev
 from nas_search_spaces.width_schedule import WidthSchedule
 
 from nas import Budget, Serving
-from nas.engine import machine
+from nas.hardware import machine
 from nas.model.timer import served_model, time_against
 from nas.plugins import draw_shapes
 from nas.shape.summary import summary

@@ -22,7 +22,7 @@ import plain_tune
 
 import nas
 from nas.data import prepare
-from nas.engine import machine
+from nas.hardware import machine
 from nas.pareto.dominance import hypervolume, undominated
 
 TOKENS, JUDGING_SEED = nas.Spec().proxy.tokens, 100

@@ -13,10 +13,10 @@ from nas_search_spaces.width_schedule import WidthSchedule
 
 from nas import Budget, Proxy, Serving, Shape
 from nas.data import prepare
-from nas.engine import machine
-from nas.engine.pool.connection import embedded_ray
-from nas.engine.strategy.distributions import distribution
+from nas.engine.ray.cluster import embedded_ray
+from nas.hardware import machine
 from nas.plugins.spaces import build_valid, draw_shapes, resolve_knobs
+from nas.sampler.distributions import distribution
 
 SPACE, BUDGET, METRICS = WidthSchedule(), Budget(100_000), ["loss", "latency", "kv_cache"]
 

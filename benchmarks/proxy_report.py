@@ -34,8 +34,8 @@ from proxy_runs import (
 )
 from scipy.stats import rankdata
 
-from nas.engine.strategy.features import Features
-from nas.engine.strategy.surrogate import Surrogate
+from nas.sampler.features import Features
+from nas.sampler.surrogate import Surrogate
 
 LOSSES = losses()
 RESAMPLES = 2000

@@ -8,7 +8,7 @@ import moocore
 import numpy as np
 from replay_tables import Table
 
-from nas.engine.strategy import Observed, Promote, Strategy
+from nas.sampler import Observed, Promote, Strategy
 
 Finishes = Iterator[tuple[float, int]]
 

@@ -12,11 +12,11 @@ import numpy as np
 from nas_search_spaces.width_schedule import WidthSchedule
 
 from nas import Budget, Choice, Knob, Layer, Range, Shape
-from nas.engine.strategy import Criterion, Problem
 from nas.hashing import digest
 from nas.pareto.dominance import CORNER
 from nas.plugins import Draw, draw_shapes
 from nas.plugins.spaces import build_valid, resolve_knobs
+from nas.sampler import Criterion, Problem
 from nas.training.report import RECIPE_VERSION
 
 CONTEXT = 1024

@@ -8,7 +8,7 @@ The two take turns. Stand-ins get 1 GiB, half of what a search gives them. It ne
 import time
 
 from nas import Serving, load_shape
-from nas.engine import machine
+from nas.hardware import machine
 from nas.model.timer import served_model, time_against
 from nas.shape.sizing import Sizing
 from nas.shape.stand_in import served_bytes, stand_in

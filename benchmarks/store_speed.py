@@ -29,10 +29,10 @@ import httpx
 import optuna
 
 from nas import Layer, Shape, Spec
-from nas.client.enrolment import enrol
+from nas.client.enrolment import create_search
 from nas.plugins.metric import Metric
 from nas.plugins.outcome import Outcome
-from nas.store import Journal, Reading, Store, TrialRecord, tables
+from nas.store import Reading, SearchWriter, Store, TrialRecord, tables
 
 REPEATS, BATCH = 21, 5_000
 METRICS = [
@@ -75,7 +75,7 @@ def readings_of(shape: Shape, rng: random.Random, seed: int) -> list[Reading]:
 def grow(store: Store, trials: Iterator[tuple[Shape, list[Reading]]], count: int) -> None:
     """Write the raw rows in bulk. The next journal to open works out all that follows from them."""
     search = store.head("big")
-    for start in range(search.tally.trials, count, BATCH):
+    for start in range(search.stats.trials, count, BATCH):
         rows = {table: [] for table in (tables.shapes, tables.trials, tables.measurements, tables.readings)}
         for id in range(start + 1, min(start + BATCH, count) + 1):
             shape, readings = next(trials)
@@ -129,10 +129,10 @@ def ask(http: httpx.Client, query: dict[str, str]) -> None:
     http.get("/front", params=query).raise_for_status()
 
 
-def optuna_front(journal: Journal) -> float:
+def optuna_front(writer: SearchWriter) -> float:
     """In memory, which is its quickest storage."""
     study = optuna.create_study(directions=["minimize"] * 3)
-    points = journal.board().points(slice(None), [each.name for each in METRICS])
+    points = writer.table().points(slice(None), [each.name for each in METRICS])
     study.add_trials(optuna.trial.create_trial(values=each) for each in points.tolist())
     return milliseconds(lambda: study.best_trials)
 
@@ -140,19 +140,19 @@ def optuna_front(journal: Journal) -> float:
 def measure(location: str, sizes: list[int], with_optuna: bool) -> None:
     store, rng = Store(location, pooled=True), random.Random(0)
     trials = made_up(rng)
-    enrol(store, Spec(name="big"), Path.cwd(), fresh=False)
-    journal = Journal(store, "big")
+    create_search(store, Spec(name="big"), Path.cwd(), fresh=False)
+    writer = SearchWriter(store, "big")
     for metric in METRICS:
-        journal.define(metric, {})
-    journal.update(inputs={"baseline_objection": None})
-    journal.close("finished", None)
+        writer.define(metric, {})
+    writer.update(inputs={"baseline_objection": None})
+    writer.close("finished", None)
 
     def complete(trial: TrialRecord, readings: list[Reading]) -> float:
-        return milliseconds(journal.record, trial, readings, lambda _: ("complete", None))
+        return milliseconds(writer.record, trial, readings, lambda _: ("complete", None))
 
     for size in sizes:
         grow(store, trials, size)
-        journal = Journal(store, "big")
+        writer = SearchWriter(store, "big")
         if store.database.file is None:
             with store.database.writing() as connection:
                 connection.exec_driver_sql(
@@ -163,19 +163,19 @@ def measure(location: str, sizes: list[int], with_optuna: bool) -> None:
             for turn in range(REPEATS):
                 for name, query in QUERIES.items():
                     shape, readings = next(trials)
-                    times["new"].append(complete(journal.add_trial(shape, {}), readings))
+                    times["new"].append(complete(writer.add_trial(shape, {}), readings))
                     for column in (name, f"{name} again"):
                         times[column].append(milliseconds(ask, http, query))
-                member = journal.search.trials[rng.choice(sorted(journal.search.front)) - 1]
+                member = writer.search.trials[rng.choice(sorted(writer.search.front)) - 1]
                 times["repeat"].append(complete(member, readings_of(member.shape, rng, turn + 1)[:1]))
         cells = [f"{median(times[name]):.0f}, then {median(times[f'{name} again']):.0f}" for name in QUERIES]
         cells += [f"{median(times[name]):.1f}" for name in ("new", "repeat")]
-        peer = f"{optuna_front(journal):,.0f}" if with_optuna else ""
+        peer = f"{optuna_front(writer):,.0f}" if with_optuna else ""
         kind = store.database.url.get_backend_name()
         print(
-            f"| {kind} | {size:,} | {len(journal.search.front)} | {' | '.join(cells)} | {peer} |", flush=True
+            f"| {kind} | {size:,} | {len(writer.search.front)} | {' | '.join(cells)} | {peer} |", flush=True
         )
-        journal.close("finished", None)
+        writer.close("finished", None)
 
 
 def main() -> None:

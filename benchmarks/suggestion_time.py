@@ -17,8 +17,8 @@ from replay_searches import advanced
 from replay_tables import Table, synthetic
 
 from nas import Budget
-from nas.engine.strategy import Observed, Promote, Strategy
 from nas.plugins.spaces import build_valid
+from nas.sampler import Observed, Promote, Strategy
 
 TRIALS, POOL, STEPS = (200, 2_000), 500, 20
 BUDGET = Budget(350_000_000, model={"family": "llama", "vocab": 50_257})

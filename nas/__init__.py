@@ -16,25 +16,17 @@ if TYPE_CHECKING:
     from nas import text as text
     from nas import training as training
     from nas import units as units
-    from nas.client.advice import Advice as Advice
-    from nas.client.advice import Suggestion as Suggestion
-    from nas.client.advice import advise as advise
+    from nas.client.api import dry_run as dry_run
+    from nas.client.api import resume as resume
+    from nas.client.api import search as search
+    from nas.client.api import time_shapes as time_shapes
     from nas.client.catalogue import list_objectives as list_objectives
     from nas.client.catalogue import list_spaces as list_spaces
-    from nas.client.comparison import Comparison as Comparison
-    from nas.client.handle import Search as Search
-    from nas.client.handle import delete as delete
-    from nas.client.handle import load as load
-    from nas.client.handle import searches as searches
-    from nas.client.results import Check as Check
-    from nas.client.results import Trial as Trial
-    from nas.client.results import Trials as Trials
-    from nas.client.running import dry_run as dry_run
-    from nas.client.running import resume as resume
-    from nas.client.running import search as search
-    from nas.client.running import time_shapes as time_shapes
+    from nas.client.search import Search as Search
+    from nas.client.search import delete as delete
+    from nas.client.search import load as load
+    from nas.client.search import searches as searches
     from nas.engine.events import Progress as Progress
-    from nas.engine.strategy import ShapeSampler as ShapeSampler
     from nas.errors import BadInput as BadInput
     from nas.errors import Busy as Busy
     from nas.errors import Infeasible as Infeasible
@@ -56,11 +48,19 @@ if TYPE_CHECKING:
     from nas.plugins import Space as Space
     from nas.plugins import objective as objective
     from nas.plugins import space as space
+    from nas.results.compare import Comparison as Comparison
+    from nas.results.types import Check as Check
+    from nas.results.types import Trial as Trial
+    from nas.results.types import Trials as Trials
+    from nas.sampler import ShapeSampler as ShapeSampler
     from nas.scaling import Law as Law
     from nas.scaling import Saving as Saving
     from nas.scaling import Savings as Savings
     from nas.scaling import fit as fit
     from nas.scaling import predict as predict
+    from nas.scaling.advice import Advice as Advice
+    from nas.scaling.advice import Suggestion as Suggestion
+    from nas.scaling.advice import advise as advise
     from nas.settings import Proxy as Proxy
     from nas.settings import Serving as Serving
     from nas.shape import Layer as Layer

@@ -1,8 +1,10 @@
 """How a model is served and how its proxy is trained, as plain values that any floor can take."""
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
+PathLike = str | os.PathLike[str]
 Dtype = Literal["float32", "bfloat16", "float16"]
 KVDtype = Literal["float32", "bfloat16", "float16", "float8"]
 Runtime = Literal["eager", "compiled"]

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nas.engine.candidate import LiveCandidate
-from nas.engine.plan import make_plan
-from nas.engine.request import Request
-from nas.engine.sandbox import Sandbox
+from nas.engine.measure.candidate import LiveCandidate
+from nas.engine.measure.request import Request
+from nas.engine.measure.sandbox import Sandbox
+from nas.engine.plan.plan import make_plan
 from nas.plugins import Budget, Candidate, Measurement, Objective, Space, draw_shapes
 from nas.plugins.outcome import Outcome
-from nas.plugins.parcel import Parcel
+from nas.plugins.pickling import PickledPlugin
 from nas.plugins.registry import collecting, define
 from nas.plugins.spaces import resolve_knobs
 from nas.shape import Layer, Shape
@@ -80,7 +80,7 @@ def check_space(space: Space | type[Space], budget: Budget | int = 1_000_000, co
         raise AssertionError(
             f"no values of {knobs} give a shape of {budget.least:,.0f} to {budget.params:,} parameters"
         )
-    copy = Parcel.pack(space, module=type(space).__module__).open()
+    copy = PickledPlugin.pack(space, module=type(space).__module__).open()
     for values, shape in drawn:
         if copy.build(dict(values), budget) != shape:
             raise AssertionError(f"build gave two different shapes for {values}; it must not be random")

@@ -14,7 +14,7 @@ from nas.cli.tables import print_front, print_notes, print_trial, print_trials
 def list_searches(db: Db = None, server: Server = None, format: FormatOption = Format.table) -> None:
     """List the stored searches."""
     from nas.client.backend import connect
-    from nas.client.handle import summaries_of
+    from nas.client.search import summaries_of
 
     summaries = summaries_of(connect(db, server))
     if format is Format.json:
@@ -120,7 +120,7 @@ def pick(
     format: FormatOption = Format.table,
 ) -> None:
     """Pick one shape from the front, by score."""
-    from nas.client.query import parse_weights
+    from nas.results.query import parse_weights
 
     weighed = parse_weights(weights)
     search = nas.load(name, db=db, server=server)

@@ -48,7 +48,7 @@ def worker(
     jobs: Annotated[int, typer.Option(min=1, help="Searches to run at once.")] = 1, db: Db = None
 ) -> None:
     """Run the jobs that wait in a database's queue."""
-    from nas.engine.queue.runner import Runner
+    from nas.engine.search.runner import Runner
     from nas.store import Store
 
     store = Store(db, pooled=True)

@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from nas.client.query import Query
-from nas.client.results import Check, Trial, Trials
 from nas.engine.events import Notify
 from nas.errors import BadInput
+from nas.results.query import Query
+from nas.results.types import Check, Trial, Trials
+from nas.settings import PathLike
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.store.records import TrialState
 
-PathLike = str | os.PathLike[str]
 PAGE = 1_000
 
 
 class Backend(Protocol):
-    """A cursor is the `next` of the page before. Tasks are described in `nas.engine.orders`."""
+    """A cursor is the `next` of the page before. Tasks are described in `nas.engine.search.tasks`."""
 
     flags: Sequence[str]  # that make a command use this backend
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nas.client.backend import PathLike
 from nas.errors import BadInput
 from nas.plugins import Budget
 from nas.plugins.knobs import as_knob
 from nas.plugins.registry import Kind, Registry
+from nas.settings import PathLike
 from nas.units import parse_count
 
 

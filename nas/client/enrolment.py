@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from nas.engine.changes import spec_changes
+from nas.engine.search.changes import spec_changes
 from nas.errors import NotFound, Taken
 from nas.hashing import digest
 from nas.spec import Spec
@@ -37,7 +37,7 @@ def require_same(store: Store, spec: Spec, fresh: bool) -> SearchRecord | None:
     return search
 
 
-def enrol(
+def create_search(
     store: Store, spec: Spec, folder: Path, fresh: bool, queued: bool = False, key: str | None = None
 ) -> SearchRecord:
     """The spec's search, stored now if it is new; then with a job, if it is to be `queued`.
@@ -76,4 +76,4 @@ def task_for(search: SearchRecord, spec: Spec) -> dict[str, Any]:
 
 
 def _void(search: SearchRecord) -> bool:
-    return search.state == "failed" and not search.tally.trials and not search.active
+    return search.state == "failed" and not search.stats.trials and not search.active

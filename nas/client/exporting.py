@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nas.client.backend import Backend
-from nas.client.results import Trial
-from nas.engine.proxies import find_proxy
+from nas.engine.measure.proxy import find_proxy
 from nas.errors import BadInput
 from nas.export import Card, Exported, Row, write_model
+from nas.results.types import Trial
 from nas.shape.summary import summary
 
 

@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nas.client import answers
-from nas.client.answers import Answer
-from nas.client.backend import PathLike
-from nas.client.enrolment import enrol, require_same, task_for
+from nas.client.enrolment import create_search, require_same, task_for
 from nas.client.portable import require_portable
-from nas.client.query import Query, names_of
-from nas.client.results import Check, Trial, Trials
-from nas.engine.checkpoints import Checkpoints, weights_file
 from nas.engine.events import Notify, Progress
+from nas.engine.measure.checkpoints import Checkpoints, weights_file
 from nas.errors import BadInput, NasError, NotFound
+from nas.results import front as answers
+from nas.results.front import Answer
+from nas.results.query import Query, names_of
+from nas.results.types import Check, Trial, Trials
+from nas.settings import PathLike
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.store import SearchRecord, Store, queue
@@ -23,7 +23,7 @@ from nas.store.database import database_url
 from nas.store.records import TrialState
 
 if TYPE_CHECKING:
-    from nas.engine.plan import Plan
+    from nas.engine.plan.plan import Plan
 
 
 class Local:
@@ -45,50 +45,50 @@ class Local:
         return answers.summary(self.store.head(name))
 
     def trials(self, name: str, cursor: str | None, limit: int, states: Sequence[TrialState]) -> Trials:
-        with self.store.view(name) as view:
-            return Answer([view], Query()).page(int(cursor or 0), limit, states)
+        with self.store.snapshot(name) as snapshot:
+            return Answer([snapshot], Query()).page(int(cursor or 0), limit, states)
 
     def trial(self, name: str, id: int) -> Trial:
-        with self.store.view(name) as view:
-            return Answer([view], Query()).trial(id)
+        with self.store.snapshot(name) as snapshot:
+            return Answer([snapshot], Query()).trial(id)
 
     def shape(self, name: str, id: int) -> Shape:
-        with self.store.view(name) as view:
-            return view.trial(id).shape
+        with self.store.snapshot(name) as snapshot:
+            return snapshot.trial(id).shape
 
     def measurements(self, name: str, id: int) -> list[dict[str, Any]]:
-        with self.store.view(name) as view:
-            return answers.measurements(view, id)
+        with self.store.snapshot(name) as snapshot:
+            return answers.measurements(snapshot, id)
 
     def front(self, name: str, query: Query) -> Trials:
-        with self.store.views(names_of(name, query.joint)) as views:
-            return Answer(views, query).front()
+        with self.store.snapshots(names_of(name, query.joint)) as snapshots:
+            return Answer(snapshots, query).front()
 
     def pick(self, name: str, query: Query) -> Trial:
-        with self.store.views(names_of(name, query.joint)) as views:
-            return Answer(views, query).pick()
+        with self.store.snapshots(names_of(name, query.joint)) as snapshots:
+            return Answer(snapshots, query).pick()
 
     def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check:
-        from nas.client.gate import check
+        from nas.results.check import check
 
-        with self.store.views(names_of(name, [] if against is None else [against])) as views:
-            return check(views[0], where, None if against is None else views[-1], tolerance)
+        with self.store.snapshots(names_of(name, [] if against is None else [against])) as snapshots:
+            return check(snapshots[0], where, None if against is None else snapshots[-1], tolerance)
 
     def overview(self, name: str) -> dict[str, Any]:
-        from nas.client.overview import overview
+        from nas.results.overview import overview
 
-        with self.store.view(name) as view:
-            return overview(view)
+        with self.store.snapshot(name) as snapshot:
+            return overview(snapshot)
 
     def tokenizer(self, name: str) -> str | None:
         from nas.data.tokenizer import byte_tokenizer_json
 
-        with self.store.view(name) as view:
-            return view.tokenizer() if view.search.inputs.get("data") else byte_tokenizer_json()
+        with self.store.snapshot(name) as snapshot:
+            return snapshot.tokenizer() if snapshot.search.inputs.get("data") else byte_tokenizer_json()
 
     def weights(self, name: str, id: int, scratch: Path) -> Path:
-        with self.store.view(name) as view:
-            search, shape = view.search, view.trial(id).shape
+        with self.store.snapshot(name) as snapshot:
+            search, shape = snapshot.search, snapshot.trial(id).shape
         file = weights_file(shape, search.inputs["training"], search.spec.proxy.tokens, search.spec.seed)
         kept = Checkpoints(search.inputs.get("checkpoints") or str(self.store.files(search).parent))
         try:
@@ -108,19 +108,19 @@ class Local:
         return str(Path(given).expanduser().absolute())
 
     def forecast(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
-        from nas.engine.dry_run import forecast
-        from nas.engine.orders import plan_search
+        from nas.engine.plan.dry_run import forecast
+        from nas.engine.search.tasks import plan_search
 
         return forecast(plan_search(spec, folder, notify))
 
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
-        from nas.engine.orders import plan_search
+        from nas.engine.search.tasks import plan_search
 
         require_same(self.store, spec, fresh)
         if detach:
             require_portable(spec)
         plan = plan_search(spec, folder, notify)
-        search = enrol(self.store, spec, folder, fresh)
+        search = create_search(self.store, spec, folder, fresh)
         return search.name, self._run(search, task_for(search, spec), notify, detach, plan)
 
     def run(self, name: str, task: Mapping[str, Any], notify: Notify, detach: bool) -> bool:
@@ -149,9 +149,9 @@ class Local:
     def _run(
         self, search: SearchRecord, task: Mapping[str, Any], notify: Notify, detach: bool, plan: "Plan | None"
     ) -> bool:
-        from nas.engine import launch
-        from nas.engine.orders import make_order
-        from nas.engine.queue.runner import run_in_background
+        from nas.engine.search import launch
+        from nas.engine.search.runner import run_in_background
+        from nas.engine.search.tasks import make_order
 
         order = make_order(search, task, notify, plan)
         if not task and search.done:
@@ -179,7 +179,7 @@ class Local:
 
 
 def check_extension(search: SearchRecord, task: Mapping[str, Any]) -> None:
-    if (trials := task.get("trials")) is not None and trials < min(search.trials_wanted, search.tally.trials):
+    if (trials := task.get("trials")) is not None and trials < min(search.trials_wanted, search.stats.trials):
         raise BadInput(
-            f"--trials is the number in all, and {search.name!r} has {search.tally.trials} already"
+            f"--trials is the number in all, and {search.name!r} has {search.stats.trials} already"
         )

@@ -11,12 +11,12 @@ from urllib.parse import quote
 import httpx
 
 from nas import errors
-from nas.client.backend import PathLike
 from nas.client.portable import require_portable
-from nas.client.query import Query
-from nas.client.results import Check, Trial, Trials
 from nas.engine.events import Notify, Progress
 from nas.errors import BadInput, NasError, Unreachable
+from nas.results.query import Query
+from nas.results.types import Check, Trial, Trials
+from nas.settings import PathLike
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.store.records import TrialState

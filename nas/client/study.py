@@ -9,10 +9,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
-from nas.client.backend import PathLike
-from nas.client.results import Trial, Trials
-from nas.engine.strategy.study import quiet
 from nas.errors import BadInput
+from nas.results.types import Trial, Trials
+from nas.sampler.study import quiet
+from nas.settings import PathLike
 from nas.shape.summary import summary
 from nas.store.database import Database
 

@@ -3,7 +3,10 @@
 import json
 import os
 import shutil
-from collections.abc import Callable
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -67,3 +70,24 @@ def _load(folder: Path) -> Corpus | None:
         return None
     width = token_dtype(corpus.vocab).itemsize
     return corpus if sizes == [corpus.train_tokens * width, corpus.validation_tokens * width] else None
+
+
+_PREFIX, _LOCK = "nas-", "in-use"
+# A lock file is there a moment before it is held.
+_SETTLED_SECONDS = 10
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    parent.mkdir(parents=True, exist_ok=True)
+    for lock in parent.glob(f"{_PREFIX}*/{_LOCK}"):
+        with suppress(OSError):  # held, or another user's
+            if time.time() - lock.stat().st_mtime > _SETTLED_SECONDS:
+                with FileLock(lock, timeout=0):
+                    shutil.rmtree(lock.parent, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    try:
+        with FileLock(folder / _LOCK):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nas.shape.summary import summary
-from nas.store import Reading, SearchRecord, Standings, TrialRecord
+from nas.store import Estimator, Reading, SearchRecord, TrialRecord
 from nas.units import format_count, format_quantity
 
 
@@ -33,9 +33,9 @@ def describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Readin
         return f"{start}  {bad[0].metric} {bad[0].outcome.state}: {bad[0].outcome.error}"
     if not (trained := [each for each in readings if each.tokens is not None]):
         return None
-    standings, first = Standings(search), trained[0]
+    estimator, first = Estimator(search), trained[0]
     values = (
-        f"{each.metric} {format_quantity(standings.value_of(each, each.metric), standings.unit(each.metric))}"
+        f"{each.metric} {format_quantity(estimator.value_of(each, each.metric), estimator.unit(each.metric))}"
         for each in trained
     )
     seed = f", seed {first.seed}" * (first.seed != search.spec.seed)

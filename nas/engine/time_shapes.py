@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from nas.engine.events import Notify, Progress
-from nas.engine.instruments import choose
-from nas.engine.plan import make_plan
-from nas.engine.request import within
-from nas.engine.sandbox import Sandbox
-from nas.engine.timings import write_timings
+from nas.engine.measure.request import within
+from nas.engine.measure.sandbox import Sandbox
+from nas.engine.plan.objectives import choose
+from nas.engine.plan.plan import make_plan
+from nas.engine.plan.timings import write_timings
 from nas.errors import BadInput, NasError
 from nas.metric_names import MetricName
 from nas.pareto.where import measured, parse_conditions

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from nas.errors import BadInput, unknown
 from nas.plugins.objectives import Objective
-from nas.plugins.parcel import Address, SourceFile
+from nas.plugins.pickling import Address, SourceFile
 
 Kind = Literal["objective", "space"]
 Table = dict[tuple[Kind, str], Any]

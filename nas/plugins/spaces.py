@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from nas.errors import BadInput, about, unknown
 from nas.plugins.budget import Budget
 from nas.plugins.knobs import Knob, Value, as_knob, conform
-from nas.plugins.parcel import describe_failure
+from nas.plugins.pickling import describe_failure
 from nas.shape import Shape
 
 # A space with at most this many combinations of knobs is listed in full.

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nas import report
 from nas.client.local import Local
-from nas.engine.queue.runner import Runner
+from nas.engine.search.runner import Runner
 from nas.errors import NasError
 from nas.service import problems, schemas
 from nas.service.guards import Guards

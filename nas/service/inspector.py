@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nas.engine.child import KeptChild
 from nas.engine.events import Progress
+from nas.engine.process import KeptChild
 from nas.errors import BadInput, NotHere, Unreachable
 from nas.service.policy import Policy
 from nas.spec import Spec
@@ -88,9 +88,9 @@ def serve(connection: Connection) -> None:
 def _inspect(
     spec: Spec, stored: SearchRecord | None, policy: Policy, forecast: bool
 ) -> dict[str, Any] | None:
-    from nas.engine.changes import require_unchanged
-    from nas.engine.dry_run import forecast as estimate
-    from nas.engine.orders import plan_search
+    from nas.engine.plan.dry_run import forecast as estimate
+    from nas.engine.search.changes import require_unchanged
+    from nas.engine.search.tasks import plan_search
 
     def hurry(event: Progress) -> None:
         if event.total > _QUICK_BYTES and not forecast:
@@ -111,9 +111,9 @@ def _inspect(
 def _check_limits(spec: Spec, policy: Policy, folder: Path) -> None:
     """A baseline, a list, or a budget that counts only some parameters can exceed `budget.params`."""
     from nas.data import tokenizer
-    from nas.engine.corpus import tokenizer_name
-    from nas.engine.domain import make_domain
-    from nas.engine.request import within
+    from nas.engine.measure.request import within
+    from nas.engine.plan.plan import tokenizer_name
+    from nas.engine.plan.space import make_domain
     from nas.plugins.registry import Registry
     from nas.plugins.spaces import draws
 

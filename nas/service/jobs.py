@@ -7,9 +7,9 @@ from fastapi import APIRouter, Body, Header, Query
 from fastapi.responses import Response
 from pydantic import SkipValidation
 
-from nas.client.enrolment import enrol, require_same, task_for
+from nas.client.enrolment import create_search, require_same, task_for
 from nas.client.local import Local, check_extension
-from nas.engine.orders import evaluation_spec
+from nas.engine.search.tasks import evaluation_spec
 from nas.metric_names import MetricName
 from nas.service import schemas
 from nas.service.inspector import Inspector
@@ -47,7 +47,7 @@ def add_jobs(api: APIRouter, local: Local, policy: Policy, inspect: Inspector, f
         again = spec.changed({"plugins": store.head(spec.name).spec.plugins}) if spec.name in names else spec
         if (search := require_same(store, again, fresh)) is None:
             inspect(spec)
-            name = enrol(store, spec, policy.folders[0], fresh, queued=True, key=key).name
+            name = create_search(store, spec, policy.folders[0], fresh, queued=True, key=key).name
             return answer(local.summary(name), 200 if spec.name is None and name in names else 201)
         policy.admit(again, Path(search.folder))
         if search.done:  # no job will look

@@ -54,7 +54,7 @@ def _gauges(searches: list[SearchRecord]) -> Iterator[GaugeMetricFamily]:
     yield family("jobs", "Jobs.", "state", {("running",): running, ("waiting",): len(active) - running})
     # Only of active searches, or the series would grow without end.
     trials: dict[tuple[str, ...], float] = {
-        (each.name, state): each.tally.counts.get(state, 0)
+        (each.name, state): each.stats.counts.get(state, 0)
         for each in active
         for state in get_args(TrialState)
     }

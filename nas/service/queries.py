@@ -12,9 +12,9 @@ from fastapi.responses import FileResponse, Response
 from pydantic_core import to_json
 from starlette.background import BackgroundTask
 
-from nas.client import query
 from nas.client.backend import PAGE
 from nas.client.local import Local
+from nas.results import query
 from nas.service import schemas
 from nas.store.records import TrialState
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import uvicorn
 
-from nas.engine.machine import is_loopback
 from nas.errors import BadInput
+from nas.hardware.machine import is_loopback
 from nas.service.app import create_app
 from nas.service.policy import Policy
 from nas.store import Store

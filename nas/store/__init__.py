@@ -1,10 +1,19 @@
 """The database: searches, their trials and measurements, each one's front, and the queue of jobs."""
 
-from nas.store.board import Board
-from nas.store.journal import Journal
+from nas.store.estimates import Estimator
+from nas.store.metric_table import MetricTable
+from nas.store.read import Snapshot
 from nas.store.records import Reading, SearchRecord, TrialRecord
-from nas.store.standings import Standings
 from nas.store.store import Store
-from nas.store.view import View
+from nas.store.write import SearchWriter
 
-__all__ = ["Board", "Journal", "Reading", "SearchRecord", "Standings", "Store", "TrialRecord", "View"]
+__all__ = [
+    "Estimator",
+    "MetricTable",
+    "Reading",
+    "SearchRecord",
+    "SearchWriter",
+    "Snapshot",
+    "Store",
+    "TrialRecord",
+]

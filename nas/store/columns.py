@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS
 from nas.store import tables as t
+from nas.store.estimates import unscaled
 from nas.store.records import SearchRecord, TrialRecord
-from nas.store.standings import unscaled
 
 Column = NDArray[np.float64]
 
@@ -58,7 +58,7 @@ def figures(search: SearchRecord, trial: TrialRecord) -> Iterator[tuple[str, flo
 
 def read(connection: sa.Connection, search: SearchRecord, name: str) -> Column:
     """A number for each trial, in order. Pages may be short, or missing."""
-    column = np.full(search.tally.trials, np.nan)
+    column = np.full(search.stats.trials, np.nan)
     query = sa.select(t.columns.c.page, t.columns.c.numbers).filter_by(search_id=search.id, name=name)
     for page, packed in connection.execute(query):
         numbers = np.frombuffer(packed, DTYPE)

@@ -78,7 +78,7 @@ def _claim(database: Database, connection: sa.Connection, name: str) -> Claim | 
     job = connection.execute(sa.select(t.jobs).filter_by(search_id=search.id)).first()
     if job is None or not job.pending or lease.is_held(search):
         return None
-    stored = search.tally["measurements"]
+    stored = search.stats["measurements"]
     attempts = job.attempts + 1 if stored == job.measurements else 1
     if search.cancelled:
         _cancel_idle(connection, search)

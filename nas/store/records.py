@@ -45,7 +45,7 @@ class TrialRecord:
 
 
 @dataclass(frozen=True)
-class Tally:
+class SearchStats:
     """What queries need to know of all of a search's trials, so that they read only those that they show.
 
     `valued` are the metrics that have given a value, and `fields` their further values.
@@ -118,7 +118,7 @@ class SearchRecord:
     held: bool = False
     progress: dict[str, Any] | None = None
     job: JobRecord | None = None
-    tally: Tally = field(default_factory=Tally)
+    stats: SearchStats = field(default_factory=SearchStats)
     metrics: dict[str, Metric] = field(default_factory=dict)
     trials: list[TrialRecord] = field(default_factory=list)
     front: set[int] = field(default_factory=set)
@@ -143,4 +143,4 @@ class SearchRecord:
         return {trial.id: [each for each in trial.readings if each.metric == metric] for trial in self.trials}
 
     def has_values(self, metric: str) -> bool:
-        return metric in self.tally.valued
+        return metric in self.stats.valued

@@ -17,8 +17,8 @@ from nas.shape import Shape
 from nas.store import lease
 from nas.store import tables as t
 from nas.store.database import Database, patiently
+from nas.store.read import READING, SEARCH_FIELDS, Snapshot, read_search, to_reading
 from nas.store.records import Reading, SearchRecord
-from nas.store.view import READING, SEARCH_FIELDS, View, read_search, to_reading
 
 
 class Store:
@@ -38,7 +38,7 @@ class Store:
     def create(self, connection: sa.Connection, search: SearchRecord) -> bool:
         """Store a new search. False if its name is taken."""
         row = {name: getattr(search, name) for name in SEARCH_FIELDS if name != "id"}
-        row |= {"spec": search.spec.to_dict(), "tally": asdict(search.tally), "cancelled": False}
+        row |= {"spec": search.spec.to_dict(), "stats": asdict(search.stats), "cancelled": False}
         insert = self.database.insert(t.searches).on_conflict_do_nothing().returning(t.searches.c.id)
         search.id = connection.scalar(insert, row) or 0
         return bool(search.id)
@@ -59,7 +59,7 @@ class Store:
             return [each for name in names if (each := read_search(self.database, connection, name))]
 
     @contextmanager
-    def views(self, names: Sequence[str]) -> Iterator[list[View]]:
+    def snapshots(self, names: Sequence[str]) -> Iterator[list[Snapshot]]:
         """These searches, as of one moment."""
         missing = next((name for name in names if not name.isprintable()), None)
         if missing is None and self.database.exists():
@@ -67,7 +67,7 @@ class Store:
                 found = {name: read_search(self.database, connection, name) for name in names}
                 missing = next((name for name, search in found.items() if search is None), None)
                 if missing is None:
-                    yield [View(connection, search) for search in found.values() if search]
+                    yield [Snapshot(connection, search) for search in found.values() if search]
                     return
         name = names[0] if missing is None else missing
         if not (known := self.names()):
@@ -75,20 +75,20 @@ class Store:
         raise NotFound(str(unknown("search", name, known)))
 
     @contextmanager
-    def view(self, name: str) -> Iterator[View]:
-        with self.views([name]) as (view,):
-            yield view
+    def snapshot(self, name: str) -> Iterator[Snapshot]:
+        with self.snapshots([name]) as (snapshot,):
+            yield snapshot
 
     def head(self, name: str) -> SearchRecord:
         """A search without its trials."""
-        with self.view(name) as view:
-            return view.search
+        with self.snapshot(name) as snapshot:
+            return snapshot.search
 
     def load(self, name: str) -> SearchRecord:
         """A search with all its trials."""
-        with self.view(name) as view:
-            view.search.trials = view.trials()
-            return view.search
+        with self.snapshot(name) as snapshot:
+            snapshot.search.trials = snapshot.trials()
+            return snapshot.search
 
     def find(self, metric: Metric, shape: Shape, tokens: int | None, seed: int) -> Reading | None:
         """The latest good measurement with this key, from any search."""

@@ -64,7 +64,7 @@ searches = Table(
     Column("created", DateTime(timezone=True), nullable=False),
     Column("seconds", Double, nullable=False),
     Column("compute", Double, nullable=False),
-    Column("tally", JSON, nullable=False),
+    Column("tally", JSON, nullable=False, key="stats"),
     Column("progress", JSON(none_as_null=True)),
     Column("revision", Integer, nullable=False),
     Column("cancelled", Boolean, nullable=False),

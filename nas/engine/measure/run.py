@@ -1,0 +1,160 @@
+"""Taking one measurement and checking what comes back."""
+
+import errno
+import json
+import math
+import random
+import re
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from multiprocessing.connection import Connection
+from numbers import Real
+from pathlib import Path
+from typing import Any, get_args
+
+from nas.engine.measure.candidate import LiveCandidate, release_memory
+from nas.engine.measure.request import BoundObjective, Request, within
+from nas.errors import Infeasible, NasError, NotHere
+from nas.hardware import machine
+from nas.plugins.objectives import Measurement, Source
+from nas.plugins.outcome import OUT_OF_MEMORY, Killed, Outcome
+from nas.plugins.pickling import PickledPlugin
+
+MAX_RESULT_BYTES = 2**22
+_MAX_ERROR, _MAX_TRACEBACK = 500, 20_000
+_TOO_SHALLOW = (
+    "The proxy has too few layers to show the shape's depth or its width schedule. Raise proxy.params, "
+    "or the ladder's smallest size."
+)
+_ENGINE = str(Path(__file__).parent)
+
+_open = lru_cache(maxsize=64)(PickledPlugin.open)
+
+
+class BadResult(Exception):
+    """The objective returned something that cannot be stored."""
+
+
+def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Outcome:
+    """The outcome, whatever the objective does short of hanging or ending the process.
+
+    Raises NasError if the machine is at fault, as every later measurement would fail as well.
+    """
+    _require_hardware(request.instrument)
+    start, candidate = time.perf_counter(), LiveCandidate(request)
+    try:
+        with within(request.setting.folder):
+            objective = _open(request.instrument.parcel)
+            candidate.prepare()
+            random.seed(request.seed)
+            on_ready()
+            outcome = _checked(objective(candidate), request.instrument)
+            outcome = _with_its_proxy(outcome, request)
+    except Infeasible as error:
+        outcome = Outcome("infeasible", error=_clean(str(error) or "infeasible")[:_MAX_ERROR])
+    except BadResult as error:
+        outcome = Outcome("failed", error=_clean(str(error))[:_MAX_ERROR])
+    except (Exception, SystemExit) as error:
+        outcome = _failure(error)
+    finally:
+        candidate.close()
+    return replace(outcome, seconds=time.perf_counter() - start)
+
+
+def _with_its_proxy(outcome: Outcome, request: Request) -> Outcome:
+    """With the sizes that a scaling law is fitted on."""
+    if outcome.source != "proxy":
+        return outcome
+    rule, small = request.setting.shrinking, request.setting.proxy_shape(request.shape)
+    sizes = {"depth": small.depth, "width": small.mean_width, "params": small.params.total}
+    warnings = [*outcome.warnings, *[_TOO_SHALLOW] * bool(rule and rule.too_shallow_for(request.shape))]
+    return replace(outcome, details=outcome.details | {"proxy": sizes}, warnings=warnings)
+
+
+def _require_hardware(instrument: BoundObjective) -> None:
+    if instrument.hardware is None:
+        return
+    node, (kind, wanted) = machine.this_node(), instrument.hardware
+    if (found := node.timing_conditions(kind)) != wanted:
+        raise NotHere(
+            f"{instrument.name} is measured on {', '.join(wanted.values())}, and the node {node.name} has "
+            f"{', '.join(found.values())}; remove that node, or choose a kind with serving.node or run.node"
+        )
+
+
+def _failure(error: BaseException) -> Outcome:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        place = f" at {error.filename}" if error.filename else ""
+        raise NasError(f"the disk of {machine.this_node().name} is full{place}; make room, and `nas resume`")
+    kind = type(error).__name__
+    if kind in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator" in str(error):
+        return OUT_OF_MEMORY
+    frames = error.__traceback__
+    while frames is not None and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_ENGINE):
+        frames = frames.tb_next  # begin at the user's own code
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    line = f"{kind}: {error}".splitlines()[0]
+    sort = Killed if isinstance(error, InterruptedError) else Outcome
+    return sort("failed", error=_clean(line)[:_MAX_ERROR], traceback=_clean(text)[-_MAX_TRACEBACK:])
+
+
+def _clean(text: str) -> str:
+    """Text that every database and terminal takes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+
+
+def _number(value: Any, what: str) -> float:
+    if getattr(value, "ndim", None) == 0:  # a NumPy or PyTorch scalar
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise BadResult(f"returned a {type(value).__name__} as {what}, not a number")
+    if not math.isfinite(value):
+        raise BadResult(f"returned {value} as {what}; raise nas.Infeasible for a shape that cannot work")
+    return float(value)
+
+
+def _checked(result: object, instrument: BoundObjective) -> Outcome:
+    given = result if isinstance(result, Measurement) else Measurement(_number(result, "its value"))
+    if given.source not in (None, *get_args(Source)):
+        raise BadResult(f"returned the source {given.source!r}; choose from {', '.join(get_args(Source))}")
+    for name in given.metrics:
+        if not isinstance(name, str) or not re.fullmatch(r"\w+", name, re.ASCII):
+            raise BadResult(f"returned a metric named {name!r}; use letters, digits and underscores")
+    if missing := instrument.required - given.metrics.keys():
+        raise BadResult(f"returned no metric {min(missing)!r}, only {sorted(given.metrics)}")
+    value = _number(given.value, "its value")
+    reference = None if given.reference is None else _number(given.reference, "its reference")
+    if reference is not None and min(value, reference) <= 0:
+        raise BadResult("returned a reference, so it and the value must be above zero")
+    try:
+        details = json.dumps(dict(given.details), default=lambda each: each.tolist())
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BadResult(f"returned details that are not JSON: {error}") from None
+    if len(details) + 8 * (len(given.samples) + len(given.metrics)) > MAX_RESULT_BYTES:
+        raise BadResult(f"returned over {MAX_RESULT_BYTES:,} bytes; write large things to candidate.workdir")
+    warnings = [given.warnings] if isinstance(given.warnings, str) else given.warnings
+    return Outcome(
+        "ok",
+        value=value,
+        samples=[_number(sample, "a sample") for sample in given.samples],
+        reference=reference,
+        source=given.source or instrument.source,
+        metrics={name: _number(each, name) for name, each in given.metrics.items()},
+        details=json.loads(details, parse_constant=lambda _: None),
+        warnings=[_clean(str(warning))[:_MAX_ERROR] for warning in warnings],
+    )
+
+
+def serve(connection: Connection) -> None:
+    """The sandbox's process."""
+    while True:
+        outcome: Outcome | NasError
+        try:
+            outcome = measure(connection.recv(), on_ready=lambda: connection.send(None))
+        except NasError as error:
+            outcome = error
+        release_memory()
+        connection.send(outcome)

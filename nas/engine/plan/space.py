@@ -1,0 +1,159 @@
+"""From a spec to the shapes that it allows: the budget, the space and the baseline."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nas.engine.measure.request import within
+from nas.errors import BadInput, about
+from nas.plugins import Budget, Draw, Knob, Range, Space
+from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
+from nas.plugins.knobs import as_knob
+from nas.plugins.pickling import PickledPlugin, describe_failure
+from nas.plugins.registry import Registry
+from nas.plugins.spaces import build_valid, cast_knobs, draws, resolve_knobs
+from nas.shape import Layer, Shape, load_shape
+from nas.spec import Spec
+from nas.spec.schema import MAX_PARAMS
+from nas.units import format_count
+
+DEFAULT_PARAMS, DEFAULT_TRIALS = 100_000, 16
+_INHERITED = ("family", "vocab", "positions", "rope_base", "qkv_bias", "qk_norm")
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    """`reference` is the baseline, or the space's first shape if it has none."""
+
+    space: PickledPlugin
+    budget: Budget
+    knobs: Mapping[str, Knob]
+    baseline: Shape | None
+    reference: Shape
+    fingerprint: dict[str, str]
+    listed: bool
+
+    @property
+    def usual_trials(self) -> int:
+        """Unless the spec says: all of a list."""
+        if not self.listed:
+            return DEFAULT_TRIALS
+        return math.prod(len(knob.options or [None]) for knob in self.knobs.values())
+
+    @property
+    def baseline_objection(self) -> str | None:
+        """Why the baseline may not be on the front. Being small is no reason."""
+        return replace(self.budget, tolerance=1.0).objection(self.baseline) if self.baseline else None
+
+    @classmethod
+    def around(cls, reference: Shape) -> "SearchSpace":
+        """For measuring stored shapes, which needs no space."""
+        return cls(
+            PickledPlugin.pack(None), Budget(reference.params.total), {}, None, reference, {}, listed=True
+        )
+
+
+def make_domain(spec: Spec, folder: Path, registry: Registry, vocab: int) -> SearchSpace:
+    found = registry.find("space", spec.space.kind)
+    arguments = inspect.signature(found.plugin).parameters
+    options = {key: value for key, value in spec.space.rest.items() if key in arguments}
+    for name, argument in arguments.items():
+        if (
+            argument.default is argument.empty
+            and name not in options
+            and argument.kind is not argument.VAR_KEYWORD
+        ):
+            raise BadInput(f"the {spec.space.kind} space needs space.{name}")
+    listed = getattr(found.plugin, "sizes_itself", False)
+    budget = _budget(spec, folder, vocab, {key for key in spec.space.rest if key not in options}, listed)
+    with within(folder):
+        try:
+            space = found.plugin(**options)
+            budget = cast_knobs(space, budget)
+            knobs = resolve_knobs(space, budget)
+            first = next(draws(space, budget, seed=0), None)
+            if first is None:
+                raise BadInput(_impossible(spec, space, budget))
+            for name, knob in knobs.items():  # a bad value is refused now, not when it is first drawn
+                for value in (knob.low, knob.high) if isinstance(knob, Range) else knob.options:
+                    build_valid(space, first.values | {name: value}, budget)
+            usual = space if hasattr(space, "baseline") else registry.find("space", "aspect").plugin()
+            baseline = budget.baseline or usual.baseline(
+                budget if usual is space else replace(budget, knobs={})
+            )
+        except BadInput:
+            raise
+        except Exception as error:
+            raise BadInput(f"the {spec.space.kind} space failed: {describe_failure(error)}") from error
+        files = (Path(value) for value in options.values() if isinstance(value, str) and len(value) < 250)
+        fingerprint = {str(file): file_fingerprint(file) for file in files if file.is_file()}
+    if not found.built_in:
+        fingerprint["code"] = code_fingerprint(found.plugin)
+    parcel = PickledPlugin.pack(
+        space, registry.files if found.in_file else (), None if found.address else found.plugin.__module__
+    )
+    return SearchSpace(parcel, budget, knobs, baseline, baseline or first.shape, fingerprint, listed)
+
+
+def _budget(spec: Spec, folder: Path, vocab: int, knob_names: set[str], listed: bool) -> Budget:
+    model: dict[str, Any] = {"family": "llama", "vocab": vocab}
+    baseline, params = None, spec.budget.params
+    if spec.baseline is not None:
+        with about("baseline"):
+            baseline = load_shape(spec.baseline, folder)
+        same_family = spec.model.family in (None, baseline.family)
+        model |= {name: getattr(baseline, name) for name in (_INHERITED if same_family else ["vocab"])}
+        params = params or getattr(baseline.params, spec.budget.count)
+    model |= spec.model.given()
+    with about("model"):
+        Shape(d_model=2, layers=(Layer(2, 2, 1),), **model)
+
+    knobs = {}
+    for name in sorted(knob_names):
+        with about(f"space.{name}"):
+            knobs[name] = as_knob(spec.space.rest[name])
+    return Budget(
+        params=(spec.budget.params or MAX_PARAMS) if listed else params or DEFAULT_PARAMS,
+        count=spec.budget.count,
+        tolerance=1.0 if listed else spec.budget.tolerance,
+        model=model,
+        stock_only=spec.space.stock_only,
+        tensor_parallel=spec.space.tensor_parallel,
+        baseline=baseline,
+        knobs=knobs,
+    )
+
+
+def _impossible(spec: Spec, space: Space, budget: Budget) -> str:
+    """Say that the space has nothing at this budget, and which budgets it could meet."""
+    sizes = []
+    for factor in (1, 1.1, 1.5, 3, *(10**power for power in range(1, 11))):
+        cap = int(min(budget.params * factor, MAX_PARAMS))
+        sizes += [
+            budget.size(draw.shape) for draw in _loosely(space, replace(budget, params=cap, tolerance=1.0))
+        ]
+        if cap == MAX_PARAMS or any(size > budget.params for size in sizes):
+            break
+    below = max((size for size in sizes if size <= budget.params), default=None)
+    above = min((size for size in sizes if size > budget.params), default=None)
+    wanted = f"{budget.least:,.0f} to {budget.params:,} {budget.count.replace('_', '-')} parameters"
+    problem = f"budget.params: the {spec.space.kind} space has no shape with {wanted}"
+    if not sizes:
+        rules = "stock_only, " * budget.stock_only + "tensor_parallel, " * (budget.tensor_parallel > 1)
+        return (
+            f"{problem}, or of any other size; check that {rules}the knobs and their multiples fit together"
+        )
+    reachable = " and ".join(f"{size:,}" for size in (below, above) if size is not None)
+    embedding = f" (vocabulary {format_count(budget.model['vocab'])})" if below is None else ""
+    return (
+        f"{problem}{embedding}. It can reach {reachable}: try that budget, a wider budget.tolerance, "
+        "or other knobs"
+    )
+
+
+def _loosely(space: Space, budget: Budget) -> Iterator[Draw]:
+    return itertools.islice(draws(space, budget, seed=0, patience=100), 60)

@@ -1,0 +1,139 @@
+"""Timings that are taken on one device and carried to a search on another, as a JSON file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+
+from nas.engine.measure.request import BoundObjective
+from nas.errors import BadInput, about
+from nas.metric_names import MetricName
+from nas.plugins import Draw
+from nas.plugins.knobs import Value
+from nas.plugins.metric import Metric
+from nas.plugins.outcome import Outcome
+from nas.shape import Shape
+from nas.spec import ServingSpec, validate
+from nas.text import read_json
+
+FORMAT = 1
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class _Reading(_Part):
+    value: float
+    samples: list[float]
+    reference: float | None = Field(gt=0)
+    source: str
+    metrics: dict[str, float]
+    warnings: list[str] = []
+
+
+class _Entry(_Part):
+    shape: dict[str, Any]
+    knobs: dict[str, Value] | None
+    readings: dict[str, list[_Reading]]
+
+
+class _Setup(_Part):
+    version: dict[str, JsonValue]
+    conditions: dict[str, JsonValue]
+
+
+class _File(_Part):
+    aspect_nas_timings: int
+    objectives: dict[str, _Setup]
+    shapes: list[_Entry]
+
+
+@dataclass(frozen=True)
+class Timings:
+    """One objective's part of a file. `metric` has the conditions of the device that was timed."""
+
+    path: Path
+    metric: Metric
+    draws: Sequence[Draw]
+    outcomes: Mapping[str, Sequence[Outcome]]
+
+
+def write_timings(
+    path: Path, metrics: Sequence[Metric], timed: Sequence[tuple[Shape, Any, Mapping[str, Sequence[Outcome]]]]
+) -> None:
+    """Write shapes, each with its knobs and its good outcomes by objective."""
+    file = _File(
+        aspect_nas_timings=FORMAT,
+        objectives={
+            MetricName.parse(each.name).objective: _Setup(version=each.version, conditions=each.conditions)
+            for each in metrics
+        },
+        shapes=[
+            _Entry(
+                shape=shape.to_dict(),
+                knobs=knobs,
+                readings={
+                    name: [_Reading(**asdict(each)) for each in found] for name, found in outcomes.items()
+                },
+            )
+            for shape, knobs, outcomes in timed
+        ],
+    )
+    try:
+        path.write_text(json.dumps(file.model_dump()), encoding="utf-8")
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def as_timed(path: Path, serving: ServingSpec) -> ServingSpec:
+    """The settings, with what they leave to the machine as the timed device had it."""
+    timed = next(iter(_read(path).objectives.values()), _Setup(version={}, conditions={})).conditions
+    given = {key: value for key, value in serving.given().items() if value != "auto"}
+    return validate(ServingSpec, {key: timed.get(key) for key in ("device", "dtype", "kv_dtype")} | given)
+
+
+def read_timings(path: Path, instrument: BoundObjective) -> Timings:
+    """The file's timings for an instrument, if they were taken as the spec says they should be."""
+    file, metric = _read(path), instrument.metric
+    name = MetricName.parse(metric.name).objective
+    if name not in file.objectives:
+        raise BadInput(f"{path} has no timings of {name}; run `nas time` with this spec on the device")
+    setup = file.objectives[name]
+    wanted = asdict(instrument.serving) | {"options": metric.conditions.get("options")}
+    for key, value in wanted.items():
+        if key in metric.conditions and setup.conditions.get(key) != value:
+            raise BadInput(
+                f"{path} was timed with {key} = {setup.conditions.get(key)}, and the spec has {value}; "
+                "run `nas time` with this spec on the device"
+            )
+    if setup.version != metric.version:
+        raise BadInput(f"{path} was timed with another version of {name}; time the shapes again")
+
+    draws, outcomes = [], {}
+    for number, entry in enumerate(file.shapes, 1):
+        with about(f"{path}: shape {number}"):
+            shape = Shape.from_dict(entry.shape)
+        if readings := entry.readings.get(name):
+            outcomes[shape.id] = [Outcome("ok", **reading.model_dump()) for reading in readings]
+            draws += [] if entry.knobs is None else [Draw(entry.knobs, shape)]
+    repeats = min(map(len, outcomes.values()), default=1)
+    return Timings(path, replace(metric, conditions=setup.conditions, repeats=repeats), draws, outcomes)
+
+
+def _read(path: Path) -> _File:
+    data = read_json(path)
+    if not isinstance(data, dict) or "aspect_nas_timings" not in data:
+        raise BadInput(f"{path} is not a file of timings; `nas time` writes one")
+    if data["aspect_nas_timings"] != FORMAT:
+        raise BadInput(
+            f"{path} is in format {data['aspect_nas_timings']!r}, not {FORMAT}; upgrade aspect-nas"
+        )
+    try:
+        return _File.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BadInput(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None

@@ -1,1 +1,0 @@
-"""Running the jobs that wait in a database: the runner, and the process that it gives each."""

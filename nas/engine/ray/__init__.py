@@ -1,0 +1,1 @@
+"""Running measurements on Ray Tune, embedded or on a cluster."""

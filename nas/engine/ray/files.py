@@ -1,0 +1,191 @@
+"""Bringing the tokens and the user's files to a cluster's nodes, through Ray's object store.
+
+A node unpacks them once, into its cache. Files keep their paths there, under a root folder.
+"""
+
+import logging
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from filelock import FileLock
+
+from nas.data.cache import cache_dir
+from nas.engine.measure.checkpoints import Checkpoints
+from nas.engine.measure.request import BoundObjective, Request, RunContext
+from nas.errors import NasError
+from nas.hashing import digest
+from nas.plugins.fingerprint import file_fingerprint
+from nas.plugins.pickling import under
+
+_CHUNK_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class PackedFolder:
+    """A folder of a node's cache. For each of its files: the mode, the size and the chunks."""
+
+    place: str
+    files: Mapping[str, tuple[int, int, Sequence[Any]]]
+
+    @classmethod
+    def pack(cls, place: str, files: Mapping[str, Path]) -> "PackedFolder":
+        def put(path: Path) -> tuple[int, int, list[Any]]:
+            with path.open("rb") as file:
+                chunks = [ray.put(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")]
+                return path.stat().st_mode, file.tell(), chunks
+
+        try:
+            return cls(place, {name: put(path) for name, path in files.items()})
+        except OSError as error:
+            raise NasError(f"cannot send {error.filename} to the cluster: {error.strerror}") from None
+
+    def unpack(self) -> Path:
+        folder = cache_dir() / self.place
+        partial = folder.with_suffix(".partial")
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not self._is_at(folder):
+                    for leftover in (folder, partial):
+                        shutil.rmtree(leftover, ignore_errors=True)
+                    self._write(partial)
+                    partial.rename(folder)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise NasError(
+                f"the node {os.uname().nodename} cannot write to {folder.parent}: {error.strerror}; "
+                "make room there, or start it with another NAS_CACHE"
+            ) from None
+        return folder
+
+    def _is_at(self, folder: Path) -> bool:
+        return folder.is_dir() and all(
+            (folder / name).is_file() and (folder / name).stat().st_size == size
+            for name, (_, size, _) in self.files.items()
+        )
+
+    def _write(self, folder: Path) -> None:
+        folder.mkdir()
+        for name, (mode, _, chunks) in self.files.items():
+            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.writelines(ray.get(chunk) for chunk in chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            path.chmod(mode)
+
+
+@dataclass(frozen=True)
+class FileBundle:
+    corpus: PackedFolder | None
+    files: PackedFolder
+
+    @classmethod
+    def pack(cls, setting: RunContext, instruments: Iterable[BoundObjective]) -> "FileBundle":
+        working = [each for each in instruments if each.resources]
+        corpus = setting.corpus if any(each.needs in ("trained", "export") for each in working) else None
+        tokens = None
+        if corpus is not None:
+            files = {path.name: path for path in corpus.folder.iterdir()}
+            tokens = PackedFolder.pack(f"corpora/{corpus.folder.name}", files)
+        paths = sorted({path for each in working for path in _users_files(each, setting.folder)})
+        key = digest([[str(path), file_fingerprint(path)] for path in paths])
+        return cls(
+            tokens, PackedFolder.pack(f"plugins/{key}", {str(under(Path(), path)): path for path in paths})
+        )
+
+    def deliver(self, request: Request) -> Request:
+        """The request with this node's paths."""
+        setting, instrument, root = request.setting, request.instrument, self.files.unpack()
+        (folder := under(root, setting.folder)).mkdir(parents=True, exist_ok=True)
+        if setting.corpus and self.corpus and instrument.needs in ("trained", "export"):
+            setting = replace(setting, corpus=replace(setting.corpus, folder=self.corpus.unpack()))
+        instrument = replace(instrument, parcel=replace(instrument.parcel, root=root))
+        return replace(request, setting=replace(setting, folder=folder), instrument=instrument)
+
+
+def _users_files(instrument: BoundObjective, folder: Path) -> Iterator[Path]:
+    """The inputs that it names by relative paths, and the Python files that its plug-in may import."""
+    for name in instrument.metric.version.get("inputs", ()):
+        if not Path(name).is_absolute():
+            path = Path(os.path.normpath(folder / name))
+            yield from (each for each in [path, *path.rglob("*")] if each.is_file())
+    homes = {Path(each.path).parent for each in instrument.parcel.files}
+    if isinstance(instrument.parcel.content, bytes):  # from a script or a notebook
+        homes.add(Path(instrument.parcel.import_path[0]))
+    for home in homes - {Path(sys.prefix, "bin")}:
+        yield from filter(Path.is_file, home.glob("*.py"))
+        for package in home.glob("*/__init__.py"):
+            yield from filter(Path.is_file, package.parent.rglob("*.py"))
+
+
+LOOK_SECONDS = 2.0
+
+logger = logging.getLogger(__name__)
+
+# By a file's path: its size, and when it last changed.
+Listing = dict[str, tuple[int, int]]
+
+
+@contextmanager
+def mirrored(bucket: Checkpoints, folders: Sequence[str], local: Path) -> Iterator[None]:
+    """Fetch the folders, and store what changes in them, both during the block and after it.
+
+    A bucket that fails costs checkpoints, and never the measurement.
+    """
+    try:
+        for name in (name for folder in folders for name in bucket.files(folder)):
+            bucket.fetch(name, local / name)
+    except OSError as error:
+        logger.warning("could not fetch a checkpoint from %s, so the run starts anew: %s", bucket, error)
+        for name in _listing(local):  # half of a checkpoint is worse than none
+            (local / name).unlink()
+    stored, over = _listing(local), threading.Event()
+
+    def store(before: Listing | None) -> Listing:
+        """A file that has changed since the look `before` is still being written, and is left for later."""
+        now = _listing(local)
+        earlier = now if before is None else before
+        settled = (name for name in now if stored.get(name) != now[name] == earlier.get(name))
+        try:
+            for name in sorted(settled, key=lambda each: now[each][1]):  # a pointer after what it points to
+                bucket.store(local / name, name)
+                stored[name] = now[name]
+            # An old checkpoint stays until the one that replaces it is there.
+            for name in stored.keys() - now.keys() if now.items() <= stored.items() else ():
+                bucket.remove(name)
+                del stored[name]
+        except OSError as error:
+            logger.warning("could not store a checkpoint in %s: %s", bucket, error)
+        return now
+
+    def watch() -> None:
+        seen = _listing(local)
+        while not over.wait(LOOK_SECONDS):
+            seen = store(seen)
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+        store(None)
+
+
+def _listing(folder: Path) -> Listing:
+    found = {}
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # it has just been moved
+            if path.is_file() and path.suffix != ".partial":
+                facts = path.stat()
+                found[path.relative_to(folder).as_posix()] = facts.st_size, facts.st_mtime_ns
+    return found

@@ -1,0 +1,105 @@
+"""The job runner: it claims jobs from the queue, and runs each in a process of its own."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from nas.engine.process import Child
+from nas.errors import NasError
+from nas.logs import start_logging
+from nas.store import SearchRecord, Store, queue
+
+POLL_SECONDS = 0.5
+_GRACE_SECONDS = 20
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    """Runs up to `slots` jobs at once. With `only`, it runs that search's job and then ends."""
+
+    def __init__(self, store: Store, slots: int, only: str | None = None) -> None:
+        self._store, self._slots, self._only = store, slots, only
+        self._children: dict[queue.Claim, Child] = {}
+        self.stopping = threading.Event()
+
+    def run(self) -> None:
+        """Until `stopping` is set. Jobs that it interrupts stay in the queue."""
+        trouble = None
+        try:
+            while True:
+                try:
+                    self._reap()
+                    self._start()
+                    if self._only and not self._children and not self._store.head(self._only).active:
+                        return
+                    trouble = None
+                except (NasError, OSError) as error:
+                    if self._only and not self._children:
+                        raise
+                    if str(error) != trouble:
+                        logger.warning("%s; trying again", trouble := str(error))
+                if self.stopping.wait(POLL_SECONDS):
+                    return
+        finally:
+            for child in self._children.values():
+                child.process.send_signal(signal.SIGINT)
+            for claim, child in self._children.items():
+                child.stop()
+                with suppress(NasError):
+                    queue.release(self._store.database, claim, blameless=True)
+                _log(claim, child, "interrupted", "interrupted, and left in the queue")
+
+    def run_until_signalled(self) -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, lambda *_: self.stopping.set())
+        self.run()
+
+    def _start(self) -> None:
+        while len(self._children) < self._slots:
+            running = [each.name for each in self._children]
+            if (claim := queue.claim(self._store.database, running, self._only)) is None:
+                return
+            child = self._children[claim] = Child("nas.engine.search.job_process", _GRACE_SECONDS)
+            with suppress(ConnectionError):  # it is dead already, and will be reaped
+                child.connection.send((self._store.location, claim))
+            _log(claim, child, "started", f"started in process {child.process.pid}")
+
+    def _reap(self) -> None:
+        for claim, child in list(self._children.items()):
+            if child.process.poll() is not None:
+                child.stop(interrupt=False)
+                queue.release(self._store.database, claim, blameless=False)
+                del self._children[claim]
+                _log(claim, child, "ended", f"its process {child.ending}")
+
+
+def _log(claim: queue.Claim, child: Child, event: str, words: str) -> None:
+    facts = {"search": claim.name, "event": event, "pid": child.process.pid}
+    logger.info("%r: %s", claim.name, words, extra=facts)
+
+
+def run_in_background(store: Store, search: SearchRecord) -> None:
+    """Start a runner for this search's job alone, which outlives the caller."""
+    folder = store.files(search)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "runner.log").open("ab") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, search.name],
+            env={**os.environ, "NAS_DB": store.location},  # others could read a password among the arguments
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    threading.Thread(target=process.wait, daemon=True).start()
+
+
+if __name__ == "__main__":
+    start_logging()
+    logger = logging.getLogger("nas.engine.search.runner")
+    Runner(Store(pooled=True), 1, only=sys.argv[1]).run_until_signalled()

@@ -1,0 +1,1 @@
+"""The devices that models are trained and timed on."""

@@ -1,0 +1,1 @@
+"""Answering queries about stored searches: fronts, picks, comparisons and checks."""

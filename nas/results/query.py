@@ -1,0 +1,87 @@
+"""What may be asked of a search's trials, and checking it against the search."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from nas.errors import BadInput
+from nas.pareto.where import Condition, parse_conditions
+from nas.store import Estimator
+
+MOST_OBJECTIVES, MOST_RANKS, MOST_JOINT = 10, 20, 20
+
+
+@dataclass(frozen=True)
+class Query:
+    """`joint` are further searches to take the front over, and `ranks` the number of fronts."""
+
+    where: tuple[str, ...] = ()
+    objectives: tuple[str, ...] = ()
+    joint: tuple[str, ...] = ()
+    ranks: int = 1
+    weights: Mapping[str, float] | None = None
+    knee: bool = False
+
+    def __post_init__(self) -> None:
+        parse_conditions(self.where)
+        if not isinstance(self.ranks, int) or not 1 <= self.ranks <= MOST_RANKS:
+            raise BadInput(f"ranks must be from 1 to {MOST_RANKS}, not {self.ranks!r}")
+        if len(self.joint) > MOST_JOINT:
+            raise BadInput(f"join at most {MOST_JOINT} other searches")
+        if len({*self.objectives, *(self.weights or ())}) > MOST_OBJECTIVES:
+            raise BadInput(f"take a front over at most {MOST_OBJECTIVES} objectives")
+        for name, weight in (self.weights or {}).items():
+            if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+                raise BadInput(f"the weight of {name} must be a number from zero up, not {weight!r}")
+        if self.weights and not any(self.weights.values()):
+            raise BadInput("at least one weight must be above zero")
+        if self.weights and self.knee:
+            raise BadInput("choose by weights, by the best of one objective, or by the knee; not by several")
+
+    def conditions(self, estimator: Estimator) -> list[Condition]:
+        found = [
+            replace(each, name=estimator.resolve(each.name, facts=True))
+            for each in parse_conditions(self.where)
+        ]
+        for each in found:
+            each.threshold(estimator.unit(each.name))
+        return found
+
+    def weighed(self, estimator: Estimator) -> dict[str, float]:
+        """The objectives of the front, with their weights. Those that `weights` leaves out weigh nothing."""
+        names = [estimator.resolve(name.strip()) for name in self.objectives or estimator.objectives]
+        given = {estimator.resolve(name): weight for name, weight in (self.weights or {}).items()}
+        return dict.fromkeys(names, 0.0 if given else 1.0) | given
+
+
+def listed(given: str | Iterable[str] | None, separator: str | None = None) -> tuple[str, ...]:
+    """One text, several or none."""
+    if isinstance(given, str):
+        return tuple(given.split(separator)) if separator else (given,)
+    return tuple(given or ())
+
+
+def parse_weights(text: str | None) -> dict[str, float] | None:
+    if text is None:
+        return None
+    weights: dict[str, float] = {}
+    for part in text.split(","):
+        name, _, number = map(str.strip, part.partition("="))
+        if name in weights:
+            raise BadInput(f"weights: {name} is given twice")
+        try:
+            weights[name] = float(number)
+        except ValueError:
+            raise BadInput(f"weights: cannot read {part!r}; write it like loss=2,latency=1") from None
+    return weights
+
+
+def only(best: str | None, weights: Mapping[str, float] | None) -> Mapping[str, float] | None:
+    """The best of one objective is the pick that gives it all the weight."""
+    if best is not None and weights:
+        raise BadInput("choose by weights, by the best of one objective, or by the knee; not by several")
+    return weights if best is None else {best: 1.0}
+
+
+def names_of(name: str, joint: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([name, *joint]))

@@ -1,0 +1,145 @@
+"""What a reader must know before trusting a front, in plain sentences."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nas.metric_names import MetricName
+from nas.pareto.where import Condition
+from nas.results.presenter import Entry
+from nas.store import Snapshot, columns
+from nas.store.index import FEW_TRIALS
+from nas.units import format_count
+
+# At a shorter context, fewer KV heads cost a proxy next to nothing.
+KV_CONTEXT = 512
+# With fewer tokens a parameter, proxies ranked shapes poorly in the benchmark of fidelity.
+LEAST_TOKENS_PER_PARAM = 5
+# How many times the real run's tokens a parameter may differ from the proxy's without a note.
+FAR = 5
+
+
+def caveats(snapshot: Snapshot, objectives: Sequence[str], front: Sequence[Entry]) -> list[str]:
+    search = snapshot.search
+    return [
+        *_progress(snapshot, objectives),
+        *_noise(snapshot, objectives, front),
+        *_proxy(snapshot),
+        *(f"{text} ({_group(group)})" for text, group in search.stats.warnings.items()),
+        *search.notes,
+    ]
+
+
+def _ids(ids: Sequence[int]) -> str:
+    if len(ids) > FEW_TRIALS:
+        return f"{len(ids)} trials"
+    return f"trial{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"
+
+
+def _group(group: dict[str, Any]) -> str:
+    return _ids(group["ids"] or range(group["count"]))
+
+
+def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
+    search, stats = snapshot.search, snapshot.search.stats
+    if search.state != "finished":
+        yield f"The search is {search.state}, so this front is not final."
+    elif search.reason:
+        yield f"The search ended early: {search.reason}."
+    if objection := search.inputs.get("baseline_objection"):
+        yield f"The baseline is only for comparison, and cannot be on the front: {objection}."
+    for name in objectives:
+        if stats.measured.get(name, 0) < stats.counts.get("complete", 0):
+            lacking = np.flatnonzero(snapshot.table.measured([]) & ~snapshot.table.measured([name])) + 1
+            ids = _ids(lacking.tolist())
+            on_ladder = MetricName.parse(name).on_ladder
+            cure = (
+                "They were not trained on the ladder" if on_ladder else "`nas evaluate --all` measures them"
+            )
+            yield f"Left out for want of {name}: {ids}. {cure}."
+    for name, group in stats.failures.items():
+        yield f"{name} failed on {_group(group)}: {group['text']}"
+
+
+def _noise(snapshot: Snapshot, objectives: Sequence[str], front: Sequence[Entry]) -> Iterator[str]:
+    stats = snapshot.search.stats
+    lucky = [each.record.id for each in front if not each.confirmed(objectives)]
+    if snapshot.search.state == "finished" and lucky:
+        yield f"Not confirmed by repeats, and so perhaps on the front by luck: {_ids(lucky)}."
+    for name in objectives if front else ():
+        estimate, noise = front[0].metrics[name], snapshot.estimator.noise(name)
+        if stats.measured[name] < 2 or estimate.source != "proxy":
+            continue
+        if estimate.low is None and not noise.dof:
+            yield f"No shape was repeated, so the seed noise of {name} is unknown: differences may be luck."
+            continue
+        (rows,) = snapshot.table.measured([name]).nonzero()
+        values, runs = (
+            snapshot.table.points(rows, [name])[:, 0],
+            np.fmax(snapshot.table.column(columns.repeats(name))[rows], 1),
+        )
+        one_run = noise.reach if noise.dof else estimate.error.reach * estimate.n**0.5
+        tied = (
+            np.count_nonzero(values - values.min() <= one_run * np.sqrt(1 / runs + 1 / runs[values.argmin()]))
+            - 1
+        )
+        # Rungs stop the shapes that are clearly worse, so those count as told apart.
+        others = len(rows) - 1 + stats.counts.get("stopped", 0)
+        if tied > others / 2:
+            ties = f"{tied} of {others} tie with the best on {name}"
+            yield (
+                f"The proxy was too short to tell the shapes apart: {ties}. "
+                "Raise proxy.tokens or proxy.seeds."
+                if snapshot.estimator.metric(name).by_tokens
+                else f"Most shapes were not told apart: {ties}. Raise proxy.seeds, or change its options."
+            )
+
+
+def _proxy(snapshot: Snapshot) -> Iterator[str]:
+    search = snapshot.search
+    proxy, size = search.spec.proxy, search.stats.largest_proxy
+    if not size:
+        return
+    trained = any(each.by_tokens for each in search.metrics.values())
+    if trained and proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
+        yield (
+            f"The proxy was too short to be fair to depth: {proxy.tokens / size:.2g} tokens a parameter "
+            "flatter wide, shallow shapes. Raise proxy.tokens to at least "
+            f"{format_count(LEAST_TOKENS_PER_PARAM * size)}."
+        )
+    if trained and (tokens := search.spec.budget.tokens) is not None:
+        factor = (search.inputs.get("shrinking") or {"factor": 1})["factor"]
+        if not 1 / FAR <= (times := tokens * factor / proxy.tokens) <= FAR:
+            yield (
+                f"The real run has about {format_count(times * proxy.tokens / size)} tokens a parameter, "
+                f"and the proxy {format_count(proxy.tokens / size)}. More of them favour depth."
+            )
+    if twins := search.stats.twins:
+        groups = "; ".join(" and ".join(map(str, each[:FEW_TRIALS])) for each in twins)
+        yield f"Trials with the same proxy, which cannot tell them apart: {groups}. Raise proxy.params."
+    if trained and proxy.context < KV_CONTEXT and len(search.stats.kv_ratios) > 1:
+        yield (
+            f"KV heads were searched at a context of {proxy.context}, too short to show what fewer "
+            "of them cost. "
+            f"Raise proxy.context to {KV_CONTEXT} or more."
+        )
+
+
+def nearest_miss(snapshot: Snapshot, objectives: Sequence[str], where: Sequence[Condition]) -> str:
+    """Why a front is empty, with the trial that comes closest."""
+    estimator, conditions = snapshot.estimator, [*snapshot.estimator.limits, *where]
+    distances = np.fmax(snapshot.table.shortfalls(conditions), 0).sum(0)
+    contenders = snapshot.table.contenders(objectives, where)
+    # With none, those that a limit kept from training are the next best thing to show.
+    if len(missing := np.flatnonzero((distances > 0) & (contenders if contenders.any() else True))):
+        nearest = snapshot.trial(int(missing[distances[missing].argmin()]) + 1)
+        misses = " and ".join(
+            estimator.describe_miss(nearest, each) for each in estimator.broken(nearest, conditions)
+        )
+        wanted = " and ".join(map(str, conditions))
+        return f"No trial meets {wanted}. The nearest miss is trial {nearest.id}: {misses}."
+    states = ", ".join(f"{count} {state}" for state, count in snapshot.search.stats.counts.items())
+    ended = snapshot.trials(snapshot.ids(0, 1, ["failed", "infeasible", "stopped"]))
+    reason = "".join(f" Trial {trial.id}: {trial.reason}" for trial in ended)
+    return f"No complete trial has all of {', '.join(objectives)} ({states or 'no trials yet'}).{reason}"

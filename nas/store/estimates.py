@@ -1,0 +1,145 @@
+"""What a trial's readings come to: means and intervals, given the search's noise and reference times."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+
+from nas.errors import BadInput, unknown
+from nas.metric_names import MetricName
+from nas.pareto.estimate import Estimate, Noise, pooled, relative
+from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
+from nas.plugins.metric import Metric
+from nas.store.records import Reading, SearchRecord, TrialRecord
+from nas.units import format_quantity
+
+
+def unscaled(reading: Reading, field: str | None) -> float:
+    """The reading's value, or its ratio to the reference if it was timed against one."""
+    outcome = reading.outcome
+    if field is not None:
+        return outcome.metrics[field]
+    assert outcome.value is not None
+    return outcome.value / (outcome.reference or 1)
+
+
+class Estimator:
+    """It reads the search's tally, and only those trials that it is given.
+
+    `scales` has the one reading of each reference model that all ratios are multiplied by: the median.
+    """
+
+    def __init__(self, search: SearchRecord) -> None:
+        self.search = search
+        self.objectives = [str(MetricName.parse(name)) for name in search.spec.objectives]
+        self.limits = parse_conditions(search.spec.limits)
+        self.scales = {name: each[0] for name, each in search.stats.references.items()}
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every metric, each followed by its further values."""
+        return [
+            str(MetricName.parse(base)._replace(field=field))
+            for base, metric in self.search.metrics.items()
+            for field in dict.fromkeys([None, *metric.fields, *self.search.stats.fields.get(base, ())])
+        ]
+
+    def resolve(self, name: str, facts: bool = False) -> str:
+        """A metric's full name. A further value may be named alone if only one objective gives it."""
+        names = [*self.names, *self.objectives, *(SHAPE_FACTS if facts else ())]
+        if name in names:
+            return name
+        if len(full := {each for each in names if each.partition(".")[2] == name}) == 1:
+            return full.pop()
+        raise BadInput(f"{unknown('metric', name, set(names))} (nas evaluate adds one to a search)")
+
+    def metric(self, name: str) -> Metric:
+        return self.search.metrics[MetricName.parse(name).base]
+
+    def is_fact(self, name: str) -> bool:
+        return name in SHAPE_FACTS and name not in self.search.metrics
+
+    def unit(self, name: str) -> str:
+        return "" if self.is_fact(name) else self.metric(name).unit_of(MetricName.parse(name).field)
+
+    def goal(self, name: str) -> str:
+        return self.metric(name).goal_of(MetricName.parse(name).field)
+
+    def by_rung(self, trial: TrialRecord, name: str) -> dict[int | None, list[Reading]]:
+        """The trial's good readings that hold this value, by their tokens."""
+        parsed = MetricName.parse(name)
+        base = parsed.base
+        rungs: dict[int | None, list[Reading]] = {}
+        for reading in trial.readings:
+            if reading.metric == base and reading.ok and parsed.field in (None, *reading.outcome.metrics):
+                rungs.setdefault(reading.tokens, []).append(reading)
+        return rungs
+
+    def final(self, trial: TrialRecord, name: str) -> list[Reading]:
+        """The readings at the last rung: the only ones that are compared."""
+        return self.by_rung(trial, name).get(self.metric(name).tokens, [])
+
+    def value_of(self, reading: Reading, name: str) -> float:
+        return unscaled(reading, MetricName.parse(name).field) * self.scales.get(name, 1)
+
+    def mean(self, trial: TrialRecord, name: str) -> float | None:
+        if self.is_fact(name):
+            return float(SHAPE_FACTS[name](trial.shape))
+        return self._mean(readings, name) if (readings := self.final(trial, name)) else None
+
+    def _mean(self, readings: Sequence[Reading], name: str) -> float:
+        field = MetricName.parse(name).field
+        return fmean([unscaled(each, field) for each in readings]) * self.scales.get(name, 1)
+
+    def noise(self, name: str) -> Noise:
+        """The noise of one reading, pooled over the trials that were repeated. For timings it is a share."""
+        return Noise.of_squares(*self.search.stats.squares.get(name, (0, 0)))
+
+    def estimate(self, trial: TrialRecord, name: str) -> Estimate | None:
+        """The trial's value at the longest rung that it finished."""
+        if not (rungs := self.by_rung(trial, name)):
+            return None
+        metric, tokens = self.metric(name), max(rungs, key=lambda each: each or 0)
+        readings, references = rungs[tokens], self.search.stats.references.get(name)
+        value, source = self._mean(readings, name), str(readings[0].outcome.source)
+        conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
+        if interval := readings[0].outcome.interval:
+            low, high, own = interval
+            return Estimate(
+                value, metric.unit, low, high, 1, source, conditions, "prediction", Noise(own, 1000)
+            )
+
+        if metric.pooled:
+            repeats = self.noise(name).scaled(value if references else 1)
+        else:
+            repeats = pooled([[self.value_of(each, name) for each in readings]])
+        error = repeats = repeats.of_mean(len(readings)) if tokens == metric.tokens else Noise()
+        groups = [each.outcome.samples for each in readings if each.outcome.samples]
+        if groups and MetricName.parse(name).field is None:
+            within = pooled(map(relative, groups)).scaled(value) if references else pooled(groups)
+            error = max(repeats, within.of_mean(sum(map(len, groups))))
+        reach = error.reach
+        covers = "seed noise only" if error is repeats and metric.cost == "expensive" else "spread"
+        low = value - reach
+        if references:
+            # The whole spread, not that of its mean: the next day's machine is one more draw from it.
+            drift = Noise(references[1], references[2] - 1).reach
+            reach, covers = math.hypot(reach, drift * value), "spread and drift"
+            low = value / (1 + reach / value)  # drift multiplies, and no time is negative
+            conditions["reference_value"] = self.scales[name]
+        if not error.dof:
+            return Estimate(value, self.unit(name), None, None, len(readings), source, conditions)
+        return Estimate(
+            value, self.unit(name), low, value + reach, len(readings), source, conditions, covers, error
+        )
+
+    def broken(self, trial: TrialRecord, conditions: Sequence[Condition]) -> list[Condition]:
+        """The conditions that the trial's means are known not to meet."""
+        means = ((each, self.mean(trial, each.name)) for each in conditions)
+        return [
+            each for each, mean in means if mean is not None and not each.holds(mean, self.unit(each.name))
+        ]
+
+    def describe_miss(self, trial: TrialRecord, condition: Condition) -> str:
+        value = format_quantity(self.mean(trial, condition.name) or 0, self.unit(condition.name))
+        return f"{condition.name} is {value}, not {condition.operator} {condition.bound}"

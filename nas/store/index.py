@@ -1,0 +1,262 @@
+"""All that follows from a search's readings, kept in step one trial at a time: tally, columns and fronts."""
+
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nas.metric_names import MetricName
+from nas.pareto.dominance import undominated
+from nas.pareto.estimate import Noise, relative, squares
+from nas.pareto.where import Condition
+from nas.store import columns
+from nas.store.columns import PAGE, Column, final_values
+from nas.store.estimates import Estimator
+from nas.store.metric_table import STOCK, MetricTable
+from nas.store.records import SearchRecord, SearchStats, TrialRecord
+
+# For each objective, the sign that makes less better, and its column.
+Axes = Sequence[tuple[int, Column]]
+
+
+class FrontIndex:
+    """It sets the search's `tally`, `front` and `stock_front`."""
+
+    def __init__(self, search: SearchRecord) -> None:
+        self._search, self._counter = search, StatsCounter(search)
+        self._room = max(PAGE, 2 * len(search.trials))
+        self._columns: defaultdict[str, Column] = defaultdict(lambda: np.full(self._room, np.nan))
+        self._unsaved: set[tuple[str, int]] = set()
+        for trial in search.trials:
+            self._set(trial, columns.facts(trial) | dict(columns.figures(search, trial)))
+        search.stats = self._counter.stats()
+        self._fronts = (_Front(()), _Front((STOCK,)))
+        search.front, search.stock_front = set(), set()
+        self._update_fronts(None)
+
+    def table(self) -> MetricTable:
+        """The search as it is now. Ask again after it changes."""
+        return MetricTable(Estimator(self._search), self._column)
+
+    def add(self, trial: TrialRecord) -> None:
+        self._search.trials.append(trial)
+        if trial.id > self._room:
+            self._room *= 2
+            for name, column in self._columns.items():
+                self._columns[name] = np.pad(column, (0, self._room - len(column)), constant_values=np.nan)
+        self._set(trial, columns.facts(trial))
+        self._counter.count(trial, 1)
+        self._search.stats = self._counter.stats()
+
+    @contextmanager
+    def changing(self, trial: TrialRecord) -> Iterator[None]:
+        """Within this, give the trial more readings or another state."""
+        self._counter.count(trial, -1)
+        yield
+        self._counter.count(trial, 1)
+        self._search.stats = self._counter.stats()
+        self._set(trial, {columns.COMPLETED: np.nan} | dict(columns.figures(self._search, trial)))
+        self._update_fronts(trial.id - 1)
+
+    def take_pages(self) -> list[dict[str, object]]:
+        """The pages that have changed since the last call."""
+        unsaved, self._unsaved = sorted(self._unsaved), set()
+        return [
+            {
+                "search_id": self._search.id,
+                "name": name,
+                "page": page,
+                "numbers": self._column(name)[page * PAGE : (page + 1) * PAGE]
+                .astype(columns.DTYPE)
+                .tobytes(),
+            }
+            for name, page in unsaved
+        ]
+
+    def _column(self, name: str) -> Column:
+        return self._columns[name][: len(self._search.trials)]
+
+    def _set(self, trial: TrialRecord, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            column, row = self._columns[name], trial.id - 1
+            if column[row] != value and not (np.isnan(value) and np.isnan(column[row])):
+                column[row] = value
+                self._unsaved.add((name, row // PAGE))
+
+    def _update_fronts(self, row: int | None) -> None:
+        table, search = self.table(), self._search
+        estimator = table.estimator
+        limited = (each.name for each in estimator.limits if not estimator.is_fact(each.name))
+        # A new search's metrics are defined one by one.
+        if all(MetricName.parse(name).base in search.metrics for name in (*estimator.objectives, *limited)):
+            search.front, search.stock_front = (front.update(table, row) for front in self._fronts)
+
+
+class _Front:
+    """A front that looks again at only those trials whose place on it can have changed.
+
+    Its points hold timings as ratios, which a new reference time leaves as they are.
+    """
+
+    def __init__(self, where: Sequence[Condition]) -> None:
+        self._where = where
+        self._rows, self._points = np.empty(0, np.intp), np.empty((0, 0))
+        self._eligible = np.zeros(0, np.bool_)
+        self._limit_scales: list[float | None] = []
+
+    def update(self, table: MetricTable, changed: int | None) -> set[int]:
+        """The members' ids, now that the trial of this row has changed, or any may have."""
+        estimator = table.estimator
+        axes = [
+            (1 if estimator.goal(name) == "min" else -1, table.column(name)) for name in estimator.objectives
+        ]
+        entering = self._entering(table, changed)
+        eligible = self._eligible[: estimator.search.stats.trials]
+        contenders = [self._rows[eligible[self._rows]], entering]
+        for index in np.flatnonzero(~eligible[self._rows] | (self._rows == changed)):
+            # What this member used to beat may be on the front now, unless it still beats it.
+            freed, row = eligible & _behind(axes, self._points[index]), self._rows[index]
+            if eligible[row]:
+                now, reverse = _points(axes, np.array([row]))[0], [(-sign, each) for sign, each in axes]
+                freed &= ~_behind(axes, now) | _behind(reverse, -now)
+            contenders.append(np.flatnonzero(freed))
+        if len(entering) or len(contenders) > 2:
+            rows = np.unique(np.concatenate(contenders))
+            self._rows = rows[undominated(_points(axes, rows))]
+            self._points = _points(axes, self._rows)
+        return set((self._rows + 1).tolist())
+
+    def _entering(self, table: MetricTable, changed: int | None) -> NDArray[np.intp]:
+        """Bring `_eligible` up to date, and give the eligible rows that are new or have changed."""
+        estimator, names = table.estimator, table.estimator.objectives
+        count = estimator.search.stats.trials
+        if count > len(self._eligible):
+            self._eligible = np.pad(self._eligible, (0, 2 * count - len(self._eligible)))
+        limit_scales = [estimator.scales.get(each.name) for each in estimator.limits]
+        # A new reference time can take any trial across a limit in milliseconds.
+        if changed is None or limit_scales != self._limit_scales:
+            now = table.eligible(names, self._where)
+            new = now & ~self._eligible[:count]
+            if changed is not None:
+                new[changed] = now[changed]
+            self._eligible[:count], self._limit_scales = now, limit_scales
+            return np.flatnonzero(new)
+        rows = np.array([changed])
+        self._eligible[rows] = table.eligible(names, self._where, rows)
+        return np.asarray(rows[self._eligible[rows]])
+
+
+def _points(axes: Axes, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+    return np.column_stack([sign * column[rows] for sign, column in axes])
+
+
+def _behind(axes: Axes, point: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """The trials that are nowhere better than the point."""
+    tests = [
+        column >= value if sign > 0 else column <= -value
+        for (sign, column), value in zip(axes, point, strict=True)
+    ]
+    return np.asarray(np.logical_and.reduce(tests))
+
+
+FEW_TRIALS, MOST_WARNINGS = 8, 10
+
+
+class StatsCounter:
+    """To change a trial, count it with -1 before and with 1 after."""
+
+    def __init__(self, search: SearchRecord) -> None:
+        self._search = search
+        self._counts: Counter[str] = Counter()
+        self._measured: Counter[str] = Counter()
+        self._measurements = self._reused = self._largest_proxy = 0
+        self._baseline: int | None = None
+        self._kv_ratios: set[int] = set()
+        self._proxies: dict[str, int] = {}
+        self._twins: dict[str, set[int]] = {}
+        self._fields: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._squares: dict[str, tuple[float, int]] = {}
+        self._references: defaultdict[str, _Spread] = defaultdict(_Spread)
+        # For each metric and for each text: the trials concerned, with their first error.
+        self._failures: defaultdict[str, dict[int, str | None]] = defaultdict(dict)
+        self._warnings: dict[str, dict[int, str | None]] = {}
+        for trial in search.trials:
+            self.count(trial, 1)
+
+    def count(self, trial: TrialRecord, sign: int) -> None:
+        self._counts[trial.state] += sign
+        self._measurements += sign * len(trial.readings)
+        self._baseline = trial.id if trial.baseline else self._baseline
+        for reading in trial.readings:
+            outcome = reading.outcome
+            self._reused += sign * reading.reused
+            if reading.ok:
+                self._fields[reading.metric].update(dict.fromkeys(outcome.metrics))
+            if outcome.reference:
+                self._references[reading.metric].count(outcome.reference, sign)
+            if outcome.source == "proxy":
+                proxy = self._search.scaled(trial.shape) or trial.shape
+                self._largest_proxy = max(self._largest_proxy, proxy.params.non_embedding)
+                if (first := self._proxies.setdefault(proxy.id, trial.id)) != trial.id:
+                    self._twins.setdefault(proxy.id, {first}).add(trial.id)
+                self._kv_ratios.add(trial.shape.layers[0].heads // trial.shape.layers[0].kv_heads)
+            if not reading.ok and trial.state == "infeasible":  # that is a result, not a gap
+                self._failures[reading.metric].pop(trial.id, None)
+            elif not reading.ok:
+                self._failures[reading.metric].setdefault(trial.id, outcome.error)
+            for text in outcome.warnings:
+                if text in self._warnings or len(self._warnings) < MOST_WARNINGS:
+                    self._warnings.setdefault(text, {})[trial.id] = text
+        for name, values in final_values(self._search, trial).items():
+            self._measured[name] += sign * (trial.state == "complete")
+            if len(values) > 1:
+                total, dof = self._squares.get(name, (0.0, 0))
+                own = squares(relative(values) if name in self._references else values)
+                self._squares[name] = total + sign * own, dof + sign * (len(values) - 1)
+
+    def stats(self) -> SearchStats:
+        return SearchStats(
+            counts={state: count for state, count in self._counts.items() if count},
+            measurements=self._measurements,
+            reused=self._reused,
+            baseline=self._baseline,
+            valued=list(self._fields),
+            fields={name: list(fields) for name, fields in self._fields.items() if fields},
+            measured=dict(self._measured),
+            squares=dict(self._squares),
+            references={name: spread.summary() for name, spread in self._references.items()},
+            failures={name: _group(trials) for name, trials in self._failures.items() if trials},
+            warnings={text: _group(trials) for text, trials in self._warnings.items()},
+            largest_proxy=self._largest_proxy,
+            kv_ratios=sorted(self._kv_ratios),
+            twins=sorted(map(sorted, self._twins.values()))[:MOST_WARNINGS],
+        )
+
+
+def _group(trials: dict[int, str | None]) -> dict[str, Any]:
+    ids = sorted(trials) if len(trials) <= FEW_TRIALS else []
+    return {"count": len(trials), "ids": ids, "text": trials[ids[0]] if ids else next(iter(trials.values()))}
+
+
+class _Spread:
+    def __init__(self) -> None:
+        self._sorted: list[float] = []
+        self._sum = self._squares = 0.0
+
+    def count(self, value: float, sign: int) -> None:
+        if sign > 0:
+            insort(self._sorted, value)
+        else:
+            del self._sorted[bisect_left(self._sorted, value)]
+        self._sum += sign * value
+        self._squares += sign * value * value
+
+    def summary(self) -> tuple[float, float, int]:
+        values, count = self._sorted, len(self._sorted)
+        mean = self._sum / count
+        spread = Noise.of_squares(self._squares - count * mean * mean, count - 1).sd / mean
+        return (values[count // 2] + values[(count - 1) // 2]) / 2, spread, count

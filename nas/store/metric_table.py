@@ -1,0 +1,60 @@
+"""Choosing among all of a search's trials at once, by their means. A trial's row is its id less one."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nas.pareto.where import Condition
+from nas.store import columns
+from nas.store.columns import Column
+from nas.store.estimates import Estimator
+
+Rows = NDArray[np.intp] | slice
+Mask = NDArray[np.bool_]
+ALL = slice(None)
+STOCK = Condition("stock", "==", "true")
+
+
+class MetricTable:
+    def __init__(self, estimator: Estimator, column: Callable[[str], Column]) -> None:
+        self.estimator, self.column = estimator, column
+
+    def means(self, name: str, rows: Rows = ALL) -> Column:
+        if self.estimator.is_fact(name):
+            return self.column(columns.fact(name))[rows]
+        return self.column(name)[rows] * self.estimator.scales.get(name, 1)
+
+    def measured(self, names: Sequence[str], rows: Rows = ALL) -> Mask:
+        """The complete trials that have all of these values."""
+        mask = ~np.isnan(self.column(columns.COMPLETED)[rows])
+        for name in names:
+            if not self.estimator.is_fact(name):
+                mask &= ~np.isnan(self.column(name)[rows])
+        return mask
+
+    def contenders(self, names: Sequence[str], where: Sequence[Condition], rows: Rows = ALL) -> Mask:
+        """The trials that are eligible if they meet the limits and `where`."""
+        search = self.estimator.search
+        mask = self.measured([*names, *(each.name for each in (*self.estimator.limits, *where))], rows)
+        if search.inputs.get("baseline_objection") and search.stats.baseline:
+            numbers = np.arange(search.stats.trials) if isinstance(rows, slice) else rows
+            mask &= numbers != search.stats.baseline - 1
+        return mask
+
+    def eligible(self, names: Sequence[str], where: Sequence[Condition] = (), rows: Rows = ALL) -> Mask:
+        """The trials that may be on a front."""
+        mask = self.contenders(names, where, rows)
+        for each in (*self.estimator.limits, *where):
+            mask &= each.holds(self.means(each.name, rows), self.estimator.unit(each.name))
+        return mask
+
+    def shortfalls(self, conditions: Sequence[Condition]) -> NDArray[np.float64]:
+        """By condition and trial, how far it is from being met: negative if it is, and NaN if unknown."""
+        found = [each.shortfall(self.means(each.name), self.estimator.unit(each.name)) for each in conditions]
+        return np.reshape(found, (len(conditions), self.estimator.search.stats.trials))
+
+    def points(self, rows: Rows, names: Sequence[str]) -> NDArray[np.float64]:
+        """The trials' means, with those to be maximised negated."""
+        signs = {"min": 1, "max": -1}
+        return np.column_stack([signs[self.estimator.goal(name)] * self.means(name, rows) for name in names])

@@ -1,0 +1,154 @@
+"""A search as of one moment, of which only what is asked for is read."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from datetime import UTC
+from functools import cache, lru_cache
+from json import loads
+from typing import Any
+
+import sqlalchemy as sa
+
+from nas.errors import NotFound
+from nas.plugins.metric import Metric
+from nas.plugins.outcome import Outcome
+from nas.shape import Shape
+from nas.spec.schema import STORED, Spec
+from nas.store import columns, lease
+from nas.store import tables as t
+from nas.store.database import Database
+from nas.store.estimates import Estimator
+from nas.store.metric_table import MetricTable
+from nas.store.records import JobRecord, Reading, SearchRecord, SearchStats, TrialRecord, TrialState
+
+SEARCH_FIELDS = [field.name for field in fields(SearchRecord) if field.name in t.searches.c]
+_JOB_FIELDS = [field.name for field in fields(JobRecord)]
+# Learning curves are most of a database, and only `details` reads them.
+_OUTCOME_FIELDS = [field.name for field in fields(Outcome) if field.name != "details"]
+READING = [t.measurements.c[name] for name in ("id", "tokens", "seed", *_OUTCOME_FIELDS)]
+_IDS_AT_ONCE = 5_000
+
+
+class Snapshot:
+    """`search` has its tally and fronts, but no trials."""
+
+    def __init__(self, connection: sa.Connection, search: SearchRecord) -> None:
+        self._connection, self.search = connection, search
+        self.estimator = Estimator(search)
+        self.table = MetricTable(self.estimator, cache(lambda name: columns.read(connection, search, name)))
+
+    def trials(self, ids: Iterable[int] | None = None) -> list[TrialRecord]:
+        """These trials, in this order; by default all."""
+        if ids is None:
+            return list(self._read(None).values())
+        wanted, found = [int(id) for id in ids], dict[int, TrialRecord]()
+        for start in range(0, len(wanted), _IDS_AT_ONCE):
+            found |= self._read(wanted[start : start + _IDS_AT_ONCE])
+        return [found[id] for id in wanted]
+
+    def trial(self, id: int) -> TrialRecord:
+        if not 1 <= id <= (count := self.search.stats.trials):
+            held = f"its trials run from 1 to {count}" if count else "it has none yet"
+            raise NotFound(f"the search {self.search.name!r} has no trial {id}; {held}")
+        return self.trials([id])[0]
+
+    def ids(self, after: int, limit: int, states: Sequence[TrialState] = ()) -> list[int]:
+        """The next trials after this id, of any state or of these."""
+        query = sa.select(t.trials.c.id).filter_by(search_id=self.search.id).where(t.trials.c.id > after)
+        if states:
+            stored = set(states)
+            if not self.search.held:
+                stored = stored | {"running"} if "queued" in stored else stored - {"running"}
+            query = query.where(t.trials.c.state.in_(sorted(stored)))
+        return list(self._connection.scalars(query.order_by(t.trials.c.id).limit(limit)))
+
+    def shape_ids(self, ids: Sequence[int]) -> dict[int, str]:
+        query = sa.select(t.trials.c.id, t.trials.c.shape_id).filter_by(search_id=self.search.id)
+        if len(ids) <= _IDS_AT_ONCE:
+            query = query.where(t.trials.c.id.in_(ids))
+        return {row.id: row.shape_id for row in self._connection.execute(query)}
+
+    def details(self, readings: Sequence[Reading]) -> list[dict[str, Any]]:
+        table = t.measurements.c
+        query = sa.select(table.id, table.details).where(table.id.in_([each.id for each in readings]))
+        found = {row.id: row.details for row in self._connection.execute(query)}
+        return [found[each.id] for each in readings]
+
+    def tokenizer(self) -> str | None:
+        query = sa.select(t.searches.c.tokenizer).filter_by(id=self.search.id)
+        text: str | None = self._connection.scalar(query)
+        return text
+
+    def _read(self, ids: Sequence[int] | None) -> dict[int, TrialRecord]:
+        body = sa.cast(t.shapes.c.body, sa.Text).label("body")
+        listed = sa.select(t.trials, body).join(t.shapes).where(t.trials.c.search_id == self.search.id)
+        links = sa.select(*READING, t.readings.c.metric, t.readings.c.reused, t.readings.c.trial_id)
+        links = links.join_from(t.readings, t.measurements).where(t.readings.c.search_id == self.search.id)
+        if ids is not None:
+            listed, links = listed.where(t.trials.c.id.in_(ids)), links.where(t.readings.c.trial_id.in_(ids))
+        trials = {}
+        for row in self._connection.execute(listed.order_by(t.trials.c.id)):
+            state: TrialState = "queued" if row.state == "running" and not self.search.held else row.state
+            trials[row.id] = TrialRecord(
+                row.id, _shape(row.body), row.knobs, row.baseline, state, row.reason, row.completed
+            )
+        for *reading, metric, reused, trial_id in sorted(
+            self._connection.execute(links), key=lambda row: row[0]
+        ):
+            trials[trial_id].readings.append(to_reading(reading, metric, reused))
+        return trials
+
+
+@lru_cache(maxsize=4096)
+def _shape(body: str) -> Shape:
+    """Shapes never change, and checking and counting one is most of the cost of reading a trial."""
+    return Shape.from_dict(loads(body))
+
+
+def to_reading(row: Sequence[Any], metric: str, reused: bool) -> Reading:
+    """From a row that starts with the columns of READING."""
+    id, tokens, seed, *outcome = row
+    return Reading(
+        metric, tokens, seed, Outcome(**dict(zip(_OUTCOME_FIELDS, outcome, strict=False))), reused, id
+    )
+
+
+def read_search(database: Database, connection: sa.Connection, name: str) -> SearchRecord | None:
+    """The search without its trials."""
+    wanted = [
+        *(t.searches.c[each] for each in SEARCH_FIELDS),
+        t.searches.c.cancelled,
+        *lease.columns(database),
+    ]
+    query = sa.select(*wanted, *(t.jobs.c[each] for each in _JOB_FIELDS))
+    row = connection.execute(query.outerjoin(t.jobs).where(t.searches.c.name == name)).first()
+    if row is None:
+        return None
+    stored = {field: getattr(row, field) for field in SEARCH_FIELDS}
+    stored.update(spec=Spec.model_validate(row.spec, context=STORED), stats=SearchStats(**row.stats))
+    search = SearchRecord(**stored)
+    search.created = (
+        search.created.astimezone(UTC) if search.created.tzinfo else search.created.replace(tzinfo=UTC)
+    )
+    search.held = lease.is_held(row)
+    if row.task is not None:
+        search.job = JobRecord(**{field: getattr(row, field) for field in _JOB_FIELDS})
+
+    definitions = (
+        sa.select(t.metrics.c.definition).filter_by(search_id=search.id).order_by(t.metrics.c.position)
+    )
+    search.metrics = {each["name"]: Metric(**each) for each in connection.scalars(definitions)}
+    members = sa.select(t.front.c.trial_id, t.front.c.stock_only).filter_by(search_id=search.id)
+    for id, stock_only in connection.execute(members):
+        (search.stock_front if stock_only else search.front).add(id)
+
+    if not search.held:  # its driver may have been killed before it could say so
+        counts = dict(search.stats.counts)
+        if running := counts.pop("running", 0):
+            counts["queued"] = counts.get("queued", 0) + running
+        search.stats, search.progress = replace(search.stats, counts=counts), None
+        if search.state == "running":
+            search.state = "cancelled" if row.cancelled else "interrupted"
+    if search.job and search.job.pending and search.job.kind == "search" and search.state != "running":
+        search.state, search.reason = "queued", None
+    return search

@@ -1,0 +1,74 @@
+"""Empty databases of either kind, and searches that are written into them by hand."""
+
+import os
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from shapes import uniform
+
+from nas import Spec
+from nas.client.enrolment import create_search
+from nas.plugins.metric import Metric
+from nas.plugins.outcome import Outcome
+from nas.store import Reading, SearchWriter, Store
+from nas.store.database import database_url
+
+METRICS = {
+    "loss": Metric("loss", "loss", "nats", "min", "expensive", {}, {}, tokens=100, noisy=True, repeats=2),
+    "latency": Metric("latency", "latency", "ms", "min", "timed", {}, {}, noisy=True, repeats=2),
+    "score": Metric("score", "score", "", "max", "instant", {}, {}),
+}
+
+
+@contextmanager
+def new_database(kind, folder):
+    if kind == "sqlite":
+        yield str(folder / "nas.db")
+        return
+    if not (server := os.environ.get("NAS_TEST_POSTGRES")):
+        pytest.skip("no PostgreSQL server: set NAS_TEST_POSTGRES, or run `.ci/postgres make test`")
+    name = f"test_{uuid.uuid4().hex}"
+    execute(server, f"CREATE DATABASE {name}")
+    try:
+        yield sa.make_url(server).set(database=name).render_as_string(hide_password=False)
+    finally:
+        execute(server, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def execute(location, statement):
+    engine = sa.create_engine(database_url(location), isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    with engine.connect() as connection:
+        result = connection.exec_driver_sql(statement)
+        return [tuple(row) for row in result] if result.returns_rows else None
+
+
+def opened(name, objectives=("loss", "latency"), **keys):
+    """The journal of a new search in NAS_DB, with the metrics above."""
+    store = Store(pooled=True)
+    create_search(store, Spec(name=name, objectives=objectives, **keys), Path.cwd(), fresh=False)
+    writer = SearchWriter(store, name)
+    for metric in METRICS.values():
+        writer.define(metric, {})
+    writer.update(state="running", inputs={"baseline_objection": None, "data": None})
+    return writer
+
+
+def reading(metric, value, seed=0, reference=None):
+    source = "proxy" if metric == "loss" else "measured"
+    return Reading(
+        metric, METRICS[metric].tokens, seed, Outcome("ok", value, reference=reference, source=source)
+    )
+
+
+def add(writer, state="complete", **values):
+    """A trial of a new shape, with these readings of each metric."""
+    count = len(writer.search.trials)
+    trial = writer.add_trial(uniform(1 + count % 4, 32, 32 + count), {"number": count})
+    readings = [
+        reading(name, value, seed) for name, each in values.items() for seed, value in enumerate(each)
+    ]
+    writer.record(trial, readings, lambda _: (state, None))
+    return trial

@@ -1,0 +1,101 @@
+"""`nas advise`: a front from a law and the exact costs."""
+
+import json
+import sys
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from searching import cli, cli_json, run
+
+import nas
+from nas.engine.plan.space import make_domain
+from nas.plugins.registry import Registry
+from nas.scaling.form import Form
+from nas.spec import load_spec
+
+
+def test_the_front_keeps_the_budget_and_the_limit():
+    advice = cli_json("advise", "--budget", "1B", "--where", "kv_cache<=64MiB")
+    assert len(advice["front"]) > 2
+    for each in advice["front"]:
+        shape, metrics = nas.Shape.from_dict(each["shape"]), each["metrics"]
+        assert 0.9e9 <= shape.params.total <= 1e9
+        assert metrics["kv_cache"]["value"] == shape.kv_bytes(1024, 1, "bfloat16") <= 64 * 2**20
+        assert "loss" not in metrics and metrics["loss_change"]["source"] == "predicted"
+        assert (
+            metrics["loss_change"]["low"] <= metrics["loss_change"]["value"] <= metrics["loss_change"]["high"]
+        )
+        assert (shape.layers[0].d_ff, shape.layers[0].head_dim) == (4 * shape.d_model, 128)
+    for better, smaller in pairwise(each["metrics"] for each in advice["front"]):
+        assert better["loss_change"]["value"] < smaller["loss_change"]["value"]
+        assert better["kv_cache"]["value"] > smaller["kv_cache"]["value"]
+    assert "McLeish" in advice["law"]["credit"]
+
+
+def test_it_loads_neither_torch_nor_ray(here):
+    script = (
+        "import sys; from nas.cli import app; app(['advise', '--budget', '1B'], standalone_mode=False); "
+        "print(sorted({'torch', 'ray', 'optuna'} & sys.modules.keys()))"
+    )
+    lines = run("-c", script, program=sys.executable).stdout.splitlines()
+    assert (lines[0][:15], lines[-1], list(here.iterdir())) == ("Predicted front", "[]", [])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--budget", "1B", "--where", "kv_cache<=64MiB"],
+        ["--budget", "7B", "--vocab", "128256", "--kv-ratio", "4", "--context", "8k", "--where", "depth<=40"],
+        ["--budget", "200k", "--vocab", "256", "--tied"],
+    ],
+)
+def test_the_spec_starts_a_search_around_the_front(here, flags):
+    advice = cli_json("advise", *flags, "--to", "spec.toml")
+    spec = load_spec(Path("spec.toml"))
+    shape = make_domain(spec, here, Registry.of([], here), 256).reference
+    assert shape.params.total <= advice["conditions"]["budget"] == spec.budget.params
+    assert (shape.vocab, shape.tied) == (advice["fixed"]["vocab"], advice["fixed"]["tied"])
+    assert list(spec.limits) == advice["conditions"]["where"]
+    least, most = spec.space.rest["depth"]
+    assert all(least <= each["depth"] <= most for each in advice["front"])
+    assert cli("advise", *flags, "--to", "spec.toml").exit_code == 2
+
+
+def test_it_says_when_it_leaves_the_laws_runs():
+    assert nas.advise("1B").warnings == []
+    assert "is far outside the runs (48.4M to 2.01B)" in " ".join(nas.advise("70B").warnings)
+    assert "all had kv_ratio 2" in nas.advise("1B", kv_ratio=8).warnings[0]
+
+
+def test_a_law_that_ranks_no_shape_gives_no_advice():
+    with pytest.raises(nas.BadInput, match="does not rank both depth and width"):
+        nas.advise("1B", law=replace(nas.Law.default(), form=Form(("params", "tokens"))))
+
+
+def test_the_law_decides_the_front(here):
+    data = nas.Law.default().to_dict()
+    data["constants"][1 + 2 * data["form"].index("depth")] -= 3  # depth hardly helps
+    Path("law.json").write_text(json.dumps(data))
+    assert nas.advise("1B", law="law.json").front[0].shape.depth < nas.advise("1B").front[0].shape.depth
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        (["--budget", "lots"], 2, "budget: cannot read"),
+        (["--budget", "0"], 2, "budget must be from 1"),
+        (["--budget", "1B", "--where", "latency<5ms"], 2, "cannot tell latency"),
+        (["--budget", "1B", "--where", "kv_cach<1MiB"], 2, "did you mean 'kv_cache'"),
+        (["--budget", "1B", "--kv-dtype", "int3"], 2, "unknown KV dtype"),
+        (["--budget", "1B", "--head-dim", "33"], 2, "even"),
+        (["--budget", "1B", "--law", "none.json"], 2, "does not exist"),
+        (["--budget", "1B", "--where", "kv_cache<1KiB"], 3, "The nearest is"),
+        (["--budget", "200k"], 3, "smaller vocabulary"),
+    ],
+)
+def test_what_cannot_be_answered_says_why(here, flags, status, cause):
+    result = cli("advise", *flags)
+    assert result.exit_code == status
+    assert cause in result.stderr

@@ -1,0 +1,154 @@
+"""Proxies of full-size candidates, and stand-ins for timing them."""
+
+import json
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from corpora import prose
+from nas_search_spaces.moe import MixtureOfExperts
+from nas_search_spaces.width_schedule import WidthSchedule
+from searching import cli, toy_spec
+from shapes import random_shape, uniform
+
+import nas
+from nas.engine.plan.plan import make_plan
+from nas.hardware import machine
+from nas.model import Decoder
+from nas.model.timer import served_model
+from nas.plugins import Budget, Choice, draw_shapes
+from nas.shape.shrinking import DEPTH_POWER, Shrinking
+from nas.shape.stand_in import STACK_BYTES, served_bytes, stand_in
+
+BILLION = Budget(10**9, model={"family": "llama", "vocab": 128_000}, knobs={"kv_ratio": Choice([1, 2, 4])})
+CPU = nas.Serving()
+
+
+def rises(widths):
+    return [(b > a) - (b < a) for a, b in pairwise(widths) if a != b]
+
+
+def turns(widths):
+    signs = rises(widths)
+    return [each for at, each in enumerate(signs) if signs[at - 1 : at] != [each]]
+
+
+@pytest.mark.parametrize("space", [WidthSchedule(), MixtureOfExperts()], ids=["dense", "experts"])
+def test_a_proxy_keeps_what_is_being_compared(space):
+    rule = Shrinking.to(20_000_000, reference := space.baseline(BILLION), 256, 1024)
+    assert rule(reference).params.total == pytest.approx(20e6, rel=0.01)
+    for _, shape in draw_shapes(space, BILLION, 60, seed=0):
+        small = rule(shape)
+        assert small.params.non_embedding / shape.params.non_embedding == pytest.approx(rule.factor, rel=0.02)
+        assert abs(small.depth - shape.depth * rule.factor**DEPTH_POWER) <= 0.5
+        assert small.vocab == 256 and (small.stock or not shape.stock)
+        for ours, theirs in ((small.layers[at], shape.layers[at]) for at in (0, -1)):
+            assert ours.d_ff / ours.width == pytest.approx(theirs.d_ff / theirs.width, rel=0.3)
+            assert ours.heads // ours.kv_heads == theirs.heads // theirs.kv_heads
+            assert (ours.experts, ours.active_experts) == (theirs.experts, theirs.active_experts)
+        if small.depth >= 6:
+            assert turns(small.widths) == turns(shape.widths)
+
+
+def test_what_the_embeddings_take_from_the_blocks_is_kept():
+    narrow, wide = uniform(44, 1024, 4096, 16, 128_000), uniform(4, 2560, 7680, 40, 128_000)
+    rule = Shrinking.to(2_000_000, narrow, 256, 1024)
+    blocks = [each.params.non_embedding for each in (narrow, wide, rule(narrow), rule(wide))]
+    assert (
+        blocks[2] / blocks[3] == pytest.approx(blocks[0] / blocks[1], rel=0.01) and blocks[2] > 2 * blocks[3]
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_shape_has_a_proxy_and_a_stand_in_that_run(seed):
+    shape = random_shape(seed)
+    for small in (*(Shrinking(each, 11, 8)(shape) for each in (1e-6, 0.2, 0.9)), stand_in(shape, CPU, 1)):
+        assert Decoder(small)(torch.zeros(1, 3, dtype=torch.long)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("proxy", "tokenizer", "words"),
+    [
+        ("1M", "bytes", "more than the target"),
+        ("5k", "bytes", "embeddings would be"),
+        ("50k", "bpe:2048", "smaller data.tokenizer"),
+    ],
+)
+def test_a_proxy_that_would_mislead_is_refused(here, proxy, tokenizer, words):
+    (here / "text.txt").write_text(prose(400_000))
+    (here / "spec.toml").write_text(f'proxy.params = "{proxy}"\ndata.tokenizer = "{tokenizer}"')
+    result = cli("search", "spec.toml", "--budget", "500k", "--data", "text.txt")
+    message = " ".join(result.stderr.split())
+    assert result.exit_code == 2 and "proxy.params" in message and words in message and not nas.searches()
+
+
+def test_only_the_loss_is_the_proxys_and_twins_are_named(inline):
+    shapes = [uniform(depth, 256, d_ff, 4, 1000) for depth, d_ff in ((8, 1031), (8, 1032), (2, 1024))]
+    Path("baseline.json").write_text(json.dumps(shapes[2].to_dict()))
+    spec = {
+        "baseline": "baseline.json",
+        "objectives": ["loss", "kv_cache"],
+        "space": {"kind": "list", "shapes": [each.to_dict() for each in shapes]},
+        "budget": {"tokens": "1B"},
+        "proxy": {"params": "60k", "tokens": "8k", "seeds": 1},
+    }
+    search = nas.search(spec, progress=False)
+    trials = {each.shape: each for each in search.trials()}
+    first, twin, shallow = (trials[each] for each in shapes)
+    assert first.proxy_shape == twin.proxy_shape != shallow.proxy_shape
+    assert first.metrics["loss"].value == twin.metrics["loss"].value != shallow.metrics["loss"].value
+    assert first.metrics["kv_cache"].value == shapes[0].kv_bytes(1024, dtype="float32")
+    notes = " ".join(search.front().warnings)
+    assert "cannot tell them apart: {} and {}.".format(*sorted([first.id, twin.id])) in notes
+    assert "The real run has about 119 tokens a parameter" in notes
+    assert f"or the ladder's smallest size. (trial {shallow.id})" in notes
+    search.export("proxy", first.id, weights=True)
+    assert nas.load_shape("proxy/config.json").params.total == first.proxy_shape.params.total
+
+
+def test_another_proxy_size_reuses_no_loss(inline):
+    nas.search(toy_spec(proxy={"params": "50k"}, run={"trials": 2}), progress=False)
+    before = len(inline.measured("quality"))
+    nas.search(toy_spec(name="other", proxy={"params": "40k"}, run={"trials": 2}), progress=False)
+    assert len(inline.measured("quality")) == 2 * before > 0
+
+
+def test_a_7b_search_fits_a_24_gb_machine(here, monkeypatch):
+    monkeypatch.setattr(machine, "cpu", lambda: machine.Device("small", 24 * 10**9))
+    monkeypatch.setattr(machine, "cores", lambda: 16)
+    spec = {"budget": {"params": "7B"}, "model": {"vocab": 128_256}, "objectives": ["latency", "kv_cache"]}
+    plan = make_plan(nas.Spec(**spec), here)
+    allowed = plan.instruments["latency"].allowance
+    assert plan.capacity.workers * plan.capacity.job_memory < 20 * 10**9
+    for _, shape in draw_shapes(WidthSchedule(), plan.domain.budget, 30, seed=0):
+        part = stand_in(shape, CPU, allowed)
+        assert STACK_BYTES / 2.2 < served_bytes(part, CPU) < allowed and set(part.layers) <= set(shape.layers)
+
+
+@pytest.mark.parametrize("objective", ["latency", "throughput"])
+def test_a_stand_in_is_scaled_up_and_marked(inline, monkeypatch, objective):
+    """With a clock that counts FLOPs, the prediction must be the whole model's time exactly."""
+
+    def by_flops(model, reference, serving, *_):
+        ours, theirs = (each.shape.flops_per_token(serving.context) for each in (model, reference))
+        return nas.model.timer.Timing(ours, [ours] * 5, theirs, 5)
+
+    monkeypatch.setattr("nas.model.time_against", by_flops)
+    shapes = [uniform(12).to_dict(), uniform(9, 48).to_dict()]
+    spec = {"objectives": [objective], "space": {"kind": "list", "shapes": shapes}}
+    whole = nas.search(spec, progress=False).trials()
+    parts = nas.search(spec | {"serving": {"memory": "1MiB"}}, progress=False).trials()
+    for ours, theirs in zip(parts, whole, strict=True):
+        assert (ours.metrics[objective].source, theirs.metrics[objective].source) == ("predicted", "measured")
+        assert ours.metrics[objective].value == pytest.approx(theirs.metrics[objective].value)
+    assert any("too large to time" in each for each in parts.warnings) and not parts.reused
+
+
+def test_large_random_weights_are_tiled_and_keep_their_scale():
+    shape = replace(uniform(1, 512, 1024, 4), vocab=1000)
+    tiled, drawn = served_model(shape, CPU).state_dict(), Decoder(shape).state_dict()
+    for name, weight in tiled.items():
+        assert weight[-100:].std().item() == pytest.approx(drawn[name].std().item(), rel=0.05)
+    assert torch.equal(tiled["embedding.weight"][0], tiled["embedding.weight"][256])
