@@ -1,8 +1,8 @@
-"""How a model is served and how its proxy is trained, as plain values that any floor can take."""
+"""Serving and training settings, as plain values."""
 
 import os
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
 
 PathLike = str | os.PathLike[str]
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -13,8 +13,22 @@ Basis = Literal["tokens", "flops", "time"]
 
 
 @dataclass(frozen=True)
-class Serving:
+class _Settings:
+    # The fields that every stored key holds. Never add to these: a new field is then left out of keys
+    # while it has its default, so stored measurements stay valid.
+    _ALWAYS_IN_KEY: ClassVar[tuple[str, ...]]
+
+    def __repr__(self) -> str:
+        # A plug-in's fingerprint includes the repr of its constants, so this is part of keys too.
+        arguments = ", ".join(f"{name}={value!r}" for name, value in conditions_of(self).items())
+        return f"{type(self).__name__}({arguments})"
+
+
+@dataclass(frozen=True, repr=False)
+class Serving(_Settings):
     """Where and how the finished model will run."""
+
+    _ALWAYS_IN_KEY = ("device", "dtype", "kv_dtype", "batch", "context", "runtime", "threads")
 
     device: str = "cpu"
     dtype: Dtype = "float32"
@@ -25,9 +39,11 @@ class Serving:
     threads: int = 1
 
 
-@dataclass(frozen=True)
-class Proxy:
-    """What all of a search's training runs have in common."""
+@dataclass(frozen=True, repr=False)
+class Proxy(_Settings):
+    """The settings that all of a search's training runs share."""
+
+    _ALWAYS_IN_KEY = ("context", "batch_tokens", "recipe", "equal", "lr_scale", "device", "threads")
 
     context: int = 32
     batch_tokens: int = 1024
@@ -36,3 +52,13 @@ class Proxy:
     lr_scale: float = 1.0
     device: str = "cpu"
     threads: int = 1
+
+
+def conditions_of(settings: _Settings) -> dict[str, Any]:
+    """The settings as they appear in a measurement's key. Use this, never `asdict`, for anything stored."""
+    values = {field: getattr(settings, field.name) for field in fields(settings)}
+    return {
+        field.name: value
+        for field, value in values.items()
+        if value != field.default or field.name in settings._ALWAYS_IN_KEY
+    }

@@ -1,7 +1,7 @@
 import nas
 
 
-@nas.objective(unit="FLOPs", options={})
+@nas.objective(unit="FLOPs", role="size", options={})
 def flops(candidate: nas.Candidate) -> float:
     """Forward FLOPs for one token at the serving context."""
     return candidate.shape.flops_per_token(candidate.serving.context)

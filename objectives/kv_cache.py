@@ -1,7 +1,7 @@
 import nas
 
 
-@nas.objective(unit="bytes", options={})
+@nas.objective(unit="bytes", role="size", options={})
 def kv_cache(candidate: nas.Candidate) -> float:
     """The size of a full KV cache at the serving batch, context and KV dtype."""
     serving = candidate.serving

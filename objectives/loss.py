@@ -14,6 +14,7 @@ _KEPT = (
 
 @nas.objective(
     unit="nats",
+    role="quality",
     needs="trained",
     fidelity=True,
     noisy=True,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from nas.plugins.objectives import Function, Goal, Needs, Objective, Source
+from nas.plugins.objectives import Function, Goal, Needs, Objective, Role, Source
 from nas.plugins.registry import define, space_name
 
 S = TypeVar("S", bound=type)
@@ -33,6 +33,7 @@ def objective(
     inputs: Sequence[str] = ...,
     metrics: Mapping[str, str | tuple[str, Goal]] = ...,
     check: Callable[[Mapping[str, Any]], Sequence[str] | None] = ...,
+    role: Role = ...,
 ) -> Callable[[Function], Objective]: ...
 def objective(function: Function | None = None, /, *, name: str | None = None, **fields: Any) -> Any:
     """Turn a function of a Candidate into an objective that specs can name.
@@ -59,6 +60,8 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
         metrics: The unit of each further metric that it returns, or `(unit, goal)` if the goal differs.
         check: Given the options before the search starts. It raises `nas.BadInput` to refuse them, and
             may return more input files. Like the objective, it runs in the spec's folder.
+        role: `quality` for the loss that a ladder extrapolates, and `timing` or `size` for a cost that
+            it measures at each size. An objective with a built-in one's name has that one's role.
     """
 
     def decorate(function: Function) -> Objective:

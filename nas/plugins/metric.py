@@ -1,26 +1,33 @@
 """An objective as a search measures it, as plain data."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from nas.hashing import digest
-from nas.plugins.objectives import Goal
+from nas.plugins.objectives import Goal, Role
 from nas.shape import Shape
 
 # instant: known for any shape at no cost. timed: measured before training. expensive: measured last.
 Cost = Literal["instant", "timed", "expensive"]
+# direct: measured by the search itself. step: measured at one of a ladder's sizes.
+# derived: computed from all of the search's measurements.
+Kind = Literal["direct", "step", "derived"]
 
 
 @dataclass(frozen=True)
 class Metric:
-    """An objective as one search measures it, with all that queries need when its plug-in is gone.
+    """An objective as one search measures it. It holds all that queries need, so they load no plug-in.
 
-    `version` holds what identifies the objective (its declared version, and hashes of its code and
-    inputs), and `conditions` all else that can change a result but for the tokens, which vary by rung.
-    `tokens` are the last rung's, if it is expensive. They say nothing of one with its `own_length`, such as
-    a task that trains from scratch. A member of the front is confirmed by `repeats` readings. If it is
-    `pooled`, all trials have the same noise. `fields` gives the unit and goal of the further values that
-    it declares.
+    Attributes:
+        version: What identifies the objective: its declared version, and hashes of its code and inputs.
+        conditions: All else that can change a result, except the tokens, which vary by rung.
+        tokens: Those of the last rung, if it is expensive.
+        own_length: It ignores `tokens`, as a task that trains from scratch does.
+        repeats: How many readings confirm a member of the front.
+        pooled: All trials have the same noise.
+        fields: The unit and goal of each further value that it declares.
+        notes: What readers should know about a derived metric's current values.
     """
 
     name: str
@@ -36,6 +43,9 @@ class Metric:
     repeats: int = 1
     pooled: bool = True
     fields: dict[str, dict[str, str]] = field(default_factory=dict)
+    role: Role | None = None
+    kind: Kind = "direct"
+    notes: list[str] = field(default_factory=list)
 
     @property
     def setup(self) -> str:
@@ -55,3 +65,38 @@ class Metric:
 
     def key(self, shape: Shape, tokens: int | None, seed: int) -> str:
         return digest([self.setup, shape.id, tokens, seed])
+
+    def changes_since(self, old: "Metric") -> list[str]:
+        """Why this metric's measurements cannot be compared with the old one's. Empty if they can."""
+        if old.setup == self.setup:
+            return []
+        parts = [key for key in ("version", "code") if old.version.get(key) != self.version.get(key)]
+        was, now = old.version.get("inputs", {}), self.version.get("inputs", {})
+        parts += [f"input {path}" for path in was | now if was.get(path) != now.get(path)]
+        reasons = [f"its {part} has changed" for part in parts]
+        reasons += map(str, changed_keys(old.conditions, self.conditions))
+        return [f"{self.name}: {reason}" for reason in reasons or ["it is another objective"]]
+
+
+class Change(NamedTuple):
+    """A key of nested tables that has another value. None stands for a key that is not set."""
+
+    path: tuple[str, ...]
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old, new = ("not set" if value is None else value for value in (self.old, self.new))
+        return f"{'.'.join(self.path)} was {old}, and is {new}"
+
+
+def changed_keys(
+    old: Mapping[str, Any], new: Mapping[str, Any], path: tuple[str, ...] = ()
+) -> Iterator[Change]:
+    for key in {**old, **new}:
+        was, now = old.get(key), new.get(key)
+        if isinstance(was, dict) or isinstance(now, dict):
+            tables = [value if isinstance(value, dict) else {} for value in (was, now)]
+            yield from changed_keys(tables[0], tables[1], (*path, key))
+        elif was != now:
+            yield Change((*path, key), was, now)

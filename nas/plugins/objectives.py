@@ -10,6 +10,7 @@ from nas.plugins.candidate import Candidate
 
 Goal = Literal["min", "max"]
 Needs = Literal["shape", "model", "export", "trained"]
+Role = Literal["quality", "timing", "size"]
 Source = Literal["exact", "measured", "proxy", "predicted"]
 
 
@@ -60,11 +61,13 @@ class Objective:
     inputs: Sequence[str] = ()
     metrics: Mapping[str, str | tuple[str, Goal]] = field(default_factory=dict)
     check: Callable[[Mapping[str, Any]], Sequence[str] | None] | None = None
+    role: Role | None = None
 
     def __post_init__(self) -> None:
-        for name, kind in (("goal", Goal), ("needs", Needs), ("source", Source)):
-            if getattr(self, name) not in get_args(kind) and (name, self.source) != ("source", None):
-                raise unknown(name, getattr(self, name), get_args(kind))
+        for name, kind in (("goal", Goal), ("needs", Needs), ("source", Source), ("role", Role)):
+            value = getattr(self, name)
+            if value not in get_args(kind) and not (value is None and name in ("source", "role")):
+                raise unknown(name, value, get_args(kind))
         if not (self.name.isidentifier() and self.name.isascii()):
             raise BadInput(f"an objective's name is letters, digits and underscores, not {self.name!r}")
         if self.timeout is not None and not 0 < self.timeout < math.inf:

@@ -17,6 +17,8 @@ from nas.plugins.pickling import Address, SourceFile
 Kind = Literal["objective", "space"]
 Table = dict[tuple[Kind, str], Any]
 
+PACKAGE = "aspect-nas"
+
 _in_script: Table = {}
 _collecting: ContextVar[Table] = ContextVar("collecting")
 
@@ -55,14 +57,24 @@ class Found(NamedTuple):
 
     @property
     def built_in(self) -> bool:
-        return self.origin == "aspect-nas"
+        return self.origin == PACKAGE
 
 
 @cache
 def _installed(kind: Kind) -> dict[str, EntryPoint]:
     points = entry_points(group=f"nas.{kind}s")
-    # Ours go last and so win: installing a package must not change what `loss` means.
-    return {point.name: point for point in sorted(points, key=lambda point: point.module.startswith("nas_"))}
+    # Built-ins go last and so win: installing a package must not change what one of their names means.
+    return {point.name: point for point in sorted(points, key=lambda point: _origin(point) == PACKAGE)}
+
+
+def _origin(point: EntryPoint) -> str:
+    return point.dist.name if point.dist is not None else point.module
+
+
+def built_ins(kind: Kind) -> dict[str, Any]:
+    """This package's own plug-ins, by name."""
+    names = sorted(name for name, point in _installed(kind).items() if _origin(point) == PACKAGE)
+    return {name: _load_installed(kind, name).plugin for name in names}
 
 
 class Registry:
@@ -122,7 +134,7 @@ def _is_space(value: object) -> bool:
 
 def _load_installed(kind: Kind, name: str) -> Found:
     point = _installed(kind)[name]
-    origin = point.dist.name if point.dist is not None else point.module
+    origin = _origin(point)
     try:
         with collecting():
             plugin = point.load()

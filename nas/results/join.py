@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from nas.engine.search.changes import metric_changes
 from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.plugins.metric import Metric
@@ -42,7 +41,7 @@ def _objections(first: Snapshot, other: Snapshot, name: str) -> list[str]:
     ours, theirs = first.estimator.metric(name), other.estimator.metric(name)
     if (ours.unit, ours.goal) != (theirs.unit, theirs.goal):
         return [f"{name} has another unit or goal"]
-    return metric_changes(_comparable(ours), _comparable(theirs))
+    return _comparable(theirs).changes_since(_comparable(ours))
 
 
 def _comparable(metric: Metric) -> Metric:

@@ -28,6 +28,7 @@ def caveats(snapshot: Snapshot, objectives: Sequence[str], front: Sequence[Entry
         *_proxy(snapshot),
         *(f"{text} ({_group(group)})" for text, group in search.stats.warnings.items()),
         *search.notes,
+        *(note for metric in search.metrics.values() for note in metric.notes),
     ]
 
 

@@ -19,6 +19,7 @@ from nas.store import tables as t
 from nas.store.database import Database
 from nas.store.estimates import Estimator
 from nas.store.metric_table import MetricTable
+from nas.store.migrations.definitions import with_role_and_kind
 from nas.store.records import JobRecord, Reading, SearchRecord, SearchStats, TrialRecord, TrialState
 
 SEARCH_FIELDS = [field.name for field in fields(SearchRecord) if field.name in t.searches.c]
@@ -137,7 +138,9 @@ def read_search(database: Database, connection: sa.Connection, name: str) -> Sea
     definitions = (
         sa.select(t.metrics.c.definition).filter_by(search_id=search.id).order_by(t.metrics.c.position)
     )
-    search.metrics = {each["name"]: Metric(**each) for each in connection.scalars(definitions)}
+    search.metrics = {
+        each["name"]: Metric(**with_role_and_kind(each)) for each in connection.scalars(definitions)
+    }
     members = sa.select(t.front.c.trial_id, t.front.c.stock_only).filter_by(search_id=search.id)
     for id, stock_only in connection.execute(members):
         (search.stock_front if stock_only else search.front).add(id)

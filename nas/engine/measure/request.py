@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from nas.engine.measure.checkpoints import proxy_folder
 from nas.plugins.metric import Metric
 from nas.plugins.objectives import Needs
 from nas.plugins.pickling import PickledPlugin
-from nas.settings import Proxy, Serving
+from nas.settings import Proxy, Serving, conditions_of
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking
 from nas.training.report import RECIPE_VERSION
@@ -48,7 +48,7 @@ class RunContext:
     @property
     def training_conditions(self) -> dict[str, Any]:
         """All that changes a trained proxy, but for its shape, tokens and seed."""
-        conditions = asdict(self.proxy) | {"recipe_version": RECIPE_VERSION}
+        conditions = conditions_of(self.proxy) | {"recipe_version": RECIPE_VERSION}
         if self.proxy.equal != "tokens":
             conditions["anchor"] = self.reference.id
         # A ladder's step at full size is the same run as that of a search with no proxy.params.

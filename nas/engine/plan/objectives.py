@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from nas.plugins import Objective
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.metric import Cost, Metric
 from nas.plugins.pickling import PickledPlugin, describe_failure
-from nas.plugins.registry import Found, Registry
-from nas.settings import Proxy, Serving
+from nas.plugins.registry import Found, Registry, built_ins
+from nas.settings import Proxy, Serving, conditions_of
 from nas.shape.stand_in import allowance
 from nas.spec import ObjectiveSpec, ServingSpec, Spec
 from nas.spec.schema import RunSpec
@@ -68,6 +68,8 @@ def _choose(spec: Spec, registry: Registry, name: MetricName, required: frozense
     overrides.pop("use", None)
     if table.use and declared.expensive and not declared.unit:
         overrides = _ROLES.get(name.objective, {}) | overrides
+    own_role = None if table.use else declared.role
+    overrides["role"] = own_role or getattr(built_ins("objective").get(name.objective), "role", None)
     overrides["inputs"] = (*declared.inputs, *(table.inputs or ()))
     goal = table.goal or declared.goal
     metrics = {key: (each, goal) if isinstance(each, str) else each for key, each in declared.metrics.items()}
@@ -156,6 +158,7 @@ def make_instrument(
         noisy=objective.noisy,
         repeats=repeats,
         pooled=objective.pooled,
+        role=objective.role,
         fields={key: {"unit": each[0], "goal": each[1]} for key, each in objective.metrics.items()},
     )
     files = registry.files if found.in_file else ()
@@ -199,7 +202,7 @@ def _conditions(
     chosen: Chosen, serving: Serving, setting: RunContext, hardware: dict[str, str]
 ) -> dict[str, Any]:
     objective = chosen.objective
-    conditions: dict[str, Any] = asdict(serving) if objective.serving else {}
+    conditions: dict[str, Any] = conditions_of(serving) if objective.serving else {}
     if is_timing(objective):
         conditions |= hardware
     if objective.needs == "model":
@@ -315,5 +318,5 @@ def plan_steps(
             else:
                 conditions = made.metric.conditions | {"shrinking": [rule.factor, rule.vocab]}
                 metric = replace(made.metric, repeats=1, conditions=conditions)
-            steps.append(replace(made, metric=metric, shrinking=rule))
+            steps.append(replace(made, metric=replace(metric, kind="step"), shrinking=rule))
     return steps

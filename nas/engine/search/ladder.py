@@ -62,7 +62,14 @@ class Ladder:
         conditions = loss.conditions | {"tokens": tokens, "ladder": plan.spec.ladder.given()}
         conditions.pop("shrinking", None)
         metric = replace(
-            loss, name=TARGET, conditions=conditions, tokens=None, noisy=False, repeats=1, fields={}
+            loss,
+            name=TARGET,
+            kind="derived",
+            conditions=conditions,
+            tokens=None,
+            noisy=False,
+            repeats=1,
+            fields={},
         )
         writer.define(metric, {})
         notes = [each for each in writer.search.notes if not each.startswith((_NO_PREDICTION, _SHORT))]

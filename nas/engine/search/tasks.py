@@ -15,7 +15,7 @@ from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidates import CandidateFilter
 from nas.engine.plan.plan import Plan, make_plan
 from nas.engine.plan.resources import cluster_address
-from nas.engine.search.changes import metric_changes, require_unchanged
+from nas.engine.search.changes import require_unchanged
 from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.shape import Shape
@@ -86,7 +86,7 @@ def _evaluation(search: SearchRecord, asked: Mapping[str, Any], notify: Notify) 
     if plan.inputs["data"] and search.inputs["data"] not in (None, plan.inputs["data"]):
         raise BadInput(f"the corpus has changed since {search.name!r} ran; restore it, or start a new search")
     measured = (each.metric for each in plan.instruments.values() if search.has_values(each.name))
-    changes = [change for new in measured for change in metric_changes(search.metrics[new.name], new)]
+    changes = [change for new in measured for change in new.changes_since(search.metrics[new.name])]
     if changes and not asked["replace"]:
         raise BadInput(
             f"{search.name!r} has values that new ones would not compare with ({'; '.join(changes[:3])}). "
