@@ -1,11 +1,9 @@
-"""What plug-ins are written against, and how they are found."""
+"""The contracts that plug-ins implement, and the registry that finds them."""
 
-from nas.plugins.budget import Budget
-from nas.plugins.candidate import Candidate
-from nas.plugins.decorators import objective, space
 from nas.plugins.knobs import Choice, Knob, Range
-from nas.plugins.objectives import Measurement, Objective
-from nas.plugins.spaces import Draw, Space, draw_shapes
+from nas.plugins.objectives import Candidate, Measurement, Objective
+from nas.plugins.registry import objective, space
+from nas.plugins.spaces import Budget, Draw, Space, draw_shapes
 
 __all__ = [
     "Budget",

@@ -1,26 +1,99 @@
-"""Finding plug-ins by name: in the spec's files, then in the running script, then in installed packages."""
+"""Registering plug-ins with decorators, and finding them by name.
+
+A name is looked up in the spec's plug-in files, then in the running script, then in installed packages.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from nas.errors import BadInput, unknown
-from nas.plugins.objectives import Objective
+from nas.plugins.objectives import Function, Goal, Needs, Objective, Role, Source
 from nas.plugins.pickling import Address, SourceFile
 
 Kind = Literal["objective", "space"]
 Table = dict[tuple[Kind, str], Any]
+S = TypeVar("S", bound=type)
 
 PACKAGE = "aspect-nas"
 
 _in_script: Table = {}
 _collecting: ContextVar[Table] = ContextVar("collecting")
+
+
+@overload
+def objective(function: Function, /) -> Objective: ...
+@overload
+def objective(
+    *,
+    name: str | None = ...,
+    unit: str = ...,
+    goal: Goal = ...,
+    needs: Needs = ...,
+    expensive: bool = ...,
+    fidelity: bool = ...,
+    noisy: bool = ...,
+    pooled: bool = ...,
+    exclusive: bool = ...,
+    serving: bool = ...,
+    stand_in: bool = ...,
+    source: Source = ...,
+    version: str | int = ...,
+    timeout: float = ...,
+    resources: Mapping[str, float] = ...,
+    options: Mapping[str, Any] = ...,
+    inputs: Sequence[str] = ...,
+    metrics: Mapping[str, str | tuple[str, Goal]] = ...,
+    check: Callable[[Mapping[str, Any]], Sequence[str] | None] = ...,
+    role: Role = ...,
+) -> Callable[[Function], Objective]: ...
+def objective(function: Function | None = None, /, *, name: str | None = None, **fields: Any) -> Any:
+    """Turn a function of a Candidate into an objective that specs can name.
+
+    Args:
+        name: What specs call it; by default, the function's name.
+        unit: Its unit. Limits on times (`ms`) and sizes (`bytes`, `MB`) may be given in other units.
+        goal: `min` or `max`.
+        needs: `shape`, `model`, `export` or `trained`: what the Candidate must provide.
+        expensive: The sampler models it, and cheaper limits come first. Implied by `needs="trained"`.
+        fidelity: It is run at each rung's `tokens`, not only the last.
+        noisy: It is repeated with fresh seeds on the final front, or wherever `run.confirm` says.
+        pooled: False if its noise differs much between shapes, as an accuracy's does. A trial's
+            interval then rests on its own repeats alone.
+        exclusive: Nothing else runs on its device meanwhile.
+        serving: False if the serving settings cannot change it, so that it is reused when they change.
+        stand_in: Where a model does not fit, `model` and `reference` may hold only some of its layers.
+        source: `exact`, `measured`, `proxy` or `predicted`; by default, what `needs` suggests.
+        version: Change it when results change for a reason that the source code does not show.
+        timeout: Seconds for one measurement.
+        resources: What it asks of the pool, such as `{"cpu": 4, "gpu": 1}`.
+        options: Its options and their defaults. If given, a spec may set no others.
+        inputs: Files or folders that it reads, each as a path or as the name of an option that holds one.
+        metrics: The unit of each further metric that it returns, or `(unit, goal)` if the goal differs.
+        check: Given the options before the search starts. It raises `nas.BadInput` to refuse them, and
+            may return more input files. Like the objective, it runs in the spec's folder.
+        role: `quality` for the loss that a ladder extrapolates, and `timing` or `size` for a cost that
+            it measures at each size. An objective with a built-in one's name has that one's role.
+    """
+
+    def decorate(function: Function) -> Objective:
+        made = Objective(function, name or function.__name__, **fields)
+        define("objective", made.name, made)
+        return made
+
+    return decorate if function is None else decorate(function)
+
+
+def space(cls: S) -> S:
+    """Let specs name a Space class: by its `name` attribute, or else `MySpace` as `my_space`."""
+    define("space", space_name(cls), cls)
+    return cls
 
 
 def define(kind: Kind, name: str, plugin: object) -> None:
