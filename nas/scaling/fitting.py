@@ -16,7 +16,7 @@ from nas.scaling.coverage import Coverage, supported
 from nas.scaling.form import Form
 from nas.scaling.law import Law
 from nas.scaling.runs import Rows, Source, load_rows, some
-from nas.scaling.searches import Stored, runs_of
+from nas.scaling.searches import StoredSearch, runs_of
 from nas.scaling.solver import Array, Problem
 
 MIN_MODELS, MIN_RUNS = 5, 6
@@ -29,7 +29,9 @@ _MOST_ROWS = 1_500
 _NOISE, _DRIFT = Noise(0.003, 1), 0.005
 
 
-def fit(runs: "Source | Stored | Iterable[Stored]", to: str | os.PathLike[str] | None = None) -> Law:
+def fit(
+    runs: "Source | StoredSearch | Iterable[StoredSearch]", to: str | os.PathLike[str] | None = None
+) -> Law:
     """Fit a law to searches, or to a CSV file, a DataFrame or dicts of depth, width, params, tokens and loss.
 
     Rows of one depth, width and size are one model's checkpoints or seeds. The same rows give the same law.
@@ -50,8 +52,10 @@ def fit(runs: "Source | Stored | Iterable[Stored]", to: str | os.PathLike[str] |
 
 
 def _runs(given: Any) -> Rows:
-    items = [given] if isinstance(given, Stored) else list(given) if isinstance(given, Iterator) else given
-    if isinstance(items, list | tuple) and items and all(isinstance(each, Stored) for each in items):
+    items = (
+        [given] if isinstance(given, StoredSearch) else list(given) if isinstance(given, Iterator) else given
+    )
+    if isinstance(items, list | tuple) and items and all(isinstance(each, StoredSearch) for each in items):
         return runs_of(items)
     return load_rows(items, need_loss=True)
 

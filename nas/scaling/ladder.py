@@ -50,7 +50,7 @@ class Target(NamedTuple):
     tokens: float
 
 
-class Forecast(NamedTuple):
+class Prediction(NamedTuple):
     """A loss and its difference from the reference's, each with a 90% interval."""
 
     loss: float
@@ -62,14 +62,14 @@ class Forecast(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Forecasts(Generic[Id]):
-    candidates: Mapping[Id, Forecast]
+class Extrapolation(Generic[Id]):
+    candidates: Mapping[Id, Prediction]
     warnings: list[str]
 
 
 def extrapolate_ladder(
     points: Iterable[Point[Id]], targets: Mapping[Id, Target], reference: Id
-) -> Forecasts[Id]:
+) -> Extrapolation[Id]:
     """Each candidate's loss at its target, and how that differs from the reference's at its own target.
 
     Points of candidates without a target still inform what is shared.
@@ -100,8 +100,8 @@ def extrapolate_ladder(
     )
     reach = NORMAL_REACH * losses[0] * apart * (np.arange(len(targets)) != base)
     figures = np.column_stack([losses[0], low, high, changes[0], *interval(changes[0], changes[1:], reach)])
-    return Forecasts(
-        {name: Forecast(*row) for name, row in zip(targets, figures.tolist(), strict=True)},
+    return Extrapolation(
+        {name: Prediction(*row) for name, row in zip(targets, figures.tolist(), strict=True)},
         list(_warnings(places, asked, beyond.max(0), noise)),
     )
 

@@ -72,15 +72,29 @@ def test_scaled_proxies_and_ladder_steps_are_read_from_the_measurements():
         given = {"metric": metric, "state": state, "value": value, "source": "proxy", "seed": 0}
         return given | {"tokens": 50_000, "details": {"proxy": proxy, "tokens": 49_152}, "conditions": {}}
 
-    loss = {"objective": "loss", "version": {}, "conditions": {}}
+    def metric(name, role, kind):
+        return name, {"name": name, "objective": name.split("@")[0], "role": role, "kind": kind}
+
+    metrics = dict(
+        [
+            metric("recall", None, "direct"),
+            metric("nll", "quality", "direct"),
+            metric("nll@step1", "quality", "step"),
+            metric("nll@step2", "quality", "step"),
+            metric("nll@target", "quality", "derived"),
+            metric("flops@step1", "size", "step"),
+        ]
+    )
     stored = SimpleNamespace(
         name="big",
-        summary=lambda: {"name": "big", "spec": nas.Spec().to_dict(), "metrics": {"loss": loss}},
+        summary=lambda: {"name": "big", "spec": nas.Spec().to_dict(), "metrics": metrics},
         trials=lambda: [SimpleNamespace(id=1, shape=nas.load_shape("gpt2"))],
         measurements=lambda _: [
-            measurement("loss", 32, 2.5),
-            measurement("loss@step1", 64, 2.25),
-            measurement("loss@step2", 96, None, "infeasible"),
+            measurement("nll", 32, 2.5),
+            measurement("nll@step1", 64, 2.25),
+            measurement("nll@step2", 96, None, "infeasible"),
+            measurement("nll@target", 32, 1.5),
+            measurement("flops@step1", 64, 1e6),
             measurement("recall", 32, 0.5),
         ],
     )
