@@ -84,7 +84,7 @@ class Table:
         speed = Criterion("flops", "instant") if self.latencies is None else Criterion("latency", "timed")
         return Problem(
             knobs=self.knobs,
-            pool=[self.draws[row] for row in np.random.default_rng(seed).permutation(len(self.draws))],
+            candidates=[self.draws[row] for row in np.random.default_rng(seed).permutation(len(self.draws))],
             more=lambda count: [],
             build=self.build,
             facts=facts,

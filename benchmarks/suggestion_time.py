@@ -33,7 +33,7 @@ def step_times(table: Table, count: int) -> list[float]:
         trials.append(trial)
     problem = replace(
         table.problem(0),
-        pool=table.draws[-POOL:],
+        candidates=table.draws[-POOL:],
         build=lambda values: build_valid(WidthSchedule(), values, BUDGET),
     )
     strategy, times = Strategy(problem, "auto", 0), []

@@ -27,14 +27,14 @@ class Criterion:
 
 @dataclass(frozen=True)
 class Problem:
-    """`pool` is a random sample of the valid shapes, or all of them; `more` gives the next ones, if any.
+    """`candidates` is a random sample of the valid shapes, or all of them; `more` gives the next ones.
 
     `build` gives None for knob values that make no valid shape. Shapes from all three already meet the
     limits on instant criteria, whose values `facts` gives. `rungs` are token counts, rising.
     """
 
     knobs: Mapping[str, Knob]
-    pool: Sequence[Draw]
+    candidates: Sequence[Draw]
     more: Callable[[int], Sequence[Draw]]
     build: Callable[[Mapping[str, Value]], Shape | None]
     facts: Callable[[Shape], Mapping[str, float]]

@@ -65,14 +65,14 @@ class ShapeSampler(PlannedSampler):
         stream = draws(space, budget, seed)
         self._problem = Problem(
             knobs=self._knobs,
-            pool=list(islice(stream, POOL)),
+            candidates=list(islice(stream, POOL)),
             more=lambda count: list(islice(stream, count)),
             build=lambda values: build_valid(space, values, budget),
             facts=lambda shape: {str(position): fact(shape) for position, fact in self._known.items()},
             criteria=(),
             rungs=(1,),
         )
-        if not self._problem.pool:
+        if not self._problem.candidates:
             raise BadInput(
                 f"the space has no shape of {budget.params:,} parameters; widen a knob or the tolerance"
             )

@@ -18,7 +18,7 @@ NUDGES, NEIGHBOURS = 4, 300
 class Untried:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._random = {draw.shape.id: draw for draw in problem.pool}
+        self._random = {draw.shape.id: draw for draw in problem.candidates}
         self._neighbours: deque[Draw] = deque(maxlen=NEIGHBOURS)
         self._drained = False
 

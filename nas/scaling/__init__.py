@@ -1,15 +1,15 @@
 """Scaling laws: from runs of small models to the loss of large ones. Nothing here trains or stores."""
 
 from nas.scaling.fitting import fit
-from nas.scaling.ladder import Prediction, Extrapolation, Point, Target, extrapolate_ladder
+from nas.scaling.ladder import Extrapolation, Point, Prediction, Target, extrapolate_ladder
 from nas.scaling.law import Law, predict
 from nas.scaling.savings import Saving, Savings, Size, savings_at_equal_loss
 
 __all__ = [
-    "Prediction",
     "Extrapolation",
     "Law",
     "Point",
+    "Prediction",
     "Saving",
     "Savings",
     "Size",

@@ -45,7 +45,9 @@ class SearchScheduler:
         self._history = History(plan, writer, self._stages)
         problem = screen.problem()
         self._strategy = Strategy(problem, plan.spec.run.sampler, plan.spec.seed)
-        self._total = screen.most_trials([each.shape for each in problem.pool], self._search.trials_wanted)
+        self._total = screen.most_trials(
+            [each.shape for each in problem.candidates], self._search.trials_wanted
+        )
         self._promoted: dict[int, int] = {}
         self._exhausted = False
         self._ladder: Ladder | None = None

@@ -60,7 +60,7 @@ def listed(size, **options):
     return replace(
         problem(**options),
         knobs={"index": Choice(range(size))},
-        pool=[Draw({"index": index}, shape) for index, shape in enumerate(shapes)],
+        candidates=[Draw({"index": index}, shape) for index, shape in enumerate(shapes)],
         build=lambda values: shapes[values["index"]],
     )
 
