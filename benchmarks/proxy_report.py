@@ -35,7 +35,7 @@ from proxy_runs import (
 from scipy.stats import rankdata
 
 from nas.sampler.features import Features
-from nas.sampler.surrogate import Surrogate
+from nas.sampler.gp import GaussianProcess
 
 LOSSES = losses()
 RESAMPLES = 2000
@@ -79,7 +79,9 @@ def predicted(short, tokens: int, known: int):
         for seed, runs in enumerate(short):
             values = np.log(np.concatenate([runs - runs.mean() + table_level, their_short, their_long]))
             rows, rungs = np.vstack([features, features[count:]]), [0] * len(drawn) + [1] * len(others)
-            expected[seed] = Surrogate([tokens, FULL]).predict(rows, rungs, values, features[:count]).mean
+            expected[seed] = (
+                GaussianProcess([tokens, FULL]).predict(rows, rungs, values, features[:count]).mean
+            )
     return expected
 
 
@@ -89,7 +91,7 @@ def untrained(known: int):
     drawn = [shapes()[name].shape for name in FIDELITY_SHAPES + others]
     ours, theirs = np.split(Features(drawn)(drawn), [len(FIDELITY_SHAPES)])
     values = np.log(measured("muon", FULL, [0], others)[0])
-    return Surrogate([FULL]).predict(theirs, [0] * known, values, ours).mean[None]
+    return GaussianProcess([FULL]).predict(theirs, [0] * known, values, ours).mean[None]
 
 
 def with_interval(statistic: Callable[..., float], short, long, digits: int) -> str:

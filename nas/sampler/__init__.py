@@ -1,7 +1,7 @@
-"""What a search does next: which shape to start, and which to train further."""
+"""Multi-objective, multi-fidelity Bayesian optimisation over shapes, and the Optuna study of a search."""
 
-from nas.sampler.problem import Criterion, Observed, Problem, Promote, Step
+from nas.sampler.problem import Criterion, Observed, Problem, Promote
 from nas.sampler.sampler import ShapeSampler
-from nas.sampler.strategy import Strategy
+from nas.sampler.study import Strategy
 
-__all__ = ["Criterion", "Observed", "Problem", "Promote", "ShapeSampler", "Step", "Strategy"]
+__all__ = ["Criterion", "Observed", "Problem", "Promote", "ShapeSampler", "Strategy"]

@@ -1,4 +1,4 @@
-"""A shape as numbers that loss and speed depend on, whichever space made it."""
+"""The inputs of the Gaussian processes: numbers that describe a shape, whichever space made it."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from nas.shape import Shape
 
 Array = NDArray[np.float64]
 
-# A feature that varies by less than this (most are logarithms) is not stretched to look important.
-LEAST_SPREAD = 0.2
-# The first few features count in full until data says otherwise, and the rest by this much.
+# A floor on a feature's scale, so that one which hardly varies is not magnified. Most are logarithms.
+MIN_SCALE = 0.2
+# The prior relevance is 1 for the first MAJOR features, and MINOR_WEIGHT for the rest.
 MAJOR, MINOR_WEIGHT = 3, 0.5
 
 
@@ -45,13 +45,13 @@ def describe(shape: Shape) -> list[float]:
 
 
 class Features:
-    """Features scaled by how much they vary among `typical` shapes, less those that never do."""
+    """Standardises features over the `typical` shapes, and drops minor ones that are constant among them."""
 
     def __init__(self, typical: Sequence[Shape]) -> None:
         self._described: dict[str, Array] = {}
         raw = self._raw(typical)
         self._centre, spread = raw.mean(axis=0), raw.std(axis=0)
-        self._scale = np.hypot(spread, LEAST_SPREAD)
+        self._scale = np.hypot(spread, MIN_SCALE)
         self._varying = spread > 1e-9
         self._varying[:MAJOR] = True
         self._weights = np.where(np.arange(len(spread)) < MAJOR, 1.0, MINOR_WEIGHT)

@@ -1,4 +1,4 @@
-"""What a strategy is told: the problem once, and the history before every step."""
+"""The optimisation problem, and the observations that a search has made of it."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,10 @@ from nas.shape import Shape
 
 @dataclass(frozen=True)
 class Criterion:
-    """A metric that is searched, limited to the range from `low` to `high`, or both."""
+    """An objective (if `searched`), a constraint from `low` to `high`, or both.
+
+    With `fidelity`, it is measured at every rung, and otherwise only at the last.
+    """
 
     name: str
     cost: Cost
@@ -27,10 +30,14 @@ class Criterion:
 
 @dataclass(frozen=True)
 class Problem:
-    """`candidates` is a random sample of the valid shapes, or all of them; `more` gives the next ones.
+    """A search space and its criteria. Every shape that it gives meets the limits on instant criteria.
 
-    `build` gives None for knob values that make no valid shape. Shapes from all three already meet the
-    limits on instant criteria, whose values `facts` gives. `rungs` are token counts, rising.
+    Attributes:
+        candidates: A random sample of the valid shapes, or all of them.
+        more: Draws up to so many further candidates.
+        build: Returns the shape of some knob values, or None if they make no valid shape.
+        facts: Returns a shape's values of the instant criteria.
+        rungs: The training lengths in tokens, rising.
     """
 
     knobs: Mapping[str, Knob]
@@ -41,15 +48,25 @@ class Problem:
     criteria: Sequence[Criterion]
     rungs: Sequence[int]
 
+    @property
+    def objectives(self) -> list[Criterion]:
+        return [criterion for criterion in self.criteria if criterion.searched]
+
+    @property
+    def last_rung(self) -> int:
+        return max(len(self.rungs) - 1, 0)
+
 
 @dataclass(frozen=True)
 class Observed:
-    """A trial of this search, or (with `id` None) a shape that other searches measured alike.
+    """What is known of one shape.
 
-    `values` are its knobs; the baseline and other searches' shapes have none. `readings` gives, for each
-    timed or expensive criterion, one value for each seed at each rung's index; a criterion without
-    fidelity has them under the last index. `rung` is the highest rung finished, or -1.
-    A `running` trial is on its way to rung `rung + 1`; a `waiting` one may be promoted to it.
+    Attributes:
+        id: The trial's number, or None if the measurements are borrowed from other searches.
+        values: Its knob values. The baseline and borrowed shapes have none.
+        state: A `running` trial is training toward `rung + 1`; a `waiting` one may be promoted to it.
+        rung: The index of the highest finished rung, or -1.
+        readings: One value for each seed, by criterion and rung. Instant criteria have none.
     """
 
     id: int | None
@@ -62,9 +79,6 @@ class Observed:
 
 @dataclass(frozen=True)
 class Promote:
-    """Train a waiting trial on to its next rung."""
+    """The decision to train a waiting trial on to its next rung."""
 
     trial: int
-
-
-Step = Draw | Promote

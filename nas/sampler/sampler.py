@@ -1,4 +1,4 @@
-"""Our Optuna sampler: the valid shape with the most expected hypervolume gain for its cost."""
+"""The default Optuna sampler, which maximises the acquisition function over the candidates."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,39 +13,20 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from nas.errors import BadInput, NoMatch
-from nas.plugins import Budget, Draw, Knob, Space
+from nas.plugins import Budget, Choice, Knob, Space
 from nas.plugins.spaces import build_valid, draws, resolve_knobs
-from nas.sampler.distributions import distribution
-from nas.sampler.planner import Planner
+from nas.sampler.acquisition import Acquisition
+from nas.sampler.candidates import CandidatePool
 from nas.sampler.problem import Criterion, Observed, Problem
-from nas.sampler.untried import Untried
 from nas.shape import Shape
 
-POOL = 500
+FIRST_CANDIDATES = 500
+# Optuna has no intermediate values for several objectives, so a search's study holds these user attributes.
+OBSERVED = "observed"  # of a trial: its `Observed`, or None if it does not count
+STARTS_LEFT = "starts_left"  # of the study: how many more trials the search may start
 
 
-class PlannedSampler(BaseSampler):
-    """Sets all knobs at once, to those of the shape that `choose` gives. Other parameters are random."""
-
-    def __init__(self, knobs: Mapping[str, Knob], choose: Callable[[Study], Draw], seed: int) -> None:
-        self._space = {name: distribution(knob) for name, knob in knobs.items()}
-        self._choose, self._random = choose, RandomSampler(seed % 2**32)
-
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self._space
-
-    def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        return dict(self._choose(study).values)
-
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        return self._random.sample_independent(study, trial, param_name, param_distribution)
-
-
-class ShapeSampler(PlannedSampler):
+class ShapeSampler(BaseSampler):
     """The default sampler, for a plain Optuna study whose objective calls `suggest_shape(trial)`.
 
     `known` maps the position of each objective that is cheap to compute to the function that does so.
@@ -59,25 +40,27 @@ class ShapeSampler(PlannedSampler):
         known: Mapping[int, Callable[[Shape], float]] | None = None,
         seed: int = 0,
     ) -> None:
-        self._knobs = resolve_knobs(space, budget)
-        super().__init__(self._knobs, self._best, seed)
-        self._known, self._seed = dict(known or {}), seed
+        self._known = dict(known or {})
         stream = draws(space, budget, seed)
-        self._problem = Problem(
-            knobs=self._knobs,
-            candidates=list(islice(stream, POOL)),
+        problem = Problem(
+            knobs=resolve_knobs(space, budget),
+            candidates=list(islice(stream, FIRST_CANDIDATES)),
             more=lambda count: list(islice(stream, count)),
             build=lambda values: build_valid(space, values, budget),
             facts=lambda shape: {str(position): fact(shape) for position, fact in self._known.items()},
-            criteria=(),
+            criteria=(),  # read from the study
             rungs=(1,),
         )
-        if not self._problem.candidates:
+        if not problem.candidates:
             raise BadInput(
                 f"the space has no shape of {budget.params:,} parameters; widen a knob or the tolerance"
             )
-        self._pool = Untried(self._problem)
-        self._planner: Planner | None = None
+        self._set_up(Acquisition(problem, CandidatePool(problem), seed), in_search=False)
+
+    def _set_up(self, acquisition: Acquisition, in_search: bool) -> None:
+        self._acquisition, self._in_search = acquisition, in_search
+        self._space = {name: distribution(knob) for name, knob in acquisition.problem.knobs.items()}
+        self._independent = RandomSampler(acquisition.seed % 2**32)
         self._shapes: dict[tuple[Any, ...], Shape | None] = {}
         self._lock = Lock()
 
@@ -85,35 +68,52 @@ class ShapeSampler(PlannedSampler):
         """Set an Optuna trial's knobs and give their shape. Raises NoMatch once all have been tried."""
         # With n_jobs, a thread must see the others' shapes before it chooses its own.
         with self._lock:
-            values = {name: _suggest(trial, name, each) for name, each in self._space.items()}
+            values = {name: _suggest(trial, name, knob) for name, knob in self._space.items()}
         if (shape := self._shape(values)) is None:
             raise BadInput(f"the knobs {values} make no shape within the budget")
         return shape
 
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        """Called by Optuna: all knobs are sampled together."""
+        return self._space
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        """Called by Optuna: return the knobs of the best candidate, given the study's trials."""
+        trials = study.get_trials(deepcopy=False)
+        if self._in_search:
+            history = [observed for past in trials if (observed := past.user_attrs.get(OBSERVED))]
+            starts_left = study.user_attrs[STARTS_LEFT]
+        else:
+            self._read_criteria(study, trials)
+            history = [_observed(past, shape) for past in trials if (shape := self._shape(past.params))]
+            starts_left = 1
+        if not (starts := self._acquisition.score(history, starts_left).starts):
+            raise NoMatch(f"all {len(history)} shapes of the space have been tried; widen a knob for more")
+        best, _ = max(starts, key=lambda start: start[1])
+        return dict(best.values)
+
+    def sample_independent(
+        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        """Called by Optuna: a parameter that is not a knob is sampled at random."""
+        return self._independent.sample_independent(study, trial, param_name, param_distribution)
+
     def _shape(self, params: Mapping[str, Any]) -> Shape | None:
-        if not params.keys() >= self._knobs.keys():
+        if not params.keys() >= self._space.keys():
             return None
-        values = {name: params[name] for name in self._knobs}
+        values = {name: params[name] for name in self._space}
         if (key := tuple(values.values())) not in self._shapes:
-            self._shapes[key] = self._problem.build(values)
+            self._shapes[key] = self._acquisition.problem.build(values)
         return self._shapes[key]
 
-    def _best(self, study: Study) -> Draw:
-        trials = study.get_trials(deepcopy=False)
-        criteria = self._criteria(study, trials)
-        if self._planner is None or criteria != self._problem.criteria:
-            self._problem = replace(self._problem, criteria=criteria)
-            self._planner = Planner(self._problem, self._pool, self._seed)
-        history = [_observed(trial, shape) for trial in trials if (shape := self._shape(trial.params))]
-        if (draw := self._planner.plan(history, starts_left=1).start) is None:
-            raise NoMatch(f"all {len(history)} shapes of the space have been tried; widen a knob for more")
-        return draw
-
-    def _criteria(self, study: Study, trials: list[FrozenTrial]) -> list[Criterion]:
+    def _read_criteria(self, study: Study, trials: list[FrozenTrial]) -> None:
+        """Take the objectives and constraints from a plain study. A new constraint starts a new model."""
         count = len(study.directions)
         if not self._known.keys() <= set(range(count)):
             raise BadInput(f"known has the keys {list(self._known)}, and the objectives are 0 to {count - 1}")
-        objectives = [
+        criteria = [
             Criterion(
                 str(position),
                 "instant" if position in self._known else "expensive",
@@ -122,9 +122,34 @@ class ShapeSampler(PlannedSampler):
             for position, direction in enumerate(study.directions)
         ]
         limits = sorted({name for trial in trials for name in trial.constraints})
-        return objectives + [
-            Criterion(f"limit {name}", "expensive", searched=False, high=0) for name in limits
-        ]
+        criteria += [Criterion(f"limit {name}", "expensive", searched=False, high=0) for name in limits]
+        old = self._acquisition
+        if criteria != old.problem.criteria:
+            self._acquisition = Acquisition(replace(old.problem, criteria=criteria), old.candidates, old.seed)
+
+
+def search_sampler(acquisition: Acquisition) -> ShapeSampler:
+    """Return a `ShapeSampler` for a search's own study, whose problem comes from a spec."""
+    sampler = ShapeSampler.__new__(ShapeSampler)
+    sampler._set_up(acquisition, in_search=True)
+    return sampler
+
+
+def distribution(knob: Knob) -> BaseDistribution:
+    if isinstance(knob, Choice):
+        return CategoricalDistribution(knob.options)
+    if knob.whole:
+        return IntDistribution(int(knob.low), int(knob.high), log=knob.log)
+    return FloatDistribution(knob.low, knob.high, log=knob.log)
+
+
+def _suggest(trial: Trial, name: str, knob: BaseDistribution) -> Any:
+    if isinstance(knob, CategoricalDistribution):
+        return trial.suggest_categorical(name, knob.choices)
+    if isinstance(knob, IntDistribution):
+        return trial.suggest_int(name, knob.low, knob.high, log=knob.log)
+    assert isinstance(knob, FloatDistribution)
+    return trial.suggest_float(name, knob.low, knob.high, log=knob.log)
 
 
 def _observed(trial: FrozenTrial, shape: Shape) -> Observed:
@@ -136,12 +161,3 @@ def _observed(trial: FrozenTrial, shape: Shape) -> Observed:
     values |= {f"limit {name}": value for name, value in trial.constraints.items()}
     readings = {name: {0: [value]} for name, value in values.items()}
     return Observed(trial.number, shape, trial.params, "complete", 0, readings)
-
-
-def _suggest(trial: Trial, name: str, knob: BaseDistribution) -> Any:
-    if isinstance(knob, CategoricalDistribution):
-        return trial.suggest_categorical(name, knob.choices)
-    if isinstance(knob, IntDistribution):
-        return trial.suggest_int(name, knob.low, knob.high, log=knob.log)
-    assert isinstance(knob, FloatDistribution)
-    return trial.suggest_float(name, knob.low, knob.high, log=knob.log)

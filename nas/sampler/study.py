@@ -1,6 +1,7 @@
-"""The Optuna study that every proposal goes through, kept in step with the history."""
+"""A search's Optuna study, which proposes every shape, and the choice between starting and promoting."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
@@ -12,20 +13,22 @@ from optuna.samplers import BaseSampler, GridSampler, NSGAIISampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from nas.plugins import Draw
+from nas.plugins import Choice, Draw, Knob
 from nas.plugins.knobs import Value
-from nas.sampler.distributions import distance, distribution, grid
-from nas.sampler.problem import Criterion, Observed, Problem
-from nas.sampler.untried import Untried
+from nas.sampler.acquisition import Acquisition
+from nas.sampler.candidates import CandidatePool
+from nas.sampler.problem import Criterion, Observed, Problem, Promote
+from nas.sampler.sampler import OBSERVED, STARTS_LEFT, distribution, search_sampler
 
-# Optuna's 50 would leave most searches in their first, random generation.
+# Optuna's default of 50 would leave most searches in their first, random generation.
 POPULATION = 10
+GRID_POINTS, MAX_GRID_CELLS = 7, 5_000
 _DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silences Optuna, without doing so for the user's own studies."""
+    """Silence Optuna's log within the block, so that the user's own studies still log."""
     before = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -34,25 +37,179 @@ def quiet() -> Iterator[None]:
         optuna.logging.set_verbosity(before)
 
 
-class _Grid(GridSampler):
-    """Says when its last cell has been handed out, since it then repeats itself, and slowly."""
+class Strategy:
+    """Decides what a free worker does next. It can be rebuilt from the history at any time."""
 
-    def __init__(self, axes: Mapping[str, Sequence[Value]], seed: int) -> None:
-        super().__init__(axes, seed)
-        self.cells, self.exhausted = math.prod(map(len, axes.values())), False
+    def __init__(self, problem: Problem, sampler: str, seed: int) -> None:
+        self._sampler = sampler
+        self._acquisition = Acquisition(problem, CandidatePool(problem), seed)
+        self._study: SearchStudy | None = None
 
-    def before_trial(self, study: Study, trial: FrozenTrial) -> None:
-        self.exhausted = trial.number + 1 >= self.cells
-        super().before_trial(study, trial)
+    def step(self, history: Sequence[Observed], starts_left: int) -> Draw | Promote | None:
+        """Return a shape to start or a trial to promote, or None until a running trial reports."""
+        promotion, beats_start = self._best_promotion(history, starts_left)
+        if beats_start or starts_left <= 0:
+            return promotion
+        if self._study is None and self._sampler == "auto":
+            self._study = DefaultStudy(self._acquisition)
+        elif self._study is None:
+            resumed = sum(observed.id is not None for observed in history)
+            self._study = StockStudy(self._acquisition, self._sampler, resumed)
+        return self._study.propose(history, starts_left) or promotion
 
-    def after_trial(self, *args: Any, **kwargs: Any) -> None:
-        """Optuna's stops the study at the last cell, which is an error under ask and tell."""
+    def _best_promotion(self, history: Sequence[Observed], starts_left: int) -> tuple[Promote | None, bool]:
+        """Return the best promotion, if any is worthwhile, and whether it beats starting a new trial."""
+        if not any(observed.state == "waiting" for observed in history):
+            return None, False
+        scores = self._acquisition.score(history, starts_left)
+        if not scores.promotions:
+            return None, False
+        trial, value = max(scores.promotions.items(), key=lambda item: item[1])
+        if self._sampler == "auto":
+            return Promote(trial), all(value >= start for _, start in scores.starts)
+        # A stock sampler does not maximise the acquisition function, so its start counts as an average one.
+        return Promote(trial), value >= scores.mean_start
 
 
-def stock_sampler(name: str, problem: Problem, seed: int, resumed: int) -> tuple[BaseSampler, int]:
-    """One of Optuna's samplers, and how often to ask it for a new, valid shape before helping it."""
+class SearchStudy(ABC):
+    """An in-memory Optuna study that is brought up to date with the history before each proposal."""
+
+    def __init__(self, acquisition: Acquisition, sampler: BaseSampler, attempts: int) -> None:
+        self._problem, self._candidates = acquisition.problem, acquisition.candidates
+        self._attempts = attempts
+        self._distributions = {name: distribution(knob) for name, knob in self._problem.knobs.items()}
+        self._trials: dict[str, Trial] = {}  # by shape id
+        directions = [_DIRECTIONS[objective.goal] for objective in self._problem.objectives]
+        with quiet():
+            self.study = optuna.create_study(directions=directions, sampler=sampler)
+
+    @abstractmethod
+    def _update(self, history: Sequence[Observed], starts_left: int) -> None: ...
+
+    @quiet()
+    def propose(self, history: Sequence[Observed], starts_left: int) -> Draw | None:
+        """Ask the study for a valid, untried shape. Return None if the space has run out.
+
+        If the sampler finds none in its attempts, take the candidate nearest to its last proposal.
+        """
+        self._update(history, starts_left)
+        tried = {observed.shape.id for observed in history if observed.id is not None}
+        if not (untried := self._candidates.untried(tried)):
+            return None
+        wanted = untried[0].values
+        for _ in range(self._attempts):
+            if isinstance(sampler := self.study.sampler, _Grid) and sampler.exhausted:
+                break
+            trial = self.study.ask(self._distributions)
+            wanted = trial.params
+            shape = self._problem.build(wanted)
+            if shape is not None and shape.id not in tried:
+                self._trials[shape.id] = trial
+                return Draw(wanted, shape)
+            self.study.tell(trial, state=TrialState.FAIL)
+        return self._candidates.nearest(wanted, tried)
+
+
+class DefaultStudy(SearchStudy):
+    """The study of a `ShapeSampler`. It has a trial for every observation, with all rungs and seeds.
+
+    Its trials stay open, since Optuna freezes a finished trial, and repeats bring new readings at any time.
+    """
+
+    def __init__(self, acquisition: Acquisition) -> None:
+        super().__init__(acquisition, search_sampler(acquisition), attempts=1)
+        self._held: dict[str, Observed] = {}
+
+    def _update(self, history: Sequence[Observed], starts_left: int) -> None:
+        self.study.set_user_attr(STARTS_LEFT, starts_left)
+        current = {
+            f"borrowed {observed.shape.id}" if observed.id is None else observed.shape.id: observed
+            for observed in history
+        }
+        for key in self._held | current:
+            if key not in self._trials:
+                self._trials[key] = self.study.ask()
+            if current.get(key) != self._held.get(key):
+                self._trials[key].set_user_attr(OBSERVED, current.get(key))
+        self._held = current
+
+
+class StockStudy(SearchStudy):
+    """The study of one of Optuna's samplers. It gets each trial's first results, which are comparable."""
+
+    def __init__(self, acquisition: Acquisition, name: str, resumed: int) -> None:
+        super().__init__(acquisition, *_stock_sampler(name, acquisition.problem, acquisition.seed, resumed))
+        self._told: set[str] = set()
+        self._worst: dict[str, float] = {}
+        self._limited = [
+            criterion
+            for criterion in self._problem.criteria
+            if criterion.cost != "instant" and (math.isfinite(criterion.low) or math.isfinite(criterion.high))
+        ]
+
+    def _update(self, history: Sequence[Observed], starts_left: int) -> None:
+        for observed in history:
+            if observed.values is not None and (key := observed.shape.id) not in self._told:
+                if key not in self._trials:
+                    self._trials[key] = self._adopt(observed.values)
+                self._tell(self._trials[key], observed)
+
+    def _adopt(self, values: Mapping[str, Value]) -> Trial:
+        """Add a trial for knob values that the sampler did not propose in this study."""
+        self.study.enqueue_trial(dict(values))
+        trial = self.study.ask(self._distributions)
+        if isinstance(sampler := self.study.sampler, NSGAIISampler):
+            # It breeds only from trials that have a generation.
+            sampler.get_trial_generation(self.study, self.study.get_trials(deepcopy=False)[trial.number])
+        return trial
+
+    def _tell(self, trial: Trial, observed: Observed) -> None:
+        """Finish the trial, unless it still waits for the first reading of an objective."""
+        unfinished = observed.state in ("running", "waiting")
+        if unfinished and observed.rung < 0:
+            return
+        objectives, facts = self._problem.objectives, self._problem.facts(observed.shape)
+        results = [_first_result(objective, observed, facts) for objective in objectives]
+        if unfinished and None in results:
+            return
+        self._told.add(observed.shape.id)
+        if self._limited:
+            trial.set_constraint("limits", self._violation(observed))
+        # Optuna learns only from complete trials, so a missing value is imputed as the worst so far.
+        values = []
+        for objective, result in zip(objectives, results, strict=True):
+            if result is not None:
+                worse = max if objective.goal == "min" else min
+                self._worst[objective.name] = worse(result, self._worst.get(objective.name, result))
+            if objective.name in self._worst:
+                values.append(self._worst[objective.name] if result is None else result)
+        if observed.state == "failed" or len(values) < len(results):
+            self.study.tell(trial, state=TrialState.FAIL)
+        else:
+            self.study.tell(trial, values)
+
+    def _violation(self, observed: Observed) -> float:
+        """Return the largest relative violation of a limit, which is at most zero if none is broken."""
+        violations = []
+        for criterion in self._limited:
+            if readings := observed.readings.get(criterion.name, {}).get(self._problem.last_rung):
+                value = fmean(readings)
+                violations.append(max(value - criterion.high, criterion.low - value) / (abs(value) or 1))
+        violation = max(violations, default=0.0)
+        return 1.0 if observed.state == "infeasible" and violation <= 0 else violation
+
+
+def _first_result(objective: Criterion, observed: Observed, facts: Mapping[str, float]) -> float | None:
+    if objective.cost == "instant":
+        return float(facts[objective.name])
+    readings = observed.readings.get(objective.name)
+    return fmean(readings[min(readings)]) if readings else None
+
+
+def _stock_sampler(name: str, problem: Problem, seed: int, resumed: int) -> tuple[BaseSampler, int]:
+    """Return one of Optuna's samplers, and how many attempts it gets at a valid, untried shape."""
     if name == "grid":
-        sampler = _Grid(grid(problem.knobs), seed % 2**32)
+        sampler = _Grid(problem.knobs, seed % 2**32)
         return sampler, sampler.cells
     seed = (seed + 7919 * resumed) % 2**32  # with the same seed, it would repeat its first proposals
     if name == "tpe":
@@ -60,100 +217,33 @@ def stock_sampler(name: str, problem: Problem, seed: int, resumed: int) -> tuple
     if name == "nsga2":
         return NSGAIISampler(population_size=POPULATION, seed=seed), 20
     if name == "gp":
-        return optuna.samplers.GPSampler(seed=seed), 1  # it takes seconds, and would say the same again
+        return optuna.samplers.GPSampler(seed=seed), 1  # it takes seconds, and would propose the same again
     return optuna.samplers.RandomSampler(seed=seed), 20
 
 
-class Proposer:
-    """Asks a study for shapes, and tells it each trial's first results, so that like meets like."""
+class _Grid(GridSampler):
+    """A grid over the knobs that says when it is exhausted. Optuna's then repeats itself, and slowly."""
 
-    def __init__(self, problem: Problem, pool: Untried, sampler: BaseSampler, attempts: int) -> None:
-        self._problem, self._pool, self._attempts = problem, pool, attempts
-        self._distributions = {name: distribution(knob) for name, knob in problem.knobs.items()}
-        self._searched = [criterion for criterion in problem.criteria if criterion.searched]
-        self._limited = [
-            each
-            for each in problem.criteria
-            if each.cost != "instant" and (math.isfinite(each.low) or math.isfinite(each.high))
-        ]
-        self._worst: dict[str, float] = {}
-        self._open: dict[str, Trial] = {}
-        self._told: set[str] = set()
-        directions = [_DIRECTIONS[criterion.goal] for criterion in self._searched]
-        with quiet():
-            self.study = optuna.create_study(directions=directions, sampler=sampler)
+    def __init__(self, knobs: Mapping[str, Knob], seed: int) -> None:
+        axes = {name: _axis(knob) for name, knob in knobs.items()}
+        while (cells := math.prod(map(len, axes.values()))) > MAX_GRID_CELLS:
+            longest = max(axes, key=lambda name: len(axes[name]))
+            axes[longest] = axes[longest][::2]
+        super().__init__(axes, seed)
+        self.cells, self.exhausted = cells, False
 
-    @quiet()
-    def propose(self, trials: Sequence[Observed]) -> Draw | None:
-        """A shape that is not among `trials`, or None if the space has run out."""
-        for trial in trials:
-            if trial.values is not None and trial.shape.id not in self._told:
-                self._tell(trial, trial.values)
-        seen = {trial.shape.id for trial in trials}
-        if not (unseen := self._pool.unseen(seen)):
-            return None
-        wanted = unseen[0].values
-        for _ in range(self._attempts):
-            if isinstance(sampler := self.study.sampler, _Grid) and sampler.exhausted:
-                break
-            asked = self.study.ask(self._distributions)
-            wanted = asked.params
-            shape = self._problem.build(asked.params)
-            if shape is not None and shape.id not in seen:
-                self._open[shape.id] = asked
-                return Draw(asked.params, shape)
-            self.study.tell(asked, state=TrialState.FAIL)
-        return min(unseen, key=lambda draw: distance(self._problem.knobs, draw.values, wanted))
+    def before_trial(self, study: Study, trial: FrozenTrial) -> None:
+        self.exhausted = trial.number + 1 >= self.cells
+        super().before_trial(study, trial)
 
-    def _tell(self, trial: Observed, values: Mapping[str, Value]) -> None:
-        key = trial.shape.id
-        if key not in self._open:
-            self._open[key] = self._adopt(values)
-        if trial.state in ("running", "waiting") and trial.rung < 0:
-            return
-        facts = self._problem.facts(trial.shape)
-        results = [_first(each, trial, facts) for each in self._searched]
-        if trial.state in ("running", "waiting") and None in results:
-            return
-        asked = self._open.pop(key)
-        self._told.add(key)
-        if self._limited:
-            asked.set_constraint("limits", self._excess(trial))
-        # Optuna learns only from complete trials, so what an infeasible one lacks is the worst yet.
-        told = []
-        for each, result in zip(self._searched, results, strict=True):
-            if result is not None:
-                worse = max if each.goal == "min" else min
-                self._worst[each.name] = worse(result, self._worst.get(each.name, result))
-            if each.name in self._worst:
-                told.append(self._worst[each.name] if result is None else result)
-        if trial.state == "failed" or len(told) < len(results):
-            self.study.tell(asked, state=TrialState.FAIL)
-        else:
-            self.study.tell(asked, told)
-
-    def _excess(self, trial: Observed) -> float:
-        """By how much the trial breaks its worst limit; at most zero if it breaks none."""
-        last, excesses = max(len(self._problem.rungs) - 1, 0), []
-        for each in self._limited:
-            if readings := trial.readings.get(each.name, {}).get(last):
-                value = fmean(readings)
-                excesses.append(max(value - each.high, each.low - value) / (abs(value) or 1))
-        excess = max(excesses, default=0.0)
-        return 1.0 if trial.state == "infeasible" and excess <= 0 else excess
-
-    def _adopt(self, values: Mapping[str, Value]) -> Trial:
-        """A trial for knob values that the sampler did not propose in this study."""
-        self.study.enqueue_trial(dict(values))
-        asked = self.study.ask(self._distributions)
-        if isinstance(sampler := self.study.sampler, NSGAIISampler):
-            # It breeds only from trials that have a generation.
-            sampler.get_trial_generation(self.study, self.study.get_trials(deepcopy=False)[asked.number])
-        return asked
+    def after_trial(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing. Optuna's stops the study at the last cell, which is an error under ask and tell."""
 
 
-def _first(criterion: Criterion, trial: Observed, facts: Mapping[str, float]) -> float | None:
-    if criterion.cost == "instant":
-        return float(facts[criterion.name])
-    readings = trial.readings.get(criterion.name)
-    return fmean(readings[min(readings)]) if readings else None
+def _axis(knob: Knob) -> list[Value]:
+    """Return all of a knob's values if they are few, and otherwise evenly spaced ones."""
+    if isinstance(knob, Choice):
+        return list(knob.options)
+    if knob.options is not None and len(knob.options) <= 4 * GRID_POINTS:
+        return list(knob.options)
+    return list(dict.fromkeys(knob.at(step / (GRID_POINTS - 1)) for step in range(GRID_POINTS)))

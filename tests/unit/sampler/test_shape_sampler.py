@@ -8,9 +8,8 @@ from nas_search_spaces.aspect import Aspect
 
 from nas import BadInput, Budget, Choice, NoMatch
 from nas.sampler import ShapeSampler
-from nas.sampler.gain import Gains
-from nas.sampler.kernel import RungKernel, prior
-from nas.sampler.surrogate import Surrogate
+from nas.sampler.acquisition import ExpectedHypervolumeImprovement
+from nas.sampler.gp import GaussianProcess, RungKernel, hyperprior
 
 BUDGET = Budget(200_000)
 
@@ -71,12 +70,15 @@ def test_expected_gain_equals_the_mean_of_exact_hypervolumes(objectives):
         np.mean([moocore.hypervolume(np.vstack([front, y]), ref=reference) for y in outcomes]) / before - 1
         for outcomes in rng.normal(mean, deviation, (1500, *mean.shape)).swapaxes(0, 1)
     ]
-    assert Gains(front, reference, mean, deviation).expected == pytest.approx(exact, rel=0.1, abs=0.005)
+    improvement = ExpectedHypervolumeImprovement(front, reference, mean, deviation)
+    assert improvement.expected == pytest.approx(exact, rel=0.1, abs=0.005)
 
 
 def test_a_cheap_look_is_worth_more_the_more_it_reveals():
-    gains = Gains(np.zeros((1, 1)), np.ones(1), np.full((3, 1), 0.1), np.full((3, 1), 0.1))
-    blind, some, sharp = gains.rates(np.array([[0, 0.05, 0.1]]), np.array([[0.1] * 3, [1.0] * 3]))
+    gains = ExpectedHypervolumeImprovement(
+        np.zeros((1, 1)), np.ones(1), np.full((3, 1), 0.1), np.full((3, 1), 0.1)
+    )
+    blind, some, sharp = gains.per_cost(np.array([[0, 0.05, 0.1]]), np.array([[0.1] * 3, [1.0] * 3]))
     assert blind == pytest.approx(gains.expected[0])
     assert blind < some < sharp
 
@@ -84,7 +86,7 @@ def test_a_cheap_look_is_worth_more_the_more_it_reveals():
 def test_the_kernels_gradient_is_that_of_its_values():
     rng = np.random.default_rng(0)
     rows = np.column_stack([rng.normal(size=(3, 4)).repeat(2, axis=0), [0, 1.4, 0, 2.8, 1.4, 2.8]])
-    logs = rng.normal(*prior(4))
+    logs = rng.normal(*hyperprior(4))
     values, gradient = RungKernel(logs)(rows, eval_gradient=True)
     assert RungKernel(logs).diag(rows) == pytest.approx(values.diagonal())
     for index, nudge in enumerate(1e-6 * np.eye(len(logs))):
@@ -96,7 +98,7 @@ def test_the_surrogates_intervals_cover_new_readings():
     rng = np.random.default_rng(0)
     features = rng.normal(size=(240, 3))
     values = np.sin(features[:, 0]) + 0.3 * features[:, 1] + rng.normal(0, 0.1, 240)
-    mean, deviation, _ = Surrogate([1]).predict(features[:40], [0] * 40, values[:40], features[40:])
+    mean, deviation, _ = GaussianProcess([1]).predict(features[:40], [0] * 40, values[:40], features[40:])
     errors = np.abs(mean - values[40:])
     assert errors.mean() < 0.15
     assert 0.8 < (errors < 1.645 * deviation).mean() < 0.98

@@ -12,9 +12,12 @@ from nas_search_spaces.width_schedule import WidthSchedule
 from nas import Budget, Choice
 from nas.plugins import Draw, draw_shapes
 from nas.plugins.spaces import build_valid, resolve_knobs
-from nas.sampler import Criterion, Observed, Problem, Promote, Strategy
-from nas.sampler.study import Proposer
-from nas.sampler.untried import Untried
+from nas.sampler import Criterion, Observed, Problem, Promote, ShapeSampler, Strategy
+from nas.sampler.acquisition import Acquisition
+from nas.sampler.candidates import CandidatePool
+from nas.sampler.gp import Surrogate
+from nas.sampler.sampler import OBSERVED
+from nas.sampler.study import DefaultStudy, StockStudy
 
 BUDGET = Budget(100_000)
 LOSS = Criterion("loss", "expensive", fidelity=True)
@@ -29,7 +32,7 @@ def drawn():
 
 
 def truth(shape, shortfall=0):
-    """Every metric of a shape. Five layers are best, but short runs flatter shallow shapes."""
+    """Every metric of a shape. Five layers are best, but short runs favour shallow shapes."""
     depth = math.log(shape.depth)
     loss = 1.5 + 0.06 * (depth - math.log(5)) ** 2 + 0.03 * math.log(shape.mean_width / min(shape.widths))
     return {
@@ -70,12 +73,12 @@ def advanced(problem, trial):
     rung, last = trial.rung + 1, len(problem.rungs) - 1
     readings = {name: dict(values) for name, values in trial.readings.items()}
     for cost in ("timed", "expensive"):
-        for each in problem.criteria:
-            at = rung if each.fidelity else last
-            if each.cost == cost and (cost == "timed" or at == rung):
-                value = truth(trial.shape, last - at)[each.name]
-                readings.setdefault(each.name, {})[at] = [value]
-                if at == last and not each.low <= value <= each.high:
+        for criterion in problem.criteria:
+            at = rung if criterion.fidelity else last
+            if criterion.cost == cost and (cost == "timed" or at == rung):
+                value = truth(trial.shape, last - at)[criterion.name]
+                readings.setdefault(criterion.name, {})[at] = [value]
+                if at == last and not criterion.low <= value <= criterion.high:
                     return replace(trial, state="infeasible", readings=readings)
     return replace(trial, state="complete" if rung == last else "waiting", rung=rung, readings=readings)
 
@@ -153,12 +156,43 @@ def test_optunas_gaussian_process_goes_past_its_random_start_with_a_limit():
 def test_stock_samplers_are_told_of_limits_as_constraints():
     limited = problem([LOSS, replace(LATENCY, high=0.6, searched=False)], rungs=[1])
     trials = run(limited, 10, "random")
-    proposer = Proposer(limited, Untried(limited), optuna.samplers.RandomSampler(0), attempts=1)
-    proposer.propose(trials)
-    told = proposer.study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
-    broken = {str(each.params): each.constraints["limits"] > 0 for each in told}
+    stock = StockStudy(Acquisition(limited, CandidatePool(limited), 0), "random", resumed=0)
+    stock.propose(trials, 1)
+    told = stock.study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
+    broken = {str(trial.params): trial.constraints["limits"] > 0 for trial in told}
     assert set(broken.values()) == {True, False}
     assert all(broken[str(t.values)] == (t.state == "infeasible") for t in trials if str(t.values) in broken)
+
+
+def test_the_default_sampler_chooses_from_what_its_study_holds():
+    single = listed(60, criteria=[LOSS], rungs=[1])
+    others = [advanced(single, Observed(None, shape, None, "running")) for _, shape in drawn()[60:90]]
+    default = DefaultStudy(Acquisition(single, CandidatePool(single), 0))
+    informed = default.propose(others, 1)
+    study = default.study
+    assert type(study.sampler) is ShapeSampler
+    assert [trial.user_attrs.get(OBSERVED) for trial in study.trials] == [*others, None]
+
+    # What is written to the study alone changes the next choice.
+    study.ask().set_user_attr(OBSERVED, Observed(0, informed.shape, informed.values, "running"))
+    assert study.sampler.suggest_shape(study.ask()) != informed.shape
+    assert default.propose([], 1).shape != informed.shape
+    assert not any(trial.user_attrs[OBSERVED] for trial in study.trials[: len(others)])
+
+
+def test_a_step_fits_the_model_once_and_within_ask_unless_a_trial_waits(monkeypatch):
+    events = []
+
+    def logged(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: events.append(name) or method(*args))
+
+    logged(Surrogate, "predict")
+    logged(ShapeSampler, "sample_relative")
+    logged(Strategy, "step")
+    run(problem(), 10)
+    steps = {tuple(step.split()) for step in " ".join(events).split("step")}
+    assert steps == {(), ("sample_relative", "predict"), ("predict", "sample_relative"), ("predict",)}
 
 
 def test_the_same_seed_gives_the_same_search():
@@ -190,7 +224,7 @@ def test_the_pool_is_topped_up():
             Criterion("narrowest", "instant", "max"),
         ],
     ],
-    ids=lambda criteria: "+".join(each.name for each in criteria),
+    ids=lambda criteria: "+".join(criterion.name for criterion in criteria),
 )
 def test_any_mix_of_criteria(criteria, rungs, sampler):
     trials = run(problem(criteria, rungs), 8, sampler)
@@ -270,8 +304,8 @@ def test_promotion_follows_the_predicted_final_loss():
 
 
 def test_a_long_history_still_gives_a_new_shape(monkeypatch):
-    for name in ("BEST", "NEWEST", "SPREAD_OUT"):
-        monkeypatch.setattr(f"nas.sampler.forecast.{name}", 4)
+    for name in ("BEST", "NEWEST", "EVENLY_SPACED"):
+        monkeypatch.setattr(f"nas.sampler.gp.{name}", 4)
     trials = run(problem(), 20)
     assert len(trials) == 20
     assert best(complete(trials)) < best(trials) + 0.01
