@@ -1,10 +1,12 @@
-"""Decoding files as people save them: byte-order marks, CRLF, UTF-16 and Windows-1252."""
+"""Reading text and JSON files, whatever their encoding and line endings."""
 
 import codecs
 import io
 import json
+import logging
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +14,27 @@ from nas.errors import BadInput
 
 __all__ = ["read_json", "read_text"]
 
-FALLBACK = "Windows-1252"
-_BLOCK = 2**20
-_SAMPLE = 2**13
-_MAX_DEPTH = 100
+logger = logging.getLogger(__name__)
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "UTF-32LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16BE"),
-    (codecs.BOM_UTF8, "UTF-8"),
-)
-_CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
-_FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4,}")
-_JSON_TOKEN = re.compile(r"""[][{}]|"(?:[^"\\]++|\\.)*+(?:"(?P<colon>\s*+:)?)?""")
-_ASCII = bytes(range(128))
+# UTF-32 needs its byte-order mark: without one it looks like an array of integers.
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CODE_PAGES = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "iso8859-2", "koi8-r")
+_EAST_ASIAN = ("big5", "cp932", "cp949", "euc-jp", "gb18030")
+# Weights on chardet's scores. A word or two fits many code pages, and Windows-1252 is by far the most common.
+# Text in a script other than Latin wins by a wide margin.
+_PRIOR: dict[str | None, float] = {
+    "Windows-1252": 4,
+    "Windows-1250": 2.5,
+    "Windows-1254": 2.5,
+    "ISO-8859-2": 2.5,
+}
+
+_BLOCK = 2**20
+_HEAD = 2**13
+_EXCERPT = 32
+_EVIDENCE = 256  # non-ASCII bytes in a sample
+_NON_ASCII = re.compile(rb"[\x80-\xff]")
+_MAX_DEPTH = 100
 
 
 class NotText(BadInput):
@@ -36,7 +42,7 @@ class NotText(BadInput):
 
 
 def read_text(path: Path, limit: int = 16 * 2**20) -> str:
-    """A small file's text, with `\\n` for every line ending."""
+    """A small file's text, with `\\n` for every line ending. If it is not Unicode, a warning is logged."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -45,7 +51,13 @@ def read_text(path: Path, limit: int = 16 * 2**20) -> str:
     if len(data) > limit:
         raise BadInput(f"{path} is over the limit of {limit:,} bytes; check that it is the file you meant")
     stream = io.BytesIO(data)
-    return "".join(decode(stream, detect(stream, path), path))
+    encoding = require_text(stream, detect_encoding(stream), path)
+    text = "".join(decode(stream, encoding, path))
+    if encoding.lower() not in _UNICODE:
+        logger.warning(
+            "%s is not UTF-8, so it was read as %s; if that is wrong, save it as UTF-8", path, encoding
+        )
+    return text
 
 
 def read_json(path: Path) -> Any:
@@ -54,22 +66,43 @@ def read_json(path: Path) -> Any:
 
 
 def parse_json(text: str, path: Path | str, depth: int = _MAX_DEPTH) -> Any:
-    """A repeated key is refused: the parser would silently keep the last. Errors name `path`."""
+    """Parse JSON that has no repeated key and at most `depth` levels. Errors name `path`."""
     if not text.strip():
         raise BadInput(f"{path} is empty; it should hold JSON")
+    too_deep = BadInput(f"{path}: nested more than {depth} levels deep; flatten it")
     try:
-        _check_structure(text, path, depth)
-        return json.loads(text)
+        value = json.loads(text, object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}: {json_problem(error)}") from None
-    except BadInput:
-        raise
+    except RecursionError:
+        raise too_deep from None
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
     except ValueError:
         raise BadInput(f"{path} holds a number with thousands of digits; shorten it") from None
+    if _is_deeper(value, depth):
+        raise too_deep
+    return value
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise BadInput(f"the key {key[:80]!r} appears twice; keep one")
+        table[key] = value
+    return table
+
+
+def _is_deeper(value: object, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper(item, depth - 1) for item in items)
 
 
 def json_problem(error: json.JSONDecodeError) -> str:
-    """Why text is not JSON, with the cure for the usual slips of those who write it by hand."""
+    """Describe a syntax error, with the fix for the usual mistakes in hand-written JSON."""
     before, after = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos :]
     if after.startswith(("//", "/*", "#")):
         cause = "JSON has no comments; remove it"
@@ -93,83 +126,70 @@ def unreadable(path: Path, error: OSError) -> BadInput:
     return BadInput(f"cannot read {path}: {error.strerror or error}")
 
 
-def detect(file: io.BufferedIOBase, path: Path) -> str:
-    """The encoding of a seekable file, which is read to its end if need be, and then rewound."""
-    head = file.read(_SAMPLE)
+def detect_encoding(file: io.BufferedIOBase) -> str | None:
+    """The likeliest encoding of a seekable file, which is then rewound; None for binary data."""
+    import chardet  # imported here, so that the model and the trainer need only PyTorch
+
+    guesses = chardet.detect_all(
+        _sample(file),
+        ignore_threshold=True,
+        include_encodings=_UNICODE + _CODE_PAGES + _EAST_ASIAN,
+        empty_input_encoding="ascii",
+    )
     file.seek(0)
-    declared = next((name for mark, name in _MARKS if head.startswith(mark)), None) or _unmarked_utf16(head)
-    sample = head.decode(declared or "latin-1", errors="replace")
-    # A PDF can start with pages of ASCII.
-    if len(_CONTROL.findall(sample)) > len(sample) / 50 or sample.startswith("%PDF-"):
+    return max(guesses, key=lambda guess: guess["confidence"] * _PRIOR.get(guess["encoding"], 1))["encoding"]
+
+
+def _sample(file: io.BufferedIOBase) -> bytes:
+    """Excerpts around a file's first non-ASCII bytes, however far in they are, in bounded memory."""
+    block = file.read(_BLOCK)
+    # UTF-16 and binary formats are recognised by how they start.
+    if b"\x00" in block[:_HEAD] or block.startswith(b"%PDF-"):
+        return block[:_HEAD]
+    excerpts, wanted = [], _EVIDENCE
+    while block and wanted:
+        matches = () if block.isascii() else _NON_ASCII.finditer(block)
+        found = [match.start() for match in islice(matches, wanted)]
+        # The next byte may be the second half of a character.
+        starts = {position - position % _EXCERPT for at in found for position in (at, at + 1)}
+        excerpts += [block[start : start + _EXCERPT] for start in sorted(starts)]
+        wanted -= len(found)
+        block = file.read(_BLOCK)
+    return b"".join(excerpts)
+
+
+def require_text(file: io.BufferedIOBase, encoding: str | None, path: Path) -> str:
+    """Return `encoding`, or raise NotText if there is none or the start of the file has a NUL in it."""
+    if encoding is None:
         raise NotText(f"{path} holds binary data, not text; save it as plain text in UTF-8")
-    if "\x00" in sample:
-        line = sample.count("\n", 0, sample.index("\x00")) + 1
+    head = file.read(_HEAD).decode(encoding, errors="replace")
+    file.seek(0)
+    if "\x00" in head:
+        line = head.count("\n", 0, head.index("\x00")) + 1
         raise NotText(f"{path}, line {line}: a NUL byte, as in binary data; if this is text, remove it")
-    return declared or ("UTF-8" if _is_utf8(file, path) else FALLBACK)
+    return encoding
 
 
-def decode(file: io.BufferedIOBase, encoding: str, path: Path) -> Iterator[str]:
+def decode(
+    file: io.BufferedIOBase, encoding: str, path: Path, fix: str = "save the file as UTF-8"
+) -> Iterator[str]:
     """A file's text in blocks of bounded size, with `\\n` for every line ending and no byte-order marks."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line, more = 1, True
     while more:
         more = bool(block := file.read(_BLOCK))
+        _, state = decoder.getstate()
         try:
             text = decoder.decode(block, final=not more)
         except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding).count("\n")
+            decoder.setstate((b"", state))
+            line += decoder.decode(error.object[: error.start], final=True).count("\n")
+            byte, name = error.object[error.start], encoding.replace("utf", "UTF")
             raise BadInput(
-                f"{path}, line {line}: byte 0x{error.object[error.start]:02X} is not valid {encoding}; "
-                "mend that line, or save the file as UTF-8"
+                f"{path}, line {line}: byte 0x{byte:02X} is not valid {name}; mend that line, or {fix}"
             ) from None
+        except UnicodeError as error:  # such as "utf-16" for a file without a byte-order mark
+            raise BadInput(f"{path} is not valid {encoding} ({error}); {fix}") from None
         line += text.count("\n")
-        # Files that were joined end to end have marks in the middle too.
+        # Files that were concatenated have byte-order marks in the middle too.
         yield text.replace("\ufeff", "")
-
-
-def _check_structure(text: str, path: Path | str, depth: int) -> None:
-    open_keys: list[set[str]] = []
-    for token in _JSON_TOKEN.finditer(text):
-        problem = None
-        if token[0] in "[{":
-            open_keys.append(set())
-            if len(open_keys) > depth:
-                problem = f"nested more than {depth} levels deep; flatten it"
-        elif token[0] in "]}":
-            del open_keys[-1:]
-        elif token["colon"] and open_keys:
-            key = json.JSONDecoder().raw_decode(text, token.start())[0]
-            if key in open_keys[-1]:
-                problem = f"the key {key[:80]!r} appears twice; keep one"
-            open_keys[-1].add(key)
-        if problem:
-            line = text.count("\n", 0, token.start()) + 1
-            raise BadInput(f"{path}, line {line}: {problem}")
-
-
-def _unmarked_utf16(head: bytes) -> str | None:
-    """Spaces and line breaks put zeros in UTF-16's high bytes, and text has hardly any in its low bytes."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) <= max(4 * min(even, odd), len(head) / 100):
-        return None
-    name = "UTF-16LE" if odd > even else "UTF-16BE"
-    return name if len(head) < 200 or re.search("[ \r\n]", head.decode(name, errors="replace")) else None
-
-
-def _is_utf8(file: io.BufferedIOBase, path: Path) -> bool:
-    """Whether most bytes beyond ASCII form UTF-8. A damaged file counts, so that `decode` names the line."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-    high = valid = in_words = 0
-    while block := file.read(_BLOCK):
-        kept = len(decoder.decode(block).encode().translate(None, _ASCII))
-        found = len(block.translate(None, _ASCII))
-        if found - kept > 3:
-            in_words += sum(map(len, _FOREIGN_WORD.findall(block)))
-        high, valid = high + found, valid + kept
-    file.seek(0)
-    if 2 * valid >= high:
-        return True
-    # Western languages have an accent here and there. Whole words of such bytes are another script.
-    if 2 * in_words > high:
-        raise BadInput(f"{path} is not in UTF-8, UTF-16 or {FALLBACK}; save it as UTF-8")
-    return False

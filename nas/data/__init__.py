@@ -1,6 +1,5 @@
 """Corpora: text or token ids, split and tokenised once into a memory-mapped cache."""
 
-from nas.data.build import prepare
-from nas.data.corpus import Corpus
+from nas.data.corpus import Corpus, prepare
 
 __all__ = ["Corpus", "prepare"]

@@ -1,22 +1,52 @@
-"""A tokenised corpus on disk."""
+"""A tokenised corpus, and how it is built from a path: read, split, tokenise and cache."""
 
+import hashlib
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
-from nas.errors import NasError
+from nas.data.cache import cache_dir, ensure_entry
+from nas.data.readers import (
+    JSON_LINES,
+    PARQUET,
+    Notes,
+    TextReader,
+    extension,
+    find_files,
+    stamp,
+    standard_library,
+)
+from nas.data.split import MIN_LENGTH, split
+from nas.data.token_ids import ID_ENDINGS, read_ids
+from nas.data.tokenizer import (
+    Choice,
+    byte_tokenizer_json,
+    encode,
+    load,
+    loses_text,
+    token_dtype,
+    train_bpe,
+    vocab_size,
+)
+from nas.errors import BadInput, NasError
+from nas.hashing import digest
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 Tokens = npt.NDArray[np.unsignedinteger[Any]]
+Pieces = Iterable[tuple[bytes, int]]
 
 TRAIN, VALIDATION, TOKENIZER = "train.bin", "validation.bin", "tokenizer.json"
-
-
-def token_dtype(vocab: int) -> np.dtype[Any]:
-    """The narrowest type that holds every id, in one byte order everywhere."""
-    return np.dtype(np.min_scalar_type(vocab - 1)).newbyteorder("<")
+_MANIFEST = "corpus.json"
+# Raise this when the same files would give other tokens, so that older cache entries are not reused.
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -53,3 +83,239 @@ class Corpus:
             raise NasError(
                 f"cannot read the tokens in {self.folder} ({error}); run again to rebuild them"
             ) from None
+
+
+def prepare(
+    path: str | Path | None,
+    tokenizer: str = "bytes",
+    *,
+    field: str = "text",
+    dtype: str | None = None,
+    encoding: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Corpus:
+    """The corpus in a file or folder, or the built-in one for None, from the cache if it is there.
+
+    `field` names the text in JSON Lines and Parquet, and `dtype` the ids in a raw `.bin`. `encoding` is that
+    of all text files; by default each file's is detected. `progress` is called with the work done and the
+    total, scaled to the files' bytes, unless the corpus is cached.
+    """
+    path = None if path is None else Path(path)
+    choice, notes = Choice.parse(tokenizer), Notes()
+    name = "Python's standard library" if path is None else str(path)
+    files = standard_library() if path is None else find_files(path, notes)
+    if choice.kind == "file":
+        files = [file for file in files if file.absolute() != Path(choice.name).absolute()]
+    stamps = [digest(stamp(file)) for file in files]
+    ids = _id_files(files, name, choice, dtype, notes)
+    if field != "text" and not {*JSON_LINES, *PARQUET, ".json"} & set(map(extension, files)):
+        raise BadInput(
+            f"field is {field!r}, but {name} has no .jsonl or .parquet file; convert it, or drop field"
+        )
+    if encoding is not None:
+        _check_encoding(encoding, name, ids or files)
+    source = stamp(Path(choice.name)) if choice.kind == "file" else choice.name
+    folder = cache_dir() / "corpora" / digest([_FORMAT, source, field, dtype, encoding, stamps])
+
+    def build(partial: Path) -> None:
+        builder = _Builder(name, ids or files, choice, partial, notes, progress or (lambda done, total: None))
+        if ids:
+            builder.from_ids(dtype)
+        else:
+            builder.from_text(TextReader(field, encoding, files == [path], notes))
+
+    try:
+        ensure_entry(folder, _is_complete, build)
+        return _load(folder)
+    except OSError as error:
+        raise NasError(
+            f"cannot write the tokens to {folder.parent}: {error.strerror or error}; "
+            "make room there, or set NAS_CACHE to another folder"
+        ) from None
+
+
+def _check_encoding(encoding: str, name: str, files: list[Path]) -> None:
+    try:
+        b"text".decode(encoding, errors="replace")
+    except (LookupError, ValueError):
+        raise BadInput(
+            f"unknown encoding {encoding!r}; use a name that Python knows, such as utf-8, cp1250 or shift_jis"
+        ) from None
+    if all(extension(file) in (*ID_ENDINGS, *PARQUET) for file in files):
+        raise BadInput(f"encoding is for text, but {name} has no plain text or JSON Lines; leave it out")
+
+
+def _load(folder: Path) -> Corpus:
+    manifest = json.loads((folder / _MANIFEST).read_bytes())
+    return Corpus(folder, **manifest | {"notes": tuple(manifest["notes"])})
+
+
+def _is_complete(folder: Path) -> bool:
+    """Whether a cache entry exists, and none of its files was truncated."""
+    try:
+        corpus = _load(folder)
+        sizes = [(folder / name).stat().st_size for name in (TRAIN, VALIDATION)]
+    except (OSError, ValueError):
+        return False
+    width = token_dtype(corpus.vocab).itemsize
+    return sizes == [corpus.train_tokens * width, corpus.validation_tokens * width]
+
+
+def _id_files(files: list[Path], name: str, choice: Choice, dtype: str | None, notes: Notes) -> list[Path]:
+    """The files of token ids, if they are the corpus. Beside text, a `.bin` is just a stray binary."""
+    ids = [file for file in files if extension(file) in ID_ENDINGS]
+    others = [file for file in files if extension(file) not in ID_ENDINGS]
+    if dtype is None and choice.kind != "ids":
+        # With a tokenizer that could have made the ids, the larger part of the folder is the corpus.
+        enough_text = _size(ids) if choice.kind in ("file", "hub") else MIN_LENGTH / 4
+        if not ids or _size(others) >= enough_text:
+            return []
+    elif not ids:
+        setting = "dtype" if dtype else f"tokenizer {choice.name}"
+        raise BadInput(f"{setting} is for token ids, but {name} has no .bin or .npy file; leave it out")
+    if choice.kind == "bpe" or (choice.kind == "bytes" and dtype != "uint8"):
+        raise BadInput(
+            f"{ids[0]} is not text. If it holds token ids, set tokenizer to the one that made them (a "
+            "tokenizer.json or a Hugging Face name), or to ids:SIZE with the size of its vocabulary"
+        )
+    for file in others:
+        notes.add("Skipped, as not token ids", file)
+    return ids
+
+
+@dataclass
+class _Builder:
+    """Fills one cache folder. Every step streams from one file to the next, which keeps memory bounded."""
+
+    name: str
+    files: list[Path]
+    choice: Choice
+    folder: Path
+    notes: Notes
+    progress: Callable[[int, int], None]
+    _done: int = 0
+
+    def from_text(self, reader: TextReader) -> None:
+        tokenizer = self._given_tokenizer()
+        share = 1.0 if self.choice.kind == "bytes" else 0.05
+        self._split(reader.read, None, share)
+        text_bytes = (self.folder / VALIDATION).stat().st_size
+        if self.choice.kind == "bpe":
+            tokenizer = train_bpe(self.folder / TRAIN, self.choice.size)
+            if (reached := vocab_size(tokenizer)) < self.choice.size:
+                self.notes.add(
+                    f"The text was enough for only {reached:,} of the {self.choice.size:,} BPE tokens"
+                )
+        if tokenizer:
+            self._encode(tokenizer, VALIDATION, share, share)
+            self._encode(tokenizer, TRAIN, share, 1.0)
+        self._finish(tokenizer, text_bytes)
+
+    def from_ids(self, dtype: str | None) -> None:
+        tokenizer = self._given_tokenizer()
+        vocab = vocab_size(tokenizer) if tokenizer else self.choice.size
+        self._split(lambda file: read_ids(file, dtype, vocab), token_dtype(vocab).itemsize, 1.0)
+        ids = np.fromfile(self.folder / VALIDATION, token_dtype(vocab))
+        if tokenizer is None:
+            text_bytes = len(ids) if self.choice.kind == "bytes" else None
+        else:
+            parts = np.array_split(ids, 1 + len(ids) // 2**16)
+            text_bytes = sum(len(tokenizer.decode(part.tolist()).encode()) for part in parts)
+        self._finish(tokenizer, text_bytes)
+
+    def _given_tokenizer(self) -> "Tokenizer | None":
+        return load(self.choice) if self.choice.kind in ("file", "hub") else None
+
+    def _split(self, read: Callable[[Path], Pieces], width: int | None, share: float) -> None:
+        """Write the training and validation parts, as text or as ids of `width` bytes.
+
+        This step takes up `share` of the progress bar.
+        """
+        whole, done = self.folder / "whole", 0
+        with whole.open("wb") as out:
+            for file in self.files:
+                for piece, position in read(file):
+                    out.write(piece)
+                    self._report(share / 2 * (done + position) / self._total)
+                done += file.stat().st_size
+        size = whole.stat().st_size
+        if (length := size // (width or 1)) < MIN_LENGTH:
+            unit = "tokens" if width else "bytes of text"
+            problem = (
+                f"{self.name} has {length:,} {unit}, and a corpus needs at least {MIN_LENGTH:,}; add more."
+            )
+            raise BadInput(" ".join([problem, *self.notes.sentences()]))
+        parts = split(
+            whole,
+            self.folder / TRAIN,
+            self.folder / VALIDATION,
+            width,
+            lambda at: self._report(share * (1 + at) / 2),
+        )
+        whole.unlink()
+        if parts is None:
+            raise BadInput(
+                f"{self.name} repeats itself so much that any validation text would also be training text; "
+                "remove the copies, or add other text"
+            )
+        if parts.removed > 0.03 * size:
+            self.notes.add(
+                f"The corpus repeats itself: {parts.removed / size:.0%} of it was left out of training "
+                f"for sharing {parts.run} {'tokens' if width else 'bytes'} in a row with the validation text"
+            )
+
+    def _encode(self, tokenizer: "Tokenizer", part: str, start: float, end: float) -> None:
+        text = (self.folder / part).rename(self.folder / "text")
+        size = text.stat().st_size
+        with (self.folder / part).open("wb") as out:
+            for piece, done in encode(tokenizer, text):
+                out.write(piece)
+                self._report(start + (end - start) * done / size)
+            if not out.tell():
+                raise BadInput(f"tokenizer {self.choice.name} finds no tokens in {self.name}; choose another")
+        if loses_text(tokenizer, text):
+            self.notes.add(
+                "The tokenizer does not keep the text exactly, so bits per byte will look too good"
+            )
+        text.unlink()
+
+    def _finish(self, tokenizer: "Tokenizer | None", text_bytes: int | None) -> None:
+        """Write the tokenizer and the manifest. `text_bytes` is the size of the validation text."""
+        if tokenizer:
+            # The vocabulary is hashed, not the JSON, which differs between versions of the library.
+            vocab, meaning = vocab_size(tokenizer), digest(tokenizer.get_vocab())
+            (self.folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
+        else:
+            vocab, meaning = self.choice.size, self.choice.name
+            if self.choice.kind == "bytes":
+                (self.folder / TOKENIZER).write_text(byte_tokenizer_json(), encoding="utf-8")
+        parts = [self.folder / TRAIN, self.folder / VALIDATION]
+        train, validation = (part.stat().st_size // token_dtype(vocab).itemsize for part in parts)
+        manifest = {
+            "fingerprint": digest([meaning, *map(_sha256, parts)]),
+            "vocab": vocab,
+            "train_tokens": train,
+            "validation_tokens": validation,
+            "bytes_per_token": text_bytes / validation if text_bytes else None,
+            "notes": self.notes.sentences(),
+        }
+        (self.folder / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+        self._report(1.0)
+
+    @cached_property
+    def _total(self) -> int:
+        return max(1, _size(self.files))
+
+    def _report(self, share: float) -> None:
+        # The split may start over, but a progress bar should not.
+        self._done = max(self._done, int(min(share, 1.0) * self._total))
+        self.progress(self._done, self._total)
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

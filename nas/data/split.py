@@ -23,14 +23,14 @@ _REACH = 256
 _GOLDEN = (5**0.5 - 1) / 2
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
-# Each is (thinning of the passages, bytes that make a run a copy), tried until half the corpus is left to
-# train on. Text that occurs many times needs fewer passages; text from a template needs a longer run.
+# (divisor of the number of passages, length of a run that counts as a copy), tried in order until half the
+# corpus is left for training. Much-repeated text needs fewer passages; templated text needs a longer run.
 _ATTEMPTS = ((1, 80), (4, 80), (16, 80), (64, 80), (1, 320))
 
 
 @dataclass(frozen=True)
 class Split:
-    """How a corpus was divided: the sides share no `run` of bytes or ids, which cost `removed` bytes."""
+    """The two parts share no `run` consecutive bytes or ids. To ensure that, `removed` bytes were dropped."""
 
     run: int
     removed: int
@@ -113,7 +113,7 @@ class _Source:
         return self.file.read(end - start)
 
     def passages(self, thinning: int) -> list[tuple[int, int]]:
-        """One from each equal stretch of the corpus, at an offset that no file size can keep step with."""
+        """One passage from each equal section. Golden-ratio offsets avoid lining up with periodic data."""
         wanted = min(int(self.size * _SHARE), _MAX_HELD_OUT)
         length = max(wanted // _PASSAGES, _MIN_PASSAGE * (self.width or 1))
         count = max(2, wanted // length // thinning)
@@ -138,6 +138,7 @@ class _Source:
         yield block[at:stop]
 
     def _after(self, position: int) -> int:
+        """The first boundary of an id, a line or a character at or after `position`."""
         if self.width:
             return position + -position % self.width
         origin = max(0, position - 1)

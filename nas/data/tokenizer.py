@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from nas.data.corpus import token_dtype
 from nas.errors import BadInput, about
 from nas.text import read_text
 from nas.units import parse_count
@@ -22,9 +21,9 @@ _CHOICES = "bytes, bpe:SIZE, ids:SIZE, a tokenizer.json or a Hugging Face name"
 _SIZES = {"bpe": (257, 2**18), "ids": (2, 2**24)}
 _MAX_FILE = 128 * 2**20
 
-# The library needs over a hundred bytes for each that it is given, so it gets little at a time.
+# Encoding takes over 100 bytes of memory per byte of text, so the text is encoded in small pieces.
 _PIECE = 2**14
-_PIECES_A_BATCH = 16
+_PIECES_PER_BATCH = 16
 
 _SAMPLE = 8 * 2**20
 _SAMPLE_PIECE = 2**10
@@ -36,7 +35,7 @@ _LAST_GAP = re.compile(r".*\w(?= \w)|.*\S(?=\s)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Choice:
-    """What a tokenizer's name asks for. `size` is the vocabulary's, where the name tells it."""
+    """A parsed `data.tokenizer`. `size` is the size of the vocabulary, if the name gives it."""
 
     kind: Literal["bytes", "bpe", "ids", "file", "hub"]
     name: str
@@ -63,6 +62,11 @@ class Choice:
         return cls("hub", name)
 
 
+def token_dtype(vocab: int) -> np.dtype[Any]:
+    """The narrowest type that holds every id, in one byte order everywhere."""
+    return np.dtype(np.min_scalar_type(vocab - 1)).newbyteorder("<")
+
+
 def byte_tokenizer_json() -> str:
     """A byte-level BPE without merges, whose ids are the bytes themselves."""
     # The library spells each byte as a visible character: itself if it is one, else the next from U+0100 on.
@@ -77,7 +81,7 @@ def byte_tokenizer_json() -> str:
 
 
 def load(choice: Choice) -> "Tokenizer":
-    """A tokenizer from a file or the hub, set to keep all of a text and to split it without chance."""
+    """Load a tokenizer from a file or the hub, with truncation, padding and dropout turned off."""
     from tokenizers import Tokenizer
 
     path = _download(choice.name) if choice.kind == "hub" else Path(choice.name)
@@ -116,9 +120,9 @@ def vocab_size(tokenizer: "Tokenizer") -> int:
 
 
 def encode(tokenizer: "Tokenizer", text: Path) -> Iterator[tuple[bytes, int]]:
-    """A file's ids in the cache's own type, in pieces. With each comes how far the file is read."""
+    """Yield a file's ids in pieces, as `token_dtype` bytes, each with the number of bytes read so far."""
     dtype, pieces, done = token_dtype(vocab_size(tokenizer)), _pieces(text), 0
-    while batch := list(islice(pieces, _PIECES_A_BATCH)):
+    while batch := list(islice(pieces, _PIECES_PER_BATCH)):
         try:
             encodings = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
         except Exception as error:  # the library raises nothing narrower
@@ -128,7 +132,7 @@ def encode(tokenizer: "Tokenizer", text: Path) -> Iterator[tuple[bytes, int]]:
 
 
 def loses_text(tokenizer: "Tokenizer", text: Path) -> bool:
-    """Whether the start of a file comes back changed, as it does without capitals or line breaks."""
+    """Whether encoding and decoding changes the start of a file, for example by lowercasing it."""
     piece = next(_pieces(text)).strip()
     ids = tokenizer.encode(piece, add_special_tokens=False).ids
     return bool(tokenizer.decode(ids, skip_special_tokens=False).strip() != piece)
@@ -153,7 +157,7 @@ def _sample(text: Path) -> list[str]:
         for start in range(0, size, max(_SAMPLE_PIECE, size * _SAMPLE_PIECE // _SAMPLE)):
             file.seek(start)
             pieces.append(file.read(_SAMPLE_PIECE).decode(errors="ignore"))
-    # Training's memory follows the distinct words, and in text without spaces every piece is one.
+    # Training's memory grows with the distinct words, and in text without spaces each piece is one word.
     distinct = sum(len(word.encode()) for word in {word for piece in pieces for word in piece.split()})
     return pieces[:: 1 + distinct // _SAMPLE_DISTINCT]
 
@@ -163,7 +167,7 @@ def _download(name: str) -> Path:
 
     try:
         return Path(hf_hub_download(name, "tokenizer.json"))
-    except Exception as error:  # its HTTP library's errors come through too, and that library has changed
+    except Exception as error:  # it passes on the errors of its HTTP library, which differs between versions
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise BadInput(
             f"cannot fetch tokenizer.json for {name!r} from Hugging Face ({cause}); check the name, "

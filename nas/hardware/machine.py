@@ -1,4 +1,4 @@
-"""What this machine has, found without loading PyTorch where that can be helped."""
+"""This machine's cores, memory and GPUs. PyTorch is imported only if it was built for GPUs."""
 
 import ipaddress
 import os
@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import proclimits
 import psutil
 
 from nas.errors import NotHere
@@ -26,7 +27,7 @@ class Device(NamedTuple):
 
 @dataclass(frozen=True)
 class Node:
-    """A machine that runs jobs. Its `devices` are the "cpu" and, if PyTorch finds one, the first "cuda"."""
+    """A machine of the pool. Its `devices` are the "cpu" and, if PyTorch finds one, the first "cuda"."""
 
     name: str
     resources: Mapping[str, float]
@@ -34,7 +35,7 @@ class Node:
     environment: dict[str, Any]
 
     def timing_conditions(self, kind: str) -> dict[str, str]:
-        """What of the machine can change a timing."""
+        """The properties of this machine that can change a timing."""
         return {
             "hardware": self.devices.get(kind, self.devices["cpu"]).name,
             "torch": self.environment["libraries"]["torch"],
@@ -49,31 +50,29 @@ def gpus() -> tuple[Device, ...]:
     import torch
 
     found = (torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count()))
-    return tuple(Device(each.name, each.total_memory) for each in found)
+    return tuple(Device(gpu.name, gpu.total_memory) for gpu in found)
 
 
 @cache
 def cpu() -> Device:
-    name, memory = platform.processor() or platform.machine(), psutil.virtual_memory().total
+    """The processor's name, and the memory that this process may use, within a container's limit."""
+    name = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return Device(name, memory)
+    budget = proclimits.get_memory_budget()
+    return Device(name, budget.limit if budget else psutil.virtual_memory().total)
 
 
 def cores() -> int:
     """How many cores this process may use, within a container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, max(1, quota // period))
-    return count
+    limit = proclimits.get_cpu_limit()
+    return count if limit is None else min(count, max(1, int(limit)))
 
 
 def memory_kills() -> int:
-    """How many processes the kernel has ended for want of memory: in this container, or else at all."""
+    """The count of out-of-memory kills in this container, or else on the whole machine."""
     for counters in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
         with suppress(OSError, KeyError):
             return int(dict(line.split() for line in Path(counters).read_text().splitlines())["oom_kill"])

@@ -124,6 +124,7 @@ class DataSpec(Section):
     tokenizer: Text = "bytes"
     field: Text = "text"
     dtype: Text | None = None
+    encoding: Text | None = None
 
 
 class ProxySpec(Section):

@@ -281,4 +281,6 @@ def load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
     def progress(done: int, total: int) -> None:
         notify(Progress("Tokenising", done, total))
 
-    return data.prepare(path, tokenizer, field=spec.field, dtype=spec.dtype, progress=progress)
+    return data.prepare(
+        path, tokenizer, field=spec.field, dtype=spec.dtype, encoding=spec.encoding, progress=progress
+    )

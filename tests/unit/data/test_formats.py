@@ -82,9 +82,72 @@ def test_a_folder_is_read_in_order_without_its_clutter(tmp_path, expected):
     assert set(corpus.notes) == {
         "Skipped, as broken links or special files: gone, pipe.",
         "Skipped, as not text: model.bin.",
-        "Not UTF-8, so read as Windows-1252: 3.txt.",
+        "Not UTF-8, so read as Windows-1252 (if that is wrong, set data.encoding): 3.txt.",
         "Skipped the records whose 'text' is null in: x.json.",
     }
+
+
+SENTENCES = {
+    "Windows-1250": "Zażółć gęślą jaźń, bo wieczorem pójdę nad rzekę łowić ryby",
+    "Windows-1251": "Вечером пойдём ловить рыбу",
+    "CP932": "夕方になったら川へ魚を釣りに行きます",
+    "GB18030": "傍晚我们去河边钓鱼然后回家吃饭",
+}
+
+
+def with_sentence(sentence):
+    return TEXT.replace("é", "e").replace(".\n", f". {sentence}\n")
+
+
+@pytest.mark.parametrize(("encoding", "sentence"), SENTENCES.items(), ids=SENTENCES)
+def test_a_code_page_is_detected_and_named_or_else_given(tmp_path, encoding, sentence):
+    original = prepare(save(tmp_path / "utf8.txt", with_sentence(sentence)))
+    path = save(tmp_path / "a.txt", with_sentence(sentence).encode(encoding))
+    detected, given = prepare(path), prepare(path, encoding=encoding)
+    assert detected.fingerprint == given.fingerprint == original.fingerprint
+    assert detected.notes == (
+        f"Not UTF-8, so read as {encoding} (if that is wrong, set data.encoding): a.txt.",
+    )
+    assert given.notes == original.notes == ()
+
+
+def test_a_given_encoding_overrides_detection(tmp_path):
+    path = save(tmp_path / "a.txt", TEXT.encode("cp1252"))
+    assert "tй".encode() in prepare(path, encoding="cp1251").train.tobytes()
+    unmarked = save(tmp_path / "b.txt", TEXT.encode("utf-32-le"))
+    assert prepare(unmarked, encoding="utf-32-le").fingerprint == prepare(path).fingerprint
+
+
+def test_a_folder_with_a_given_encoding_notes_the_files_that_do_not_fit(tmp_path):
+    files = {
+        "a.txt": TEXT.encode("cp1250"),
+        "b.txt": "plain",
+        "c.md": "café",
+        "d.pdf": b"%PDF-1.4\n%\xe2\xe3\n",
+    }
+    for name, content in files.items():
+        save(tmp_path / "corpus" / name, content)
+    assert prepare(tmp_path / "corpus", encoding="cp1250").notes == (
+        "Valid UTF-8, but read as cp1250 because of data.encoding: c.md.",
+        "Skipped, as not text: d.pdf.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding", "message"),
+    [
+        ("a.txt", TEXT, "polish", "unknown encoding 'polish'"),
+        ("a.txt", TEXT, "base64", "unknown encoding 'base64'"),
+        ("a.txt", TEXT.encode("cp1250"), "utf-8", "line 1: byte 0xE9 is not valid UTF-8.*data.encoding"),
+        ("a.txt", TEXT.encode("utf-16"), "cp1250", "line 1: a NUL byte.*data.encoding"),
+        ("a.txt", TEXT.encode("cp1250"), "utf-16", "a.txt.* not valid (utf|UTF)-16.*data.encoding"),
+        ("a.parquet", table(text=DOCUMENTS), "cp1250", "encoding is for text"),
+    ],
+    ids=by_name,
+)
+def test_an_unknown_or_wrong_encoding_is_refused(tmp_path, name, content, encoding, message):
+    with pytest.raises(BadInput, match=message):
+        prepare(save(tmp_path / name, content), encoding=encoding)
 
 
 def test_json_that_holds_no_records_is_text_in_a_folder(tmp_path):
@@ -109,7 +172,7 @@ def test_half_an_emoji_is_replaced(tmp_path):
         ("same.txt", "over and over\n" * 5000, "repeats itself"),
         ("photo.jpg", b"\xff\xd8\xff\xe0\x00\x10JFIF\x00", "holds binary data"),
         ("cut.txt.gz", gzip.compress(TEXT.encode())[:-500], "unfinished gzip"),
-        ("bad.txt", "é\né\n".encode() + b"\xe9\n", "line 3: byte 0xE9"),
+        ("bad.txt", TEXT.encode() + b"\xe9\n", f"line {len(TEXT.splitlines()) + 1}: byte 0xE9"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"Text": "b"}', "line 2: unknown field 'text'; did you mean 'Text'"),
         ("a.jsonl", '{"text": ["a"]}', "line 1: 'text' holds list"),

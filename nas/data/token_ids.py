@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from nas.data.corpus import token_dtype
-from nas.data.files import extension, opened
+from nas.data.readers import extension, opened
+from nas.data.tokenizer import token_dtype
 from nas.errors import BadInput, unknown
 
-IDS = (".bin", ".npy")
+ID_ENDINGS = (".bin", ".npy")
 _DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _BLOCK = 2**22
 
 
 def read_ids(path: Path, dtype: str | None, vocab: int) -> Iterator[tuple[bytes, int]]:
-    """A file's ids in the cache's own type, in pieces. With each comes how far the file is read."""
+    """Yield a file's ids in pieces, as `token_dtype` bytes, each with the number of bytes read so far."""
     if dtype is not None and dtype not in _DTYPES:
         raise unknown("dtype", dtype, _DTYPES)
     with opened(path) as (file, position):
         stored, expected = (
-            _header(file, path, dtype) if extension(path) == ".npy" else (_raw(path, dtype), None)
+            _npy_header(file, path, dtype) if extension(path) == ".npy" else (_raw_dtype(path, dtype), None)
         )
         count = 0
         while block := file.read(_BLOCK):
@@ -47,13 +47,13 @@ def read_ids(path: Path, dtype: str | None, vocab: int) -> Iterator[tuple[bytes,
             raise BadInput(f"{path} holds {count:,} ids where its header says {expected:,}; copy it again")
 
 
-def _raw(path: Path, dtype: str | None) -> np.dtype[Any]:
+def _raw_dtype(path: Path, dtype: str | None) -> np.dtype[Any]:
     if dtype is None:
         raise BadInput(f'{path} does not say how wide its ids are; set dtype, such as "uint16" or "uint32"')
     return np.dtype(dtype).newbyteorder("<")
 
 
-def _header(file: io.BufferedIOBase, path: Path, dtype: str | None) -> tuple[np.dtype[Any], int]:
+def _npy_header(file: io.BufferedIOBase, path: Path, dtype: str | None) -> tuple[np.dtype[Any], int]:
     npy = np.lib.format
     try:
         read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
