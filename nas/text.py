@@ -26,7 +26,7 @@ _PRIOR: dict[str | None, float] = {
     "Windows-1252": 4,
     "Windows-1250": 2.5,
     "Windows-1254": 2.5,
-    "ISO-8859-2": 2.5,
+    "ISO-8859-2": 2.4,
 }
 
 _BLOCK = 2**20
