@@ -19,8 +19,7 @@ from nas.model import Decoder, KVCache
 from nas.settings import Proxy
 from nas.shape import Layer, Shape
 from nas.training.batches import batch_rows
-from nas.training.muon import Muon
-from nas.training.recipes import new_model, optimizers_for
+from nas.training.recipes import Muon, new_model, optimizers_for
 from nas.training.trainer import Trainer
 
 # For each size: the shape, its batches, and how many turns to time.

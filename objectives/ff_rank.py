@@ -14,7 +14,7 @@ _TENTHS = np.linspace(0.1, 1, 10)
 def ff_rank(candidate: nas.Candidate) -> nas.Measurement:
     """The share of their full rank that the trained proxy's feed-forward matrices use."""
     model = candidate.trained
-    layers = [_layer(block.ff, gated=model.shape.family == "llama") for block in model.blocks]
+    layers = [_layer(block.ff) for block in model.blocks]
     return nas.Measurement(
         fmean(layer["used"] for layer in layers),
         metrics={"rank": fmean(layer["rank"] for layer in layers)},
@@ -22,16 +22,16 @@ def ff_rank(candidate: nas.Candidate) -> nas.Measurement:
     )
 
 
-def _layer(network: Any, gated: bool) -> dict[str, Any]:
+def _layer(network: Any) -> dict[str, Any]:
     """Means over a layer's gate, input and output matrices, of every expert."""
     import torch
 
-    up, down = (getattr(part, "weight", part).detach().float() for part in (network.up, network.down))
-    spectra = [
-        values
-        for matrices in (*up.chunk(2 if gated else 1, -2), down)
-        for values in np.atleast_2d(torch.linalg.svdvals(matrices).cpu().numpy())
-    ]
+    spectra: list[Any] = []
+    for name, role in network.roles.items():
+        if role.kind in ("input", "output"):
+            weight = network.get_parameter(name).detach().float()
+            for matrices in weight.split(role.rows or weight.size(-2), -2):
+                spectra.extend(np.atleast_2d(torch.linalg.svdvals(matrices).cpu().numpy()))
     ranks = [effective_rank(values) for values in spectra]
     cumulative = [
         np.interp(_TENTHS, np.linspace(0, 1, len(values) + 1), [0, *values.cumsum()]) / (values.sum() or 1)

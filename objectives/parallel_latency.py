@@ -7,7 +7,6 @@ import nas
 from nas.units import DTYPE_BYTES
 
 from ._options import Options, count, quantity
-from ._traffic import weight_bytes_read
 
 
 @dataclass(frozen=True)
@@ -68,20 +67,20 @@ def parallel_latency(candidate: nas.Candidate) -> nas.Measurement:
     rows = ceil(serving.batch / stages)
     microbatches = ceil(serving.batch / rows)
     coordinate = rows * DTYPE_BYTES[serving.dtype]  # the bytes that one residual coordinate takes
-    compute, talk = [0.0] * stages, [0.0] * stages
+    compute, comms = [0.0] * stages, [0.0] * stages
     for index, layer in enumerate(shape.layers):
         stage = index * stages // shape.depth
         compute[stage] += cluster.compute(*_layer_work(shape, layer, cluster.tensor, serving, rows))
-        talk[stage] += 2 * cluster.all_reduce(layer.width * coordinate)  # after attention and feed-forward
+        comms[stage] += 2 * cluster.all_reduce(layer.width * coordinate)  # after attention and feed-forward
         if index + 1 < shape.depth and (index + 1) * stages // shape.depth > stage:
-            talk[stage] += cluster.send(_live_width(shape, index + 1) * coordinate)
+            comms[stage] += cluster.send(_live_width(shape, index + 1) * coordinate)
     head = shape.d_model * ceil(shape.vocab / cluster.tensor)
     compute[-1] += cluster.compute(head * DTYPE_BYTES[serving.dtype], 2 * head * rows)
 
-    times = [sum(parts) for parts in zip(compute, talk, strict=True)]
+    times = [sum(parts) for parts in zip(compute, comms, strict=True)]
     step = sum(times) + (microbatches - 1) * max(times)
     # How the mean device spends the step.
-    busy = {"compute": sum(compute), "communication": sum(talk)}
+    busy = {"compute": sum(compute), "communication": sum(comms)}
     seconds = {name: total * microbatches / stages for name, total in busy.items()}
     seconds["bubble"] = max(0.0, step - sum(times) * microbatches / stages)
     return nas.Measurement(1e3 * step, metrics={name: 1e3 * value for name, value in seconds.items()})
@@ -90,12 +89,11 @@ def parallel_latency(candidate: nas.Candidate) -> nas.Measurement:
 def _layer_work(
     shape: nas.Shape, layer: nas.Layer, tensor: int, serving: nas.Serving, rows: int
 ) -> tuple[float, float]:
-    """The bytes read and the FLOPs of the busiest device. Heads are dealt whole, and KV heads may repeat."""
-    kv_heads = ceil(layer.kv_heads / tensor)
-    heads = kv_heads * ceil(layer.heads / tensor / kv_heads)
-    share = replace(layer, heads=heads, kv_heads=kv_heads, d_ff=ceil(layer.d_ff / tensor))
-    alone = replace(shape, vocab=1, d_model=layer.width, layers=(share,))
-    size = weight_bytes_read(alone, serving, rows) + alone.kv_bytes(serving.context, rows, serving.kv_dtype)
+    """The bytes read and the FLOPs of the device with the largest shard."""
+    alone = replace(shape, vocab=1, d_model=layer.width, layers=(layer.sharded(tensor),))
+    size = alone.weight_bytes_read(rows, serving.dtype) + alone.kv_bytes(
+        serving.context, rows, serving.kv_dtype
+    )
     return size, rows * alone.flops_per_token(serving.context)
 
 

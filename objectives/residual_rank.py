@@ -64,8 +64,8 @@ def residual_rank(candidate: nas.Candidate) -> nas.Measurement:
         for tokens_BT in torch.split(torch.from_numpy(text.inputs), max(1, _TOKENS_AT_ONCE // context)):
             model.hidden(tokens_BT.to(model.unembedding.device))
     layers = [
-        {"width": width, "rank": each.rank(), "own_rank": each.rank(width)}
-        for width, each in zip(model.shape.widths, moments, strict=True)
+        {"width": width, "rank": hook.rank(), "own_rank": hook.rank(width)}
+        for width, hook in zip(model.shape.widths, moments, strict=True)
     ]
     ranks = [layer["rank"] for layer in layers]
     return nas.Measurement(

@@ -12,7 +12,7 @@ from nas.shape import MAX_LAYERS, MIN_DEPTH, scheduled_widths
 
 MAX_WIDTH = 2**18
 # Below each budget: the head size, and the multiple that widths and d_ff round to.
-_GRAIN = [
+_ROUNDING = [
     (1e5, 8, 2),
     (1e6, 16, 4),
     (5e6, 32, 8),
@@ -29,11 +29,11 @@ _layer = lru_cache(maxsize=4096)(Layer)
 
 def common_knobs(budget: Budget) -> dict[str, Knob]:
     """The knobs of every built-in space but depth and the sizes, fixed at the baseline's or usual values."""
-    _, head_dim, multiple = next(row for row in _GRAIN if budget.params < row[0])
+    _, head_dim, multiple = next(row for row in _ROUNDING if budget.params < row[0])
     kv_ratio, tied = 1, False
     if budget.baseline is not None:
         layer = budget.baseline.layers[0]
-        head_dim, kv_ratio, tied = layer.head_dim, layer.heads // layer.kv_heads, budget.baseline.tied
+        head_dim, kv_ratio, tied = layer.head_dim, layer.attention.kv_ratio, budget.baseline.tied
     if {"heads", "head_dim"} <= budget.knobs.keys():
         raise BadInput(
             "space.heads and space.head_dim are both set; keep one, and the other follows the width"
@@ -52,7 +52,7 @@ def common_knobs(budget: Budget) -> dict[str, Knob]:
 
 
 def size_knobs(budget: Budget, ff_ratio: Range) -> dict[str, Knob]:
-    """Depth, and width and d_ff, of which the budget leaves only one free."""
+    """Depth, width and d_ff. Given the depth, the budget leaves only one of the last two free."""
     depth = usual_depth(budget)
     return {
         "depth": Range(max(1, round(depth / 3)), min(MAX_LAYERS, math.ceil(depth * 3)), log=True),
@@ -88,23 +88,22 @@ def conventional(budget: Budget) -> Shape | None:
     usual["ff_ratio"] = ratio = 4.0 if budget.model["family"] == "gpt2" else 8 / 3
     depth, free = usual_depth(budget), replace(budget, knobs={}, tolerance=min(budget.tolerance, 0.03))
 
-    def oddness(shape: Shape) -> float:
+    def ratio_error(shape: Shape) -> float:
         return abs(math.log(shape.layers[0].d_ff / shape.d_model / ratio))
 
     for sizes in (listed, {}):
         depths: Sequence[Any] = sizes.get("depth") or range(1, math.ceil(depth * 3) + 1)
-        widths = [{"width": each} for each in sizes.get("width", ())] or [{}]
-        for near in sorted(
-            (each for each in depths if each > 0), key=lambda each: abs(math.log(each / depth))
-        ):
-            shapes = (solve(usual | {"depth": near} | each, free, Range(1.5, 6.0)) for each in widths)
-            if fitting := [each for each in shapes if each is not None and free.objection(each) is None]:
-                return min(fitting, key=oddness)
+        widths = [{"width": width} for width in sizes.get("width", ())] or [{}]
+        positive = [count for count in depths if count > 0]
+        for near in sorted(positive, key=lambda count: abs(math.log(count / depth))):
+            shapes = (solve(usual | {"depth": near} | width, free, Range(1.5, 6.0)) for width in widths)
+            if fitting := [shape for shape in shapes if shape and free.objection(shape) is None]:
+                return min(fitting, key=ratio_error)
     return None
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Layout:
     """One value of each discrete knob. Many draws share one, so sizes are cached by it."""
 
     budget: Budget
@@ -175,18 +174,18 @@ class _Plan:
 
 
 @lru_cache(maxsize=4096)
-def _uniform_size(plan: _Plan, d_model: int, d_ff: int) -> int:
-    """The size with all layers alike, from that of one and of two."""
-    flat = replace(plan, ff_taper=1.0)
-    one, two = (plan.budget.size(flat.shape(d_model, [d_model] * n, d_ff / d_model)) for n in (1, 2))
-    return one + (plan.depth - 1) * (two - one)
+def _uniform_size(layout: _Layout, d_model: int, d_ff: int) -> int:
+    """The size of a uniform shape, extrapolated from one layer and two."""
+    flat = replace(layout, ff_taper=1.0)
+    one, two = (layout.budget.size(flat.shape(d_model, [d_model] * n, d_ff / d_model)) for n in (1, 2))
+    return one + (layout.depth - 1) * (two - one)
 
 
 def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = None) -> Shape | None:
     """The shape for these knobs that comes closest to the budget from below.
 
-    Unless it is a knob, the width is the one that best fits the drawn d_ff. Then d_ff takes up what
-    rounding left, as far as the spec allows: a fixed or listed value stays, a ranged one stays in range.
+    Unless it is a knob, the width is the one that best fits the drawn d_ff. Then d_ff fills the rest of
+    the budget as far as the spec allows: a fixed or listed value stays, and a ranged one stays in range.
     """
     if not (0 < values.get("ratio", 1) <= 1 and 0 < values.get("turn", 0.5) < 1):
         raise BadInput("space.ratio must be above 0 and at most 1, and space.turn between 0 and 1")
@@ -195,21 +194,21 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
     if values.get("experts") == 1:  # a dense shape, to compare the others with
         values = {**values, "active_experts": 1}
     continuous = {"width", "d_ff", "ff_ratio", "size", "turn", "ratio"}
-    plan = _Plan(budget, **{name: value for name, value in values.items() if name not in continuous})
-    if not plan.possible:
+    layout = _Layout(budget, **{name: value for name, value in values.items() if name not in continuous})
+    if not layout.possible:
         return None
     cap = budget.params * min(values.get("size", 1.0), 1.0)
-    for d_model in _d_models(plan, values, cap):
+    for d_model in _d_models(layout, values, cap):
         low, high = _allowed_ratios(values, budget, d_model, ff_ratios)
         if low > high:
             continue
-        widths = plan.widths(d_model, min(max(_drawn_ratio(values, d_model), low), high), values)
-        if plan.schedule != "uniform" and len(set(widths)) == 1:
+        widths = layout.widths(d_model, min(max(_drawn_ratio(values, d_model), low), high), values)
+        if layout.schedule != "uniform" and len(set(widths)) == 1:
             continue  # rounding flattened the schedule
-        if plan.resize == "pad" and min(widths[0], widths[-1]) < d_model:
+        if layout.resize == "pad" and min(widths[0], widths[-1]) < d_model:
             continue
-        shape = _fill(plan, d_model, tuple(widths), low, high, cap)
-        if budget.least <= budget.size(shape) <= budget.params and _keeps_d_ff(shape, plan, values):
+        shape = _fill(layout, d_model, tuple(widths), low, high, cap)
+        if budget.least <= budget.size(shape) <= budget.params and _keeps_d_ff(shape, layout, values):
             return shape
     return None
 
@@ -225,22 +224,23 @@ def _drawn_ratio(values: Mapping[str, Any], d_model: int) -> float:
     return float(values["d_ff"] / d_model if "d_ff" in values else values.get("ff_ratio", 3.0))
 
 
-def _d_models(plan: _Plan, values: Mapping[str, Any], cap: float) -> list[int]:
+def _d_models(layout: _Layout, values: Mapping[str, Any], cap: float) -> list[int]:
     """The widths to try, the better first."""
-    step = plan.width_step
+    step = layout.width_step
     if "width" in values:
-        width, knob = values["width"], plan.budget.knobs.get("width")
+        width, knob = values["width"], layout.budget.knobs.get("width")
         if not isinstance(knob, Range):
             return [] if width % step else [width]
-        near = sorted({width // step * step, -(-width // step) * step}, key=lambda each: abs(each - width))
-        return [each for each in near if each and knob.low <= each <= knob.high][:1]
+        near = sorted({width // step * step, -(-width // step) * step}, key=lambda size: abs(size - width))
+        return [size for size in near if size and knob.low <= size <= knob.high][:1]
 
     def size(d_model: int) -> int:
-        return _uniform_size(plan, d_model, plan.d_ff(_drawn_ratio(values, d_model) * d_model))
+        return _uniform_size(layout, d_model, layout.d_ff(_drawn_ratio(values, d_model) * d_model))
 
-    steps = range(step, min(MAX_WIDTH, math.isqrt(int(cap / plan.depth))) + step + 1, step)
+    steps = range(step, min(MAX_WIDTH, math.isqrt(int(cap / layout.depth))) + step + 1, step)
     fitting = bisect_right(steps, cap, key=size)
-    return sorted(steps[max(fitting - 1, 0) : fitting + 1], key=lambda each: abs(math.log(size(each) / cap)))
+    around_cap = steps[max(fitting - 1, 0) : fitting + 1]
+    return sorted(around_cap, key=lambda d_model: abs(math.log(size(d_model) / cap)))
 
 
 def _allowed_ratios(
@@ -256,30 +256,32 @@ def _allowed_ratios(
     return max(low for low, _ in bounds), min(high for _, high in bounds)
 
 
-def _keeps_d_ff(shape: Shape, plan: _Plan, values: Mapping[str, Any]) -> bool:
+def _keeps_d_ff(shape: Shape, layout: _Layout, values: Mapping[str, Any]) -> bool:
     """Whether rounding left a d_ff that the spec states for every layer as it was stated."""
-    knob = plan.budget.knobs.get("d_ff")
-    if knob is None or plan.schedule != "uniform" or plan.ff_taper != 1:
+    knob = layout.budget.knobs.get("d_ff")
+    if knob is None or layout.schedule != "uniform" or layout.ff_taper != 1:
         return True
     d_ff = shape.layers[0].d_ff
     return bool(knob.low <= d_ff <= knob.high if isinstance(knob, Range) else d_ff == values["d_ff"])
 
 
 @lru_cache(maxsize=1024)
-def _fill(plan: _Plan, d_model: int, widths: tuple[int, ...], low: float, high: float, cap: float) -> Shape:
+def _fill(
+    layout: _Layout, d_model: int, widths: tuple[int, ...], low: float, high: float, cap: float
+) -> Shape:
     """The largest shape under the cap with d_ff over width from `low` to `high`, or else the smallest."""
-    size = plan.budget.size
-    best, largest = plan.shape(d_model, widths, low), plan.shape(d_model, widths, high)
+    size = layout.budget.size
+    best, largest = layout.shape(d_model, widths, low), layout.shape(d_model, widths, high)
     if size(largest) <= cap:
         return largest
     if size(best) >= cap:
         return best
-    # Size is linear in the ratio but for rounding, so only a step or so around the line's answer is left.
+    # Size is linear in the ratio except for rounding, so bisect only near the linear estimate.
     guess = low + (high - low) * (cap - size(best)) / (size(largest) - size(best))
-    slack = 1.5 * plan.ff_step / min(widths)
+    slack = 1.5 * layout.ff_step / min(widths)
     low, high = max(low, guess - slack), min(high, guess + slack)
     for _ in range(7):
         middle = (low + high) / 2
-        shape = plan.shape(d_model, widths, middle)
+        shape = layout.shape(d_model, widths, middle)
         low, high, best = (middle, high, shape) if size(shape) <= cap else (low, middle, best)
     return best

@@ -57,6 +57,8 @@ INTERNAL = {
     "Choice": "draw",
     "Law": "form constants draws domain misfit drift architecture losses changes from_dict to_dict",
     "Corpus": "folder",
+    "Layer": "attention feed_forward divides_by sharded shrunk",
+    "Shape": "sites",
     "Decoder": "take_imbalance",
     "KVCache": "advance tensors",
     "History": "extend",

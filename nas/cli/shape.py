@@ -3,7 +3,9 @@
 import os
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -12,11 +14,12 @@ import nas
 from nas.cli.options import Db, Format, FormatOption, Server
 from nas.cli.output import console, print_csv, print_json, print_table
 from nas.errors import BadInput
-from nas.shape import PRESETS, Explanation, Shape, Sizing, explain, load_shape
-from nas.shape.schedules import SCHEDULES
+from nas.shape import PRESETS, SCHEDULES, Explanation, Shape, Sizing, explain, load_shape
+from nas.shape.summary import size_range
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
 _PICTURE_LENGTH = 24
+_SIZING_FIELDS = {field.name for field in fields(Sizing)}
 _Named = Sequence[tuple[str, Explanation]]
 
 
@@ -61,42 +64,23 @@ def shape(
     format: FormatOption = Format.table,
 ) -> None:
     """Explain shapes side by side: parameters, FLOPs, memory, and what published work says of them."""
-    flags: dict[str, Any] = {
-        "depth": depth,
-        "width": width,
-        "ff_ratio": None if ff_ratio is None else _parse_ratio(ff_ratio),
-        "d_ff": d_ff,
-        "heads": heads,
-        "head_dim": head_dim,
-        "kv_heads": kv_heads,
-        "experts": experts,
-        "active_experts": active_experts,
-        "family": family,
-        "vocab": vocab,
-        "tied": tied,
-        "multiple": multiple,
-        "schedule": schedule,
-        "turn": turn,
-        "ratio": ratio,
-        "resize": resize,
-    }
-    sizing = _sizing({name: value for name, value in flags.items() if value is not None}, context)
+    given = locals()  # each flag that builds a shape has the name of a field of Sizing
+    flags = {name: value for name, value in given.items() if name in _SIZING_FIELDS and value is not None}
+    sizing = _sizing(flags, context)
     if not sources and sizing is None:
         raise BadInput("name a shape, as in `nas shape gpt2`, or give --depth and --width")
 
-    def told(each: Shape, uniform: Shape | None = None) -> Explanation:
-        return explain(each, context=context, batch=batch, dtype=dtype, kv_dtype=kv_dtype, uniform=uniform)
-
-    named = [(source, told(_load(source, db, server))) for source in sources or ()]
+    explained = partial(explain, context=context, batch=batch, dtype=dtype, kv_dtype=kv_dtype)
+    named = [(source, explained(_load(source, db, server))) for source in sources or ()]
     if sizing is not None:
         name = f"{sizing.depth} x {sizing.width} {sizing.schedule}"
-        named.append((name, told(sizing.shape(), sizing.uniform())))
+        named.append((name, explained(sizing.shape(), uniform=sizing.uniform())))
 
     if format is Format.json:
-        objects = [{"name": name, **each.to_dict()} for name, each in named]
+        objects = [{"name": name, **result.to_dict()} for name, result in named]
         print_json(objects if len(objects) > 1 else objects[0])
     elif format is Format.csv:
-        print_csv([_record(name, each) for name, each in named])
+        print_csv([_record(name, result) for name, result in named])
     else:
         _print_tables(named)
         _print_notes(named)
@@ -113,12 +97,14 @@ def _parse_ratio(text: str) -> float:
 def _sizing(flags: dict[str, Any], context: int) -> Sizing | None:
     if not flags:
         return None
+    if "ff_ratio" in flags:
+        flags["ff_ratio"] = _parse_ratio(flags["ff_ratio"])
     if missing := [f"--{name}" for name in ("depth", "width") if name not in flags]:
         given = next(iter(flags)).replace("_", "-")
         raise BadInput(f"--{given} describes a new shape, which needs {' and '.join(missing)} too")
     sizing = Sizing(**flags, positions=context)
-    idle = {"uniform": ("turn", "ratio", "resize"), "growing": ("turn",), "narrowing": ("turn",)}
-    for name in idle.get(sizing.schedule, ()):
+    unused = {"uniform": ("turn", "ratio", "resize"), "growing": ("turn",), "narrowing": ("turn",)}
+    for name in unused.get(sizing.schedule, ()):
         if name in flags:
             raise BadInput(f"--{name} does nothing on a {sizing.schedule} shape; try --schedule hourglass")
     return sizing
@@ -131,18 +117,18 @@ def _load(source: str, db: str | None, server: str | None) -> Shape:
     return nas.load(trial[1], db=db, server=server).shape(int(trial[2]))
 
 
-def _record(name: str, told: Explanation) -> dict[str, Any]:
-    data, change = told.to_dict(), told.against_uniform
+def _record(name: str, result: Explanation) -> dict[str, Any]:
+    data, change = result.to_dict(), result.against_uniform
     scalars = ("flops_per_token", "kv_values_per_token", "kv_bytes", "weight_bytes", "aspect_ratio", "stock")
     return {
         "name": name,
-        "id": told.shape.id,
-        "depth": told.shape.depth,
-        "d_model": told.shape.d_model,
-        "widths": " ".join(map(str, told.shape.widths)),
+        "id": result.shape.id,
+        "depth": result.shape.depth,
+        "d_model": result.shape.d_model,
+        "widths": " ".join(map(str, result.shape.widths)),
         **{f"params_{part}": count for part, count in (data["params"] | data["params_by_part"]).items()},
         **{key: data[key] for key in scalars},
-        **told.conditions,
+        **result.conditions,
         **{
             f"{key}_against_uniform": change and getattr(change, key)
             for key in ("params", "flops", "kv_cache")
@@ -150,26 +136,26 @@ def _record(name: str, told: Explanation) -> dict[str, Any]:
     }
 
 
-def _column(told: Explanation) -> dict[str, str]:
+def _column(result: Explanation) -> dict[str, str]:
     """A shape's cells by row. Rows that are empty for every shape are not printed."""
-    each, params, change = told.shape, told.shape.params, told.against_uniform
+    model, params, change = result.shape, result.shape.params, result.against_uniform
 
     def span(key: str) -> str:
-        return _span(getattr(layer, key) for layer in each.layers)
+        return size_range(getattr(layer, key) for layer in model.layers)
 
     return {
-        "Family": each.family,
-        "Layers": str(each.depth),
-        "d_model": str(each.d_model),
-        "Widths": _picture(each.widths),
+        "Family": model.family,
+        "Layers": str(model.depth),
+        "d_model": str(model.d_model),
+        "Widths": _picture(model.widths),
         "d_ff": span("d_ff"),
         "Heads / KV heads": f"{span('heads')} / {span('kv_heads')}",
         "Head size": span("head_dim"),
         "Experts": "" if span("experts") == "1" else f"{span('active_experts')} of {span('experts')}",
         "Window": span("window"),
-        "Vocabulary": f"{each.vocab:,}" + ", tied" * each.tied,
-        "Aspect ratio": f"{each.aspect_ratio:,.1f}",
-        "Model class": each.stock_type or "custom code",
+        "Vocabulary": f"{model.vocab:,}, tied" if model.tied else f"{model.vocab:,}",
+        "Aspect ratio": f"{model.aspect_ratio:,.1f}",
+        "Model class": model.stock_type or "custom code",
         "Parameters": f"{params.total:,}",
         "  embedding": f"{params.embedding:,}",
         "  attention": f"{params.attention:,}",
@@ -177,23 +163,18 @@ def _column(told: Explanation) -> dict[str, str]:
         "  norms": f"{params.norms:,}",
         "Non-embedding": f"{params.non_embedding:,}",
         "Active": f"{params.active:,}",
-        "FLOPs a token": format_count(told.flops_per_token),
-        "KV values a token": f"{each.kv_values_per_token:,}",
-        "KV cache": format_quantity(told.kv_bytes, "bytes"),
-        "Weights": format_quantity(told.weight_bytes, "bytes"),
+        "FLOPs a token": format_count(result.flops_per_token),
+        "KV values a token": f"{model.kv_values_per_token:,}",
+        "KV cache": format_quantity(result.kv_bytes, "bytes"),
+        "Weights": format_quantity(result.weight_bytes, "bytes"),
         "Parameters vs uniform": f"{change.params:+.1%}" if change else "",
         "FLOPs vs uniform": f"{change.flops:+.1%}" if change else "",
         "KV cache vs uniform": f"{change.kv_cache:+.1%}" if change else "",
     }
 
 
-def _span(values: Iterable[int | None]) -> str:
-    sizes = sorted(set(filter(None, values)))
-    return "..".join(map(str, sizes[:1] + sizes[1:][-1:]))
-
-
 def _picture(widths: Sequence[int]) -> str:
-    """A bar a layer, from first to last; of a deep model, a bar for evenly spaced ones."""
+    """One bar per layer, or in a deep model for evenly spaced layers."""
     bars = "▁▂▃▄▅▆▇█" if console().encoding.startswith("utf") else "_.-=+*%#"
     count = min(len(widths), _PICTURE_LENGTH if len(set(widths)) > 1 else 12)
     shown = (widths[round(index * (len(widths) - 1) / max(count - 1, 1))] for index in range(count))
@@ -201,7 +182,7 @@ def _picture(widths: Sequence[int]) -> str:
 
 
 def _print_tables(named: _Named) -> None:
-    columns = [{"": name} | _column(told) for name, told in named]
+    columns = [{"": name} | _column(result) for name, result in named]
     rows = [row for row in columns[0] if row and any(column[row] for column in columns)]
     for group in _fitting(columns, console().width - max(map(len, rows))):
         header, *cells = ([row, *(column[row] for column in group)] for row in ("", *rows))
@@ -227,11 +208,11 @@ def _fitting(columns: Sequence[dict[str, str]], room: int) -> Iterator[list[dict
 
 def _print_notes(named: _Named) -> None:
     out = console()
-    for name, told in named:
+    for name, result in named:
         out.print(f"\n{name}", style="bold")
-        if len(set(told.shape.widths)) > 1:
-            print("Widths:", *told.shape.widths)
-        for note in told.notes:
+        if len(set(result.shape.widths)) > 1:
+            print("Widths:", *result.shape.widths)
+        for note in result.notes:
             print(
                 textwrap.fill(f"- {note.text} ({note.source})", min(out.width, 110), subsequent_indent="  ")
             )

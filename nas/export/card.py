@@ -28,7 +28,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Card:
-    """What the caller has to say about a model. All of it is shown as plain text, never as markup."""
+    """The model card's title, measurements and notes. All of it is shown as plain text, never as markup."""
 
     title: str
     measurements: Sequence[Row] = ()

@@ -1,6 +1,6 @@
 """The PyTorch model for a shape, its KV cache, and its timer."""
 
-from nas.model.cache import KVCache
+from nas.model.attention import KVCache
 from nas.model.decoder import Decoder
 from nas.model.timer import Timing, served_model, serving_step, time_against
 

@@ -1,12 +1,15 @@
-"""Causal grouped-query attention with rotary positions."""
+"""Causal grouped-query attention with rotary positions, and its KV cache, which is written in place."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nas.model.cache import LayerCache
+from nas.errors import BadInput
 from nas.model.norm import Norm
-from nas.shape import Layer, Shape
+from nas.model.roles import Role
+from nas.shape import Shape
+from nas.shape.parts.attention import AttentionPart
+from nas.shape.parts.base import Site
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -22,41 +25,102 @@ def rotation(positions_T: Tensor, heads: int, head_dim: int, base: float, dtype:
     return torch.cat([cos, cos], -1).repeat(1, heads, 1), torch.cat([-sin, sin], -1).repeat(1, heads, 1)
 
 
-def _rotate(x_BTHD: Tensor, by: Rotation) -> Tensor:
+def rotate(x_BTHD: Tensor, by: Rotation) -> Tensor:
     heads, head_dim = x_BTHD.shape[2:]
     cos, sin = by[0][:, :heads], by[1][:, :heads]
     return (x_BTHD * cos).addcmul_(x_BTHD.roll(head_dim // 2, -1), sin).to(x_BTHD.dtype)
 
 
+class LayerCache:
+    """The tensors that one layer caches, such as keys and values. With a window, each is a ring buffer."""
+
+    def __init__(self, tensors_BHSD: list[Tensor]) -> None:
+        self.tensors = tensors_BHSD
+
+    def extend(self, start: int, *new_BHTD: Tensor) -> list[Tensor]:
+        """Store the tokens from position `start` on, and return all that they may attend to."""
+        return [_extend(stored, new, start) for stored, new in zip(self.tensors, new_BHTD, strict=True)]
+
+
+def _extend(stored_BHSD: Tensor, new_BHTD: Tensor, start: int) -> Tensor:
+    slots, count = stored_BHSD.size(2), new_BHTD.size(2)
+    if start + count <= slots or count == 1:
+        # One query sees every slot, so it does not matter that a full ring is out of order.
+        stored_BHSD.narrow(2, start % slots, count).copy_(new_BHTD)
+        return stored_BHSD[:, :, : start + count].to(new_BHTD.dtype)
+    past_BHSD = stored_BHSD[:, :, :start].to(new_BHTD.dtype).roll(-start, 2)
+    seen_BHSD = torch.cat([past_BHSD, new_BHTD], 2)
+    stored_BHSD.copy_(seen_BHSD[:, :, -slots:].roll(start + count, 2))
+    return seen_BHSD
+
+
+class KVCache:
+    """Room for `batch` sequences of `context` tokens, of which `length` are filled."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        batch: int,
+        context: int,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.context = context
+        self.length = 0
+        self.layers: list[LayerCache] = []
+        for layer in shape.layers:
+            tokens = layer.cached_tokens(context)
+            sizes = [(batch, heads, tokens, size) for heads, size in layer.attention.cache_layout]
+            self.layers.append(LayerCache([torch.zeros(size, dtype=dtype, device=device) for size in sizes]))
+
+    def advance(self, count: int) -> int:
+        """Make room for `count` more tokens, and return the position of the first."""
+        if self.length + count > self.context:
+            raise BadInput(f"the cache holds {self.context} tokens, and {self.length + count} do not fit")
+        self.length += count
+        return self.length - count
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for layer in self.layers for tensor in layer.tensors]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+        return sum(tensor.untyped_storage().nbytes() for tensor in self.tensors())
+
+
 class Attention(nn.Module):
-    def __init__(self, shape: Shape, layer: Layer, reads: int) -> None:
+    def __init__(self, part: AttentionPart, site: Site) -> None:
         super().__init__()
-        self.layer = layer
-        biased = shape.family == "gpt2"
-        all_heads = layer.heads + 2 * layer.kv_heads
-        self.qkv = nn.Linear(reads, all_heads * layer.head_dim, bias=biased or shape.qkv_bias)
-        self.out = nn.Linear(layer.heads * layer.head_dim, layer.width, bias=biased)
-        self.q_norm = Norm(layer.head_dim, layer.head_dim, centred=False) if shape.qk_norm else None
-        self.k_norm = Norm(layer.head_dim, layer.head_dim, centred=False) if shape.qk_norm else None
+        self.part = part
+        queries, keys = part.heads * part.head_dim, part.kv_heads * part.head_dim
+        self.qkv = nn.Linear(site.reads, queries + 2 * keys, bias=site.gpt2 or site.qkv_bias)
+        self.out = nn.Linear(queries, site.width, bias=site.gpt2)
+        self.q_norm = Norm(part.head_dim, part.head_dim, centred=False) if site.qk_norm else None
+        self.k_norm = Norm(part.head_dim, part.head_dim, centred=False) if site.qk_norm else None
+        self.roles = {
+            "qkv.weight": Role("input", rows=(queries, keys, keys), query_key_rows=queries + keys),
+            "out.weight": Role("output"),
+        }
 
     def forward(self, x_BTW: Tensor, by: Rotation | None, cache: LayerCache | None, start: int) -> Tensor:
-        layer = self.layer
-        qkv_BTHD = self.qkv(x_BTW).unflatten(-1, (-1, layer.head_dim))
-        qk, v = qkv_BTHD.split_with_sizes([layer.heads + layer.kv_heads, layer.kv_heads], 2)
+        part = self.part
+        qkv_BTHD = self.qkv(x_BTW).unflatten(-1, (-1, part.head_dim))
+        qk, v = qkv_BTHD.split_with_sizes([part.heads + part.kv_heads, part.kv_heads], 2)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = qk.split_with_sizes([layer.heads, layer.kv_heads], 2)
+            q, k = qk.split_with_sizes([part.heads, part.kv_heads], 2)
             qk = torch.cat([self.q_norm(q), self.k_norm(k)], 2).to(v.dtype)
         if by is not None:
-            qk = _rotate(qk, by)
-        q, k = qk.split_with_sizes([layer.heads, layer.kv_heads], 2)
+            qk = rotate(qk, by)
+        q, k = qk.split_with_sizes([part.heads, part.kv_heads], 2)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
-            k, v = cache.extend(k, v, start)
-        mixed_BTW: Tensor = self.out(_attend(q, k, v, layer.window).transpose(1, 2).flatten(2))
+            k, v = cache.extend(start, k, v)
+        mixed_BTW: Tensor = self.out(attend(q, k, v, part.window).transpose(1, 2).flatten(2))
         return mixed_BTW
 
 
-def _attend(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int | None) -> Tensor:
+def attend(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int | None) -> Tensor:
     """Attention in which the queries are the last T of the S tokens."""
     queries, keys = q_BHTD.size(2), k_BHSD.size(2)
     grouped = q_BHTD.size(1) != k_BHSD.size(1)

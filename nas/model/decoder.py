@@ -5,26 +5,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.errors import BadInput
-from nas.model.attention import Attention, Rotation, rotation
-from nas.model.cache import KVCache, LayerCache
+from nas.model.attention import Attention, KVCache, LayerCache, Rotation, rotation
 from nas.model.feed_forward import Experts, FeedForward
 from nas.model.norm import Norm
+from nas.model.roles import Role
 from nas.shape import Layer, Shape
+from nas.shape.parts.attention import AttentionPart
+from nas.shape.parts.base import Part, Site
+from nas.shape.parts.experts import ExpertsPart
+from nas.shape.parts.feed_forward import FeedForwardPart
+
+# The module for each kind of part. It is built from the part and its site.
+MODULES: dict[type[Part], type[nn.Module]] = {
+    AttentionPart: Attention,
+    FeedForwardPart: FeedForward,
+    ExpertsPart: Experts,
+}
 
 
 class Block(nn.Module):
     """A pre-norm layer that works on the first `width` coordinates of a stream of any width."""
 
-    def __init__(self, shape: Shape, layer: Layer, reads: int, writes: int) -> None:
+    def __init__(self, layer: Layer, site: Site, carry: bool) -> None:
         super().__init__()
-        self.layer, self.writes = layer, writes
+        self.layer, self.writes = layer, site.writes
         # If no later layer reads all of this one, none reads what lies beyond it either.
-        self.carries = shape.resize == "carry" and writes == layer.width
-        gpt2 = shape.family == "gpt2"
-        self.attention_norm = Norm(layer.width, reads, centred=gpt2)
-        self.attention = Attention(shape, layer, reads)
-        self.ff_norm = Norm(layer.width, layer.width, centred=gpt2)
-        self.ff = Experts(layer, writes) if layer.experts > 1 else FeedForward(layer, writes, gated=not gpt2)
+        self.carries = carry and site.writes == layer.width
+        self.attention_norm = Norm(layer.width, site.reads, centred=site.gpt2)
+        self.attention = MODULES[type(layer.attention)](layer.attention, site)
+        self.ff_norm = Norm(layer.width, layer.width, centred=site.gpt2)
+        self.ff = MODULES[type(layer.feed_forward)](layer.feed_forward, site)
 
     def forward(
         self, stream_BTW: Tensor, by: Rotation | None = None, cache: LayerCache | None = None, start: int = 0
@@ -52,12 +62,23 @@ class Decoder(nn.Module):
         self.embedding = nn.Embedding(shape.vocab, shape.d_model)
         self.positions = nn.Embedding(shape.positions, shape.d_model) if shape.positions else None
         self.blocks = nn.ModuleList(
-            Block(shape, layer, *span) for layer, span in zip(shape.layers, shape.spans, strict=True)
+            Block(layer, site, carry=shape.resize == "carry")
+            for layer, site in zip(shape.layers, shape.sites, strict=True)
         )
-        self.norm = Norm(shape.d_model, shape.d_model, centred=shape.family == "gpt2")
+        # A tied embedding is too large to be a head as it is, so the last gain takes on the head's scale.
+        self.norm = Norm(
+            shape.d_model, shape.d_model, shape.family == "gpt2", "tied_gain" if shape.tied else "gain"
+        )
         self.head = None if shape.tied else nn.Linear(shape.d_model, shape.vocab, bias=False)
-        self._rotated_heads = max(layer.heads + layer.kv_heads for layer in shape.layers)
-        self._rotated_sizes = () if shape.positions else sorted({layer.head_dim for layer in shape.layers})
+        self.roles = {
+            "embedding.weight": Role("embedding"),
+            "positions.weight": Role("embedding"),
+            "head.weight": Role("head"),
+        }
+        self._rope_heads = max(layer.attention.rope_heads for layer in shape.layers)
+        self._rope_dims = (
+            () if shape.positions else sorted({layer.attention.rope_dim for layer in shape.layers})
+        )
 
     @property
     def unembedding(self) -> Tensor:
@@ -69,7 +90,7 @@ class Decoder(nn.Module):
         return F.linear(self.hidden(tokens_BT, cache), self.unembedding)
 
     def hidden(self, tokens_BT: Tensor, cache: KVCache | None = None) -> Tensor:
-        """What the unembedding reads."""
+        """The final hidden states, which the unembedding reads."""
         count = tokens_BT.size(1)
         start = 0 if cache is None else cache.advance(count)
         positions_T = torch.arange(start, start + count, device=tokens_BT.device)
@@ -79,12 +100,12 @@ class Decoder(nn.Module):
                 raise BadInput(f"the model has {self.shape.positions} positions, not {start + count}")
             stream_BTW = stream_BTW + self.positions(positions_T)
         rotations = {
-            size: rotation(positions_T, self._rotated_heads, size, self.shape.rope_base, stream_BTW.dtype)
-            for size in self._rotated_sizes
+            size: rotation(positions_T, self._rope_heads, size, self.shape.rope_base, stream_BTW.dtype)
+            for size in self._rope_dims
         }
         for index, (block, layer) in enumerate(zip(self.blocks, self.shape.layers, strict=True)):
             layer_cache = None if cache is None else cache.layers[index]
-            stream_BTW = block(stream_BTW, rotations.get(layer.head_dim), layer_cache, start)
+            stream_BTW = block(stream_BTW, rotations.get(layer.attention.rope_dim), layer_cache, start)
         hidden_BTW: Tensor = self.norm(_first(stream_BTW, self.shape.d_model))
         return hidden_BTW
 

@@ -4,22 +4,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nas.shape import Layer
+from nas.model.roles import Role
+from nas.shape.parts.base import Site
+from nas.shape.parts.experts import ExpertsPart
+from nas.shape.parts.feed_forward import FeedForwardPart
 
 
 class FeedForward(nn.Module):
     """SwiGLU, with the gate in the first half of `up`; or GELU with biases."""
 
-    def __init__(self, layer: Layer, writes: int, gated: bool) -> None:
+    def __init__(self, part: FeedForwardPart, site: Site) -> None:
         super().__init__()
-        self.gated = gated
-        self.up = nn.Linear(layer.width, (2 if gated else 1) * layer.d_ff, bias=not gated)
-        self.down = nn.Linear(layer.d_ff, writes, bias=not gated)
+        self.gated = not site.gpt2
+        rows = (part.d_ff, part.d_ff) if self.gated else (part.d_ff,)
+        self.up = nn.Linear(site.width, sum(rows), bias=site.gpt2)
+        self.down = nn.Linear(part.d_ff, site.writes, bias=site.gpt2)
+        self.roles = {"up.weight": Role("input", rows), "down.weight": Role("output")}
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.gated:
             hidden = F.gelu(self.up(x), approximate="tanh")
-        elif x.requires_grad and x.is_cpu:  # two products cost less there than joining the gradients of one
+        elif x.requires_grad and x.is_cpu:  # there, two products beat concatenating the gradients of one
             gate, value = (F.linear(x, half) for half in self.up.weight.chunk(2))
             hidden = F.silu(gate) * value
         else:
@@ -40,12 +45,17 @@ class Experts(nn.Module):
     leaves its load-balancing loss in `imbalance`: 1 for an even load, up to `experts / active`.
     """
 
-    def __init__(self, layer: Layer, writes: int) -> None:
+    def __init__(self, part: ExpertsPart, site: Site) -> None:
         super().__init__()
-        self.active = layer.active_experts
-        self.router = nn.Linear(layer.width, layer.experts, bias=False)
-        self.up = nn.Parameter(torch.empty(layer.experts, 2 * layer.d_ff, layer.width))
-        self.down = nn.Parameter(torch.empty(layer.experts, writes, layer.d_ff))
+        self.active = part.active_experts
+        self.router = nn.Linear(site.width, part.experts, bias=False)
+        self.up = nn.Parameter(torch.empty(part.experts, 2 * part.d_ff, site.width))
+        self.down = nn.Parameter(torch.empty(part.experts, site.writes, part.d_ff))
+        self.roles = {
+            "router.weight": Role("router"),
+            "up": Role("input", rows=(part.d_ff, part.d_ff)),
+            "down": Role("output"),
+        }
         for weight in (self.up, self.down):
             bound = weight.size(-1) ** -0.5
             nn.init.uniform_(weight, -bound, bound)
@@ -53,12 +63,12 @@ class Experts(nn.Module):
 
     def forward(self, x_BTW: Tensor) -> Tensor:
         x_NW = x_BTW.flatten(0, -2)
-        odds_NE = self.router(x_NW).float().softmax(-1)
-        weights_NK, chosen_NK = odds_NE.topk(self.active, -1)
+        probs_NE = self.router(x_NW).float().softmax(-1)
+        weights_NK, chosen_NK = probs_NE.topk(self.active, -1)
         weights_NK = weights_NK / weights_NK.sum(-1, keepdim=True)
         if self.training:
-            load_E = torch.zeros_like(odds_NE).scatter_(1, chosen_NK, 1.0).mean(0) / self.active
-            self.imbalance = len(load_E) * (load_E * odds_NE.mean(0)).sum()
+            load_E = torch.zeros_like(probs_NE).scatter_(1, chosen_NK, 1.0).mean(0) / self.active
+            self.imbalance = len(load_E) * (load_E * probs_NE.mean(0)).sum()
         static = torch.compiler.is_compiling() or (x_NW.is_cuda and torch.cuda.is_current_stream_capturing())
         out_NKW = self._gathered(x_NW, chosen_NK) if static else self._dispatched(x_NW, chosen_NK)
         out_NW: Tensor = (out_NKW * weights_NK[..., None]).sum(1)
@@ -68,7 +78,7 @@ class Experts(nn.Module):
         """Sort the tokens by expert and run each expert once. The group sizes are read on the host."""
         order = chosen_NK.flatten().argsort(stable=True)
         sizes = chosen_NK.flatten().bincount(minlength=len(self.up)).tolist()
-        # Unlike that of indexing, this gradient is summed in a fixed order on any number of threads.
+        # Unlike indexing, index_select sums its gradient in a fixed order on any number of threads.
         groups = x_NW.index_select(0, order // self.active).split_with_sizes(sizes)
         outputs = [
             F.linear(_swiglu(F.linear(group, up)), down)

@@ -6,20 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nas.shape.shape import EPSILON
+from nas.model.roles import Kind, Role
+from nas.shape.parts.base import EPSILON
 
 
 class Norm(nn.Module):
-    """RMSNorm, or LayerNorm when `centred`, over `width` coordinates, of which the first `kept` come out.
+    """RMSNorm, or LayerNorm when `centred`, over `width` coordinates, of which the first `kept` are returned.
 
-    The others are zeros that nothing has written yet, so gains for them would be dead weights.
+    The others are zeros that no layer has written yet, so they need no gains.
     """
 
-    def __init__(self, width: int, kept: int, centred: bool) -> None:
+    def __init__(self, width: int, kept: int, centred: bool, kind: Kind = "gain") -> None:
         super().__init__()
         self.width, self.kept = width, kept
         self.weight = nn.Parameter(torch.ones(kept))
         self.bias = nn.Parameter(torch.zeros(kept)) if centred else None
+        self.roles = {"weight": Role(kind)}
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
@@ -39,7 +41,7 @@ def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class _CpuRmsNorm(torch.autograd.Function):
-    """On the CPU, PyTorch fuses LayerNorm's gradient but not RMSNorm's, so this borrows LayerNorm's."""
+    """On the CPU, PyTorch fuses LayerNorm's gradient but not RMSNorm's, so this reuses LayerNorm's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -54,5 +56,5 @@ class _CpuRmsNorm(torch.autograd.Function):
         x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
         )
-        # Told that the mean was zero, LayerNorm differs only in centring the gradient. Undo that.
+        # Given a mean of zero, LayerNorm differs only in centring the gradient, which this undoes.
         return x_grad.addcmul_(grad @ weight[:, None], scale, value=1 / x.size(-1)), weight_grad

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nas.model.cache import KVCache
+from nas.model.attention import KVCache
 from nas.model.decoder import Decoder
 from nas.settings import Serving
 from nas.shape import Shape

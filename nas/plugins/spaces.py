@@ -56,10 +56,8 @@ class Budget:
             return f"its {size:,} parameters are {side} the budget of {self.params:,}"
         if self.stock_only and not shape.stock:
             return "it needs custom code, and stock_only is set"
-        if any(
-            (layer.kv_heads % self.tensor_parallel or layer.d_ff % self.tensor_parallel)
-            for layer in shape.layers
-        ):
+        devices = self.tensor_parallel
+        if devices > 1 and not all(layer.divides_by(devices) for layer in shape.layers):
             return f"its heads, KV heads or d_ff do not divide by tensor_parallel = {self.tensor_parallel}"
         return None
 

@@ -34,7 +34,7 @@ def describe(shape: Shape) -> list[float]:
         relative[-1],
         ff_ratios[-1] - ff_ratios[0],
         math.log(sum(layer.head_dim for layer in layers) / depth),
-        math.log(sum(layer.heads / layer.kv_heads for layer in layers) / depth),
+        math.log(sum(layer.attention.kv_ratio for layer in layers) / depth),
         math.log(sum(layer.experts / layer.active_experts for layer in layers) / depth),
         math.log(sum(layer.cached_tokens(2**14) for layer in layers) / depth),
         shape.tied,

@@ -15,7 +15,7 @@ from nas.scaling.family import Family, as_seen
 from nas.scaling.law import Law
 from nas.settings import PathLike, Serving
 from nas.shape import MAX_LAYERS, PRESETS, Shape
-from nas.shape.shape import check_size
+from nas.shape.layer import check_size
 from nas.shape.summary import summary
 from nas.spec.schema import MAX_PARAMS
 from nas.units import DTYPE_BYTES, format_count, format_quantity, parse_count, parse_fraction

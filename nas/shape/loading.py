@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nas.errors import BadInput, about, unknown
-from nas.shape.hf_import import from_hf_config, is_hf_config
+from nas.shape.huggingface import from_hf_config, is_hf_config
 from nas.shape.presets import PRESETS
 from nas.shape.shape import Shape
 from nas.text import read_json

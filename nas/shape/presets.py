@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from nas.shape.shape import Layer, Shape
+from nas.shape.layer import Layer
+from nas.shape.shape import Shape
 
 
 def _gpt2(depth: int, width: int, heads: int) -> Shape:

@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from nas.errors import BadInput, unknown
-from nas.shape.counts import live_spans
+from nas.shape.shape import live_spans
 
 Schedule = Literal["uniform", "hourglass", "diamond", "growing", "narrowing"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)

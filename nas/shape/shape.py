@@ -1,105 +1,55 @@
-"""One architecture, layer by layer."""
+"""One architecture, layer by layer, and its exact counts, which are sums over the layers' parts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from functools import cached_property
-from typing import Any, Literal, get_args
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from typing import Any, Literal, TypeVar, get_args
 
 from nas.errors import BadInput, unknown
 from nas.hashing import digest
-from nas.shape import counts
+from nas.shape.families import STOCK_FAMILIES
+from nas.shape.layer import MAX_LAYERS, Layer, check_size, without_defaults
+from nas.shape.parts.base import Site
 from nas.units import DTYPE_BYTES
 
 Family = Literal["llama", "gpt2"]
 Resize = Literal["carry", "pad"]
+Width = TypeVar("Width", bound=float)
 
-MAX_LAYERS = 1024
-MAX_SIZE = 2**24
 GPT2_POSITIONS = 1024
-# The model and its exports share these: the norms' epsilon, and the weight of the experts' balancing loss.
-EPSILON, BALANCE_WEIGHT = 1e-5, 0.01
+_CHOICES = {"family": get_args(Family), "resize": get_args(Resize)}
 
 
-def check_size(name: str, value: object, least: int = 1) -> None:
-    if type(value) is not int or not least <= value <= MAX_SIZE:
-        raise BadInput(f"{name} must be a whole number from {least} to {MAX_SIZE:,}, not {value!r}")
+@dataclass(frozen=True)
+class Params:
+    """Parameters by part. `idle` are those of the experts that a token does not go through."""
 
+    embedding: int
+    attention: int
+    feed_forward: int
+    norms: int
+    idle: int
 
-def _arguments(cls: Any, data: object, what: str) -> dict[str, Any]:
-    """The constructor arguments in a JSON object, where null means left out."""
-    if not isinstance(data, Mapping):
-        raise BadInput(f"a {what} must be a JSON object, not {type(data).__name__}")
-    known = {field.name: field for field in fields(cls)}
-    for key in data:
-        if key not in known:
-            raise unknown(f"{what} key", key, known)
-    given = {key: value for key, value in data.items() if value is not None}
-    if missing := [name for name, field in known.items() if field.default is MISSING and name not in given]:
-        raise BadInput(f"a {what} needs {' and '.join(missing)}")
-    return given
+    @property
+    def non_embedding(self) -> int:
+        """Without the embedding, the unembedding and learned positions."""
+        return self.attention + self.feed_forward + self.norms
 
+    @property
+    def total(self) -> int:
+        """With tied weights counted once."""
+        return self.embedding + self.non_embedding
 
-@dataclass(frozen=True, init=False)
-class Layer:
-    """Attention and a feed-forward network on the first `width` coordinates of the residual stream.
+    @property
+    def active(self) -> int:
+        """Those that a token goes through."""
+        return self.total - self.idle
 
-    With `experts`, each token goes through `active_experts` networks of `d_ff` each. With `window`,
-    a token attends to that many tokens, itself included.
-    """
-
-    width: int
-    d_ff: int
-    heads: int
-    kv_heads: int = 0
-    head_dim: int = 0
-    experts: int = 1
-    active_experts: int = 1
-    window: int | None = None
-
-    def __init__(
-        self,
-        width: int,
-        d_ff: int,
-        heads: int,
-        kv_heads: int | None = None,
-        head_dim: int | None = None,
-        experts: int = 1,
-        active_experts: int = 1,
-        window: int | None = None,
-    ) -> None:
-        check_size("width", width)
-        check_size("heads", heads)
-        if head_dim is None and width % heads:
-            raise BadInput(f"{heads} heads do not divide width {width}; change one, or give head_dim")
-        vars(self).update(
-            width=width,
-            d_ff=d_ff,
-            heads=heads,
-            kv_heads=heads if kv_heads is None else kv_heads,
-            head_dim=width // heads if head_dim is None else head_dim,
-            experts=experts,
-            active_experts=active_experts,
-            window=window,
-        )
-        for name in ("d_ff", "kv_heads", "head_dim", "experts", "active_experts"):
-            check_size(name, getattr(self, name))
-        if window is not None:
-            check_size("window", window)
-        if heads % self.kv_heads:
-            raise BadInput(f"{self.kv_heads} KV heads do not divide {heads} heads")
-        if self.head_dim % 2:
-            raise BadInput(f"the head size must be even, not {self.head_dim}")
-        if active_experts > experts:
-            raise BadInput(f"active_experts ({active_experts}) is more than experts ({experts})")
-
-    def cached_tokens(self, context: int) -> int:
-        """How many of `context` tokens this layer attends to and keeps."""
-        return min(context, self.window or context)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON form: the five sizes, and whatever else is not at its default."""
-        return _without_defaults(self)
+    def to_dict(self) -> dict[str, int]:
+        """The three counts above."""
+        return {"total": self.total, "non_embedding": self.non_embedding, "active": self.active}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,8 +80,9 @@ class Shape:
             vars(self)["positions"] = self.positions or GPT2_POSITIONS
             if self.qkv_bias or self.qk_norm or self.rope_base != Shape.rope_base:
                 raise BadInput("qkv_bias, qk_norm and rope_base belong to the llama family, not gpt2")
-            if any(layer.experts > 1 for layer in self.layers):
-                raise BadInput("experts belong to the llama family, not gpt2")
+            for layer in self.layers:
+                if error := layer.attention.gpt2_error or layer.feed_forward.gpt2_error:
+                    raise BadInput(error)
         elif self.positions:
             raise BadInput("positions belongs to the gpt2 family; llama learns none")
         if self.resize == "pad" and min(self.layers[0].width, self.layers[-1].width) < self.d_model:
@@ -141,7 +92,7 @@ class Shape:
             )
 
     def _check_fields(self) -> None:
-        for name, choices in (("family", get_args(Family)), ("resize", get_args(Resize))):
+        for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise unknown(name, getattr(self, name), choices)
         check_size("vocab", self.vocab)
@@ -164,7 +115,9 @@ class Shape:
         layers = []
         for number, layer in enumerate(arguments["layers"], 1):
             try:
-                layers.append(Layer(**_arguments(Layer, layer, "layer")))
+                layers.append(
+                    layer if isinstance(layer, Layer) else Layer(**_arguments(Layer, layer, "layer"))
+                )
             except BadInput as error:
                 raise BadInput(f"layer {number}: {error}") from None
         arguments["layers"] = tuple(layers)
@@ -173,7 +126,7 @@ class Shape:
     def to_dict(self) -> dict[str, Any]:
         """The JSON form. Optional fields at their defaults are left out, so new ones change no id."""
         basics = {"family": self.family, "vocab": self.vocab, "d_model": self.d_model, "tied": self.tied}
-        return basics | _without_defaults(self) | {"layers": [layer.to_dict() for layer in self.layers]}
+        return basics | without_defaults(self) | {"layers": [layer.to_dict() for layer in self.layers]}
 
     @cached_property
     def id(self) -> str:
@@ -188,7 +141,7 @@ class Shape:
     @property
     def widths(self) -> tuple[int, ...]:
         """Each layer's width."""
-        return tuple(layer.width for layer in self.layers)
+        return tuple([layer.width for layer in self.layers])
 
     @property
     def mean_width(self) -> float:
@@ -200,44 +153,60 @@ class Shape:
         """Mean width over depth."""
         return self.mean_width / self.depth
 
-    @cached_property
+    @property
     def spans(self) -> tuple[tuple[int, int], ...]:
         """For each layer, how many coordinates its QKV reads and its feed-forward output writes."""
-        return counts.live_spans(self.d_model, self.widths, carry=self.resize == "carry")
+        return tuple((site.reads, site.writes) for site in self.sites)
 
     @cached_property
-    def params(self) -> counts.Params:
+    def sites(self) -> tuple[Site, ...]:
+        gpt2, carry = self.family == "gpt2", self.resize == "carry"
+        return _sites(self.d_model, self.widths, carry, gpt2, self.qkv_bias, self.qk_norm)
+
+    @cached_property
+    def params(self) -> Params:
         """Exact counts, without weights that could never affect the output."""
-        return counts.count_params(self)
+        per_norm = 2 if self.family == "gpt2" else 1  # LayerNorm has a bias
+        attention, feed_forward, norms, idle = 0, 0, per_norm * self.d_model, 0
+        for layer, site in zip(self.layers, self.sites, strict=True):
+            attention += layer.attention.params(site)
+            feed_forward += layer.feed_forward.params(site)
+            norms += per_norm * (site.reads + site.width) + layer.attention.norm_params(site)
+            idle += layer.feed_forward.idle_params(site)
+        embedding = self.d_model * (self.vocab * (1 if self.tied else 2) + self.positions)
+        return Params(embedding, attention, feed_forward, norms, idle)
 
     def flops_per_token(self, context: int) -> int:
         """Forward FLOPs for one token that attends to `context` tokens."""
-        return counts.count_flops(self, context)
+        flops = 2 * self.d_model * self.vocab
+        for layer, site in zip(self.layers, self.sites, strict=True):
+            flops += layer.attention.flops(site, context) + layer.feed_forward.flops(site, context)
+        return flops
 
     @property
     def kv_values_per_token(self) -> int:
         """The keys and values that one token adds to the cache, over all layers."""
-        return sum(2 * layer.kv_heads * layer.head_dim for layer in self.layers)
+        return sum(layer.attention.cache_values_per_token for layer in self.layers)
 
     def kv_bytes(self, context: int, batch: int = 1, dtype: str = "bfloat16") -> int:
         """The size of a full KV cache."""
-        values = sum(2 * each.kv_heads * each.head_dim * each.cached_tokens(context) for each in self.layers)
+        values = 0
+        for layer in self.layers:
+            values += layer.attention.cache_values_per_token * layer.attention.cached_tokens(context)
         return values * batch * DTYPE_BYTES[dtype]
+
+    def weight_bytes_read(self, batch: int = 1, dtype: str = "bfloat16") -> float:
+        """The expected bytes of weights that one decoding step reads, in the layers and the unembedding."""
+        weights = float(self.params.non_embedding + self.d_model * self.vocab)
+        for layer, site in zip(self.layers, self.sites, strict=True):
+            weights -= layer.attention.unread_params(site, batch)
+            weights -= layer.feed_forward.unread_params(site, batch)
+        return weights * DTYPE_BYTES[dtype]
 
     @cached_property
     def stock_type(self) -> str | None:
         """The `model_type` of the transformers class that can hold this shape, if there is one."""
-        layer = self.layers[0]
-        if len(set(self.layers)) > 1 or layer.width != self.d_model:
-            return None
-        if self.family == "gpt2":
-            plain = layer.kv_heads == layer.heads and layer.heads * layer.head_dim == layer.width
-            return "gpt2" if plain and layer.window is None else None
-        if layer.experts > 1:
-            return None if self.qkv_bias else "qwen3_moe" if self.qk_norm else "mixtral"
-        if self.qkv_bias or self.qk_norm:
-            return None if self.qkv_bias and self.qk_norm else "qwen2" if self.qkv_bias else "qwen3"
-        return "mistral" if layer.window or layer.width % layer.heads else "llama"
+        return next((family.model_type for family in STOCK_FAMILIES if family.holds(self)), None)
 
     @property
     def stock(self) -> bool:
@@ -245,9 +214,29 @@ class Shape:
         return self.stock_type is not None
 
 
-def _without_defaults(value: Layer | Shape) -> dict[str, Any]:
-    own = vars(value)
-    return {name: own[name] for name, default in _DEFAULTS[type(value)] if own[name] != default}
+def live_spans(d_model: Width, widths: Sequence[Width], carry: bool) -> list[tuple[Width, Width]]:
+    """How many of each layer's coordinates were written before it, and how many are read after it."""
+    before, after = [d_model, *widths[:-1]], [*widths[1:], d_model]
+    if carry:
+        before, after = list(accumulate(before, max)), list(accumulate(reversed(after), max))[::-1]
+    return list(zip(map(min, widths, before), map(min, widths, after), strict=True))
 
 
-_DEFAULTS = {cls: [(field.name, field.default) for field in fields(cls)] for cls in (Layer, Shape)}
+@lru_cache(maxsize=1024)  # a space tries many values of d_ff with the same widths
+def _sites(d_model: int, widths: tuple[int, ...], carry: bool, *flags: bool) -> tuple[Site, ...]:
+    spans = live_spans(d_model, widths, carry)
+    return tuple(Site(width, *span, *flags) for width, span in zip(widths, spans, strict=True))
+
+
+def _arguments(cls: Any, data: object, what: str) -> dict[str, Any]:
+    """The constructor arguments in a JSON object, where null means left out."""
+    if not isinstance(data, Mapping):
+        raise BadInput(f"a {what} must be a JSON object, not {type(data).__name__}")
+    known = {field.name: field for field in fields(cls)}
+    for key in data:
+        if key not in known:
+            raise unknown(f"{what} key", key, known)
+    given = {key: value for key, value in data.items() if value is not None}
+    if missing := [name for name, field in known.items() if field.default is MISSING and name not in given]:
+        raise BadInput(f"a {what} needs {' and '.join(missing)}")
+    return given

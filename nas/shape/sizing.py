@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from nas.errors import BadInput
+from nas.shape.layer import MAX_LAYERS, MAX_SIZE, Layer, check_size
 from nas.shape.schedules import scheduled_widths
-from nas.shape.shape import GPT2_POSITIONS, MAX_LAYERS, MAX_SIZE, Family, Layer, Resize, Shape, check_size
+from nas.shape.shape import GPT2_POSITIONS, Family, Resize, Shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,7 @@ class Sizing:
         if self.schedule == "uniform":
             return self.uniform()
         base = self._uniform_layer()
-        group = base.heads // base.kv_heads
+        group = base.attention.kv_ratio
         widths = scheduled_widths(
             self.schedule,
             self.depth,

@@ -14,15 +14,19 @@ def summary(shape: Shape) -> str:
         if not min(first, last) <= width <= max(first, last)
     ]
     widths = [first] if len(set(shape.widths)) == 1 else [first, *sorted(turns, key=shape.widths.index), last]
-    text = f"{shape.depth} x {'-'.join(map(str, widths))}, d_ff {_span(layer.d_ff for layer in shape.layers)}"
     layer = shape.layers[0]
-    if layer.kv_heads < layer.heads:
-        text += f", {layer.heads // layer.kv_heads} heads a KV head"
-    if layer.experts > 1:
-        text += f", {layer.active_experts} of {layer.experts} experts"
-    return text + ", tied" * shape.tied + ", padded" * (shape.resize == "pad")
+    words = [
+        f"{shape.depth} x {'-'.join(map(str, widths))}",
+        f"d_ff {size_range(layer.d_ff for layer in shape.layers)}",
+        layer.attention.summary(),
+        layer.feed_forward.summary(),
+        "tied" if shape.tied else None,
+        "padded" if shape.resize == "pad" else None,
+    ]
+    return ", ".join(filter(None, words))
 
 
-def _span(values: Iterable[int]) -> str:
-    sizes = sorted(set(values))
-    return str(sizes[0]) if len(sizes) == 1 else f"{sizes[0]}..{sizes[-1]}"
+def size_range(values: Iterable[int | None]) -> str:
+    """Such as `64`, or `44..136` if they differ. Empty if all are None."""
+    sizes = sorted(set(filter(None, values)))
+    return f"{sizes[0]}..{sizes[-1]}" if len(sizes) > 1 else "".join(map(str, sizes))

@@ -21,7 +21,8 @@ from pydantic import (
 from nas.errors import BadInput
 from nas.metric_names import LADDER_PROFILE
 from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Runtime, Serving
-from nas.shape.shape import MAX_SIZE, Family
+from nas.shape.layer import MAX_SIZE
+from nas.shape.shape import Family
 from nas.spec.messages import explain
 from nas.spec.secrets import secret_in
 from nas.units import parse_count, parse_duration, parse_fraction, parse_quantity

@@ -203,7 +203,7 @@ class StatsCounter:
                 self._largest_proxy = max(self._largest_proxy, proxy.params.non_embedding)
                 if (first := self._proxies.setdefault(proxy.id, trial.id)) != trial.id:
                     self._twins.setdefault(proxy.id, {first}).add(trial.id)
-                self._kv_ratios.add(trial.shape.layers[0].heads // trial.shape.layers[0].kv_heads)
+                self._kv_ratios.add(trial.shape.layers[0].attention.kv_ratio)
             if not reading.ok and trial.state == "infeasible":  # that is a result, not a gap
                 self._failures[reading.metric].pop(trial.id, None)
             elif not reading.ok:

@@ -1,4 +1,4 @@
-"""What training needs of the machine: threads, precision and memory."""
+"""Threads, precision and out-of-memory errors on the training device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

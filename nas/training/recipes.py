@@ -1,4 +1,4 @@
-"""How each weight starts and how fast it learns, by rules that suit every width and depth alike.
+"""The recipes: initial weights, optimisers and the learning-rate schedule, the same for every shape.
 
 The model has no multipliers, so those of CompleteP are folded into the rates: AdamW's fall with a
 matrix's inputs, and also with depth where it writes to the residual stream. Muon's steps have the
@@ -6,26 +6,25 @@ same spectral size at any width, and need no such rule.
 """
 
 from collections import defaultdict
-from typing import Literal
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from nas.model import Decoder
+from nas.model.roles import Kind, parameter_roles
 from nas.settings import Proxy
 from nas.shape import Shape
-from nas.training.device import fitting_in_memory, using_threads
-from nas.training.muon import Muon
+from nas.training.device import fitting_in_memory, product_dtype, using_threads
 
-Role = Literal["embedding", "input", "output", "router", "head", "tied_gain", "gain", "bias"]
-
-MUON_RATE = 0.03
-# Attention starts out nearly even, and so has no random pattern to unlearn.
+MUON_RATE, MOMENTUM, ROW_MEMORY, WEIGHT_DECAY = 0.03, 0.85, 0.95, 0.02
+NEWTON_SCHULZ_STEPS = 5
+# Small queries and keys make attention nearly uniform at first, with no random pattern to unlearn.
 QUERY_KEY_SCALE = 0.3
 # AdamW's rates. Those of the second table are divided by the number of inputs.
-RATES: dict[Role, float] = {"embedding": 0.075, "gain": 0.02, "bias": 0.02}
-RATES_OVER_INPUTS: dict[Role, float] = {
+RATES: dict[Kind, float] = {"embedding": 0.075, "gain": 0.02, "bias": 0.02}
+RATES_OVER_INPUTS: dict[Kind, float] = {
     "input": 0.25,
     "output": 0.25,
     "router": 0.25,
@@ -40,27 +39,16 @@ MAX_GRAD_NORM = 0.25
 WARM_UP_STEPS = 8
 
 
-def _role(name: str, tied: bool) -> Role:
-    parts = name.split(".")
-    if parts[-1] == "bias":
-        return "bias"
-    if "norm" in name:
-        # A tied embedding is too large to be a head as it is, so the last gain takes on the head's scale.
-        return "tied_gain" if tied and name == "norm.weight" else "gain"
-    if parts[0] != "blocks":
-        return "head" if parts[0] == "head" else "embedding"
-    return "router" if "router" in parts else "output" if {"out", "down"} & set(parts) else "input"
-
-
 def new_model(shape: Shape, proxy: Proxy, seed: int) -> Decoder:
     """A model ready to train, on `proxy.device`. Each of its layers starts as the identity."""
     generator = torch.Generator().manual_seed(seed % 2**64)
     with using_threads(proxy.threads), fitting_in_memory(shape), torch.no_grad():
         with torch.device("meta"):
             model = Decoder(shape)
+        roles = parameter_roles(model)
         for name, weight in model.to_empty(device=proxy.device).named_parameters():
-            inputs = weight.size(-1)
-            match _role(name, shape.tied):
+            role, inputs = roles[name], weight.size(-1)
+            match role.kind:
                 case "embedding":
                     _fill_orthogonal(weight, 1.0, generator)
                 case "input" | "router":
@@ -71,8 +59,7 @@ def new_model(shape: Shape, proxy: Proxy, seed: int) -> Decoder:
                     weight.fill_(1)
                 case "output" | "tied_gain" | "bias":
                     weight.zero_()
-            if name.endswith("qkv.weight"):
-                weight[: sum(_joined_rows(shape, name, weight)[:2])] *= QUERY_KEY_SCALE
+            weight[: role.query_key_rows] *= QUERY_KEY_SCALE
     return model
 
 
@@ -85,27 +72,17 @@ def _fill_orthogonal(weight: Tensor, rms: float, generator: torch.Generator) -> 
     tall.copy_(basis * signs[..., None, :] * (rms * tall.size(-2) ** 0.5))
 
 
-def _joined_rows(shape: Shape, name: str, weight: Tensor) -> list[int]:
-    """The rows of each matrix that a block's weight holds."""
-    _, index, *parts = name.split(".")
-    layer = shape.layers[int(index)]
-    if "qkv" in parts:
-        return [heads * layer.head_dim for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
-    return [layer.d_ff] * (weight.size(-2) // layer.d_ff) if "up" in parts else [weight.size(-2)]
-
-
 def optimizers_for(model: Decoder, proxy: Proxy) -> list[Optimizer]:
-    hidden: list[tuple[Tensor, list[int]]] = []
+    hidden: list[tuple[Tensor, Sequence[int]]] = []
     by_rate: defaultdict[float, list[Tensor]] = defaultdict(list)
-    for name, weight in model.named_parameters():
-        role = _role(name, model.shape.tied)
-        if proxy.recipe == "muon" and role in ("input", "output"):
-            hidden.append((weight, _joined_rows(model.shape, name, weight)))
-        elif role in RATES:
-            by_rate[RATES[role]].append(weight)
+    for weight, role in zip(model.parameters(), parameter_roles(model).values(), strict=True):
+        if proxy.recipe == "muon" and role.kind in ("input", "output"):
+            hidden.append((weight, role.rows or [weight.size(-2)]))
+        elif role.kind in RATES:
+            by_rate[RATES[role.kind]].append(weight)
         else:
-            branch = BASE_DEPTH / model.shape.depth if role == "output" else 1
-            by_rate[RATES_OVER_INPUTS[role] / weight.size(-1) * branch].append(weight)
+            branch = BASE_DEPTH / model.shape.depth if role.kind == "output" else 1
+            by_rate[RATES_OVER_INPUTS[role.kind] / weight.size(-1) * branch].append(weight)
     groups = [{"params": weights, "lr": rate * proxy.lr_scale} for rate, weights in by_rate.items()]
     adam = AdamW(groups, betas=(0.9, 0.95), eps=ADAM_EPSILON, weight_decay=0, fused=True)
     return [adam, Muon(hidden, MUON_RATE * proxy.lr_scale)] if hidden else [adam]
@@ -119,3 +96,64 @@ def steady_steps(steps: int) -> int:
 def schedule(step: int, steps: int) -> float:
     """The share of the peak learning rate at a step, counted from 0."""
     return min(1, (step + 1) / WARM_UP_STEPS) * min(1, (steps - step) / (steps - steady_steps(steps)))
+
+
+def orthogonalise(x_NRC: Tensor) -> Tensor:
+    """The quintic Newton-Schulz iteration, on each matrix of a stack."""
+    if x_NRC.size(1) > x_NRC.size(2):
+        return orthogonalise(x_NRC.mT).mT
+    size_N11 = torch.linalg.vector_norm(x_NRC, dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    x: Tensor = (x_NRC / size_N11).to(product_dtype(x_NRC.device))
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x.bmm(x.mT)
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.to(x_NRC.dtype)
+
+
+class Muon(torch.optim.Optimizer):
+    """Orthogonalised momentum for hidden weights, stored as ([experts,] outputs, inputs).
+
+    Each weight comes with the rows of the matrices that it joins, such as queries, keys and values. They
+    are updated separately, or the one with the largest gradient would take most of the step.
+    `torch.optim.Muon` works in bfloat16, one matrix at a time, which on a CPU costs more than the rest of
+    the step. This one stacks the matrices of each size.
+    """
+
+    def __init__(self, weights: Iterable[tuple[Tensor, Sequence[int]]], lr: float) -> None:
+        self._weights = list(weights)
+        matrices = self._split(weight.detach() for weight, _ in self._weights)
+        super().__init__([{"params": same_size} for same_size in matrices], {"lr": lr})
+
+    def _split(self, tensors: Iterable[Tensor | None]) -> list[list[Tensor]]:
+        """One tensor for each weight, as views of its matrices, grouped by size."""
+        by_size = defaultdict(list)
+        for tensor, (_, rows) in zip(tensors, self._weights, strict=True):
+            assert tensor is not None
+            for matrix in tensor.split_with_sizes(rows, -2):
+                by_size[matrix.shape].append(matrix)
+        return list(by_size.values())
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        grouped = self._split(weight.grad for weight, _ in self._weights)
+        for group, same_size in zip(self.param_groups, grouped, strict=True):
+            matrices, rate = group["params"], group["lr"]
+            gradients_NRC = torch.stack(same_size).flatten(0, -3)
+            state = self.state[matrices[0]]
+            if not state:
+                state["velocity"] = torch.zeros_like(gradients_NRC)
+                state["row_squares"] = torch.zeros_like(gradients_NRC[..., :1])
+            nesterov_NRC = gradients_NRC.lerp_(state["velocity"].lerp_(gradients_NRC, 1 - MOMENTUM), MOMENTUM)
+            updates_NRC = _normalise_rows(orthogonalise(nesterov_NRC).contiguous(), state["row_squares"])
+            outputs, inputs = updates_NRC.shape[1:]
+            updates = updates_NRC.view(-1, *matrices[0].shape).unbind()
+            torch._foreach_mul_(matrices, 1 - rate * WEIGHT_DECAY)
+            torch._foreach_add_(matrices, updates, alpha=-rate * max(1, outputs / inputs) ** 0.5)
+
+
+def _normalise_rows(updates_NRC: Tensor, recent_NR1: Tensor) -> Tensor:
+    """Divide each row by its running norm, and restore the matrix's norm (NorMuon)."""
+    squares_NR1 = torch.linalg.vector_norm(updates_NRC, dim=2, keepdim=True).square_()
+    gains_NR1 = (recent_NR1.lerp_(squares_NR1, 1 - ROW_MEMORY) + 1e-20).reciprocal_()
+    kept_N11 = squares_NR1.sum(1, keepdim=True) / (squares_NR1 * gains_NR1).sum(1, keepdim=True).add_(1e-20)
+    return updates_NRC.mul_(gains_NR1.mul_(kept_N11).sqrt_())

@@ -1,12 +1,15 @@
-"""A proxy run from start to end: train a shape on a corpus, and measure it on held-out text."""
+"""A proxy run from start to end: choose its length, train it, and measure its loss on held-out text."""
 
+import copy
 import math
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING
 
+import torch
 from torch.optim import Optimizer
 
 from nas.errors import BadInput
@@ -14,16 +17,18 @@ from nas.hashing import digest
 from nas.model import Decoder
 from nas.settings import Proxy
 from nas.shape import Shape
-from nas.training.basis import steps_for
-from nas.training.batches import batch_rows, rows_in
-from nas.training.checkpoint import Checkpoint
+from nas.training.batches import (
+    TrainingWindows,
+    batch_rows,
+    phases,
+    rows_in,
+    steps_within,
+    validation_windows,
+)
 from nas.training.device import fitting_in_memory, product_dtype, using_threads
-from nas.training.history import check_loss, thin
-from nas.training.loop import run_steps
 from nas.training.recipes import new_model, optimizers_for
-from nas.training.report import RECIPE_VERSION, TrainingReport
-from nas.training.trainer import Trainer
-from nas.training.windows import TrainingWindows, validation_windows
+from nas.training.report import RECIPE_VERSION, TrainingReport, check_loss, curve_of
+from nas.training.trainer import Checkpoint, Trainer, run_steps
 
 if TYPE_CHECKING:
     from nas.data import Corpus
@@ -32,6 +37,8 @@ if TYPE_CHECKING:
 VALIDATION_TOKENS = (2**15, 2**22)
 # An estimate: a GPU takes about half a minute over this many FLOPs, and seconds to compile a layer.
 FLOPS_WORTH_COMPILING_A_LAYER = 3e15
+# For timing training steps.
+WARM_UP_TURNS, MIN_TURNS, MIN_SECONDS = 2, 9, 0.3
 
 
 def train(
@@ -47,7 +54,7 @@ def train(
 ) -> tuple[Decoder, TrainingReport]:
     """Train `shape` on `tokens` tokens, or for the FLOPs or time that they cost `anchor` (`proxy.equal`).
 
-    If `checkpoint` holds this run, or a shorter one, from before its decay, training goes on from
+    If `checkpoint` holds this run, or a shorter one, from before its decay, training resumes from
     there to the same result. After every step, `stop(model, steps done)` may end it by returning True.
     Raises Infeasible if the shape diverges or does not fit in memory.
     """
@@ -81,7 +88,7 @@ def train_model(
     checkpoint: Checkpoint | None = None,
     stop: Callable[[Decoder, int], bool] | None = None,
 ) -> TrainingReport:
-    """What `train` does once the recipe has given a model and its optimisers.
+    """Like `train`, for a given model and optimisers.
 
     The held-out windows are those of a run of `validated_as` tokens, whatever this one's length.
     """
@@ -111,8 +118,8 @@ def train_model(
         tokens=tokens_in(steps),
         epochs=rows_in(proxy, steps) / windows.count,
         tokens_per_second=new_tokens / training_seconds,
-        curve=thin(history.losses, tokens_in),
-        grad_norms=thin(history.grad_norms, tokens_in),
+        curve=curve_of(history.losses, tokens_in),
+        grad_norms=curve_of(history.grad_norms, tokens_in),
         max_grad_norm=max(history.grad_norms),
         spikes=history.spikes,
         unstable=history.unstable,
@@ -126,3 +133,52 @@ def _worth_compiling(model: Decoder, proxy: Proxy, tokens: int) -> bool:
     if not model.unembedding.is_cuda or any(layer.experts > 1 for layer in shape.layers):
         return False
     return 3 * shape.flops_per_token(proxy.context) * tokens > FLOPS_WORTH_COMPILING_A_LAYER * shape.depth
+
+
+def steps_for(shape: Shape, proxy: Proxy, tokens: int, anchor: Shape | None = None) -> int:
+    """The steps that cost `shape` what `tokens` cost `anchor`, in tokens, FLOPs or time (`proxy.equal`)."""
+    sizes = {rows: rows * proxy.context for _, rows in phases(proxy, 0)}
+    steps = steps_within(proxy, tokens, sizes)
+    if anchor is None or anchor == shape or proxy.equal == "tokens":
+        return steps
+    if proxy.equal == "flops":
+        ratio = anchor.flops_per_token(proxy.context) / shape.flops_per_token(proxy.context)
+        return steps_within(proxy, tokens * ratio, sizes)
+    models = [new_model(anchor, proxy, 0), new_model(shape, proxy, 0)]
+    anchors, own = {}, {}
+    for rows in sizes:
+        turns = _time_steps(models, proxy, rows)
+        anchors[rows] = median(first for first, _ in turns)
+        # A machine's speed drifts, but the ratio of two steps taken in turn hardly does.
+        own[rows] = anchors[rows] * median(second / first for first, second in turns)
+    return steps_within(proxy, sum(count * anchors[rows] for count, rows in phases(proxy, steps)), own)
+
+
+def training_throughput(model: Decoder, proxy: Proxy) -> float:
+    """Tokens a second of whole steps at the full batch, taken on a float32 copy of `model`."""
+    with fitting_in_memory(model.shape):
+        twin = copy.deepcopy(model).to(proxy.device, torch.float32).requires_grad_()
+    rows = batch_rows(proxy)
+    return rows * proxy.context / median(seconds for (seconds,) in _time_steps([twin], proxy, rows))
+
+
+@torch.enable_grad()
+def _time_steps(models: list[Decoder], proxy: Proxy, rows: int) -> list[list[float]]:
+    """The seconds of one step of each model, for several turns."""
+    generator = torch.Generator().manual_seed(0)
+    trainers = [Trainer(model.train(), optimizers_for(model, proxy)) for model in models]
+
+    def timed(trainer: Trainer) -> float:
+        tokens = torch.randint(trainer.model.shape.vocab, (rows, proxy.context + 1), generator=generator)
+        start = time.perf_counter()
+        with fitting_in_memory(trainer.model.shape):
+            trainer.step(tokens[:, :-1], tokens[:, 1:], rate=0.1).tolist()  # reading waits for the device
+        return time.perf_counter() - start
+
+    turns: list[list[float]] = []
+    with using_threads(proxy.threads):
+        for trainer in trainers * WARM_UP_TURNS:
+            timed(trainer)
+        while len(turns) < MIN_TURNS or sum(map(sum, turns)) < MIN_SECONDS:
+            turns.append([timed(trainer) for trainer in trainers])
+    return turns

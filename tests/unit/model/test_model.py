@@ -5,7 +5,8 @@ from shapes import random_shape, varying
 from nas.errors import BadInput
 from nas.model import Decoder, KVCache
 from nas.model.feed_forward import Experts
-from nas.shape import Layer
+from nas.shape.parts.base import Site
+from nas.shape.parts.experts import ExpertsPart
 
 SEEDS = range(40)
 
@@ -80,13 +81,13 @@ def test_a_full_cache_refuses_more():
 
 @pytest.mark.parametrize("count", [1, 9])
 def test_both_ways_of_running_experts_agree(count):
-    experts = Experts(Layer(16, 8, 2, experts=4, active_experts=2), writes=12)
+    experts = Experts(ExpertsPart(8, experts=4, active_experts=2), Site(16, reads=16, writes=12))
     x, chosen = torch.randn(count, 16), torch.rand(count, 4).topk(2).indices
     torch.testing.assert_close(experts._gathered(x, chosen), experts._dispatched(x, chosen))
 
 
 def test_the_balancing_loss_grows_with_imbalance():
-    experts = Experts(Layer(16, 8, 2, experts=4, active_experts=1), writes=16)
+    experts = Experts(ExpertsPart(8, experts=4, active_experts=1), Site(16, reads=16, writes=16))
     experts(torch.randn(8, 64, 16))
     assert experts.imbalance.item() == pytest.approx(1, abs=0.1)
     experts.router.weight.data[0] = 5

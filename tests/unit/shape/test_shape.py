@@ -8,7 +8,7 @@ from shapes import random_shape, uniform, varying
 
 from nas.errors import BadInput
 from nas.shape import PRESETS, Layer, Shape, Sizing, explain, hf_config, load_shape
-from nas.shape.notes import levine_depth
+from nas.shape.explanation import levine_depth
 from nas.shape.schedules import SCHEDULES
 
 PUBLISHED = {

@@ -86,7 +86,7 @@ def test_running_out_of_memory_splits_the_batch():
         assert step().isfinite().all()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert trainer.pieces > 1
+    assert trainer.micro_batches > 1
 
 
 def test_a_share_of_a_gpu_is_a_share_of_its_memory(here):

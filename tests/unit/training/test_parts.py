@@ -17,14 +17,22 @@ from nas.model import Decoder
 from nas.model.norm import EPSILON, Norm
 from nas.settings import Proxy
 from nas.shape import Layer, Shape
-from nas.training import loss, new_model, train_on
-from nas.training.basis import steps_for
-from nas.training.batches import batch_rows, rows_in
-from nas.training.history import History
-from nas.training.muon import MOMENTUM, ROW_MEMORY, WEIGHT_DECAY, Muon, orthogonalise
-from nas.training.recipes import MAX_GRAD_NORM, optimizers_for, schedule, steady_steps
+from nas.training import new_model, train_on
+from nas.training.batches import TrainingWindows, batch_rows, rows_in, validation_windows
+from nas.training.recipes import (
+    MAX_GRAD_NORM,
+    MOMENTUM,
+    ROW_MEMORY,
+    WEIGHT_DECAY,
+    Muon,
+    optimizers_for,
+    orthogonalise,
+    schedule,
+    steady_steps,
+)
+from nas.training.report import History
+from nas.training.run import steps_for
 from nas.training.trainer import BALANCE_WEIGHT, Trainer
-from nas.training.windows import TrainingWindows, validation_windows
 
 PROXY = Proxy(context=8, batch_tokens=64)
 
@@ -53,7 +61,7 @@ def limit_memory(model, rows):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_step_with_chunked_logits_follows_the_plain_gradient(seed, monkeypatch):
     shape = random_shape(seed)
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", 7 * shape.vocab)
+    monkeypatch.setattr("nas.training.trainer.CHUNK_LOGITS", 7 * shape.vocab)
     (model, trainer), (plain, _) = gradient_descent(shape), gradient_descent(shape)
     inputs, targets = batch(shape.vocab)
     expected = F.cross_entropy(plain(inputs).mT, targets)
@@ -100,7 +108,7 @@ def test_bfloat16_products_follow_float32_ones(seed, monkeypatch):
 
     shape = random_shape(seed)
     exact = losses()
-    for module in ("device", "muon", "loss"):
+    for module in ("device", "recipes", "trainer"):
         monkeypatch.setattr(f"nas.training.{module}.product_dtype", lambda device: torch.bfloat16)
     rounded = losses()
     assert rounded != exact

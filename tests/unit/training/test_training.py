@@ -16,7 +16,7 @@ from shapes import random_shape, uniform, varying
 from nas.errors import BadInput, Infeasible
 from nas.settings import Proxy
 from nas.shape import Layer, Shape
-from nas.training import batches, checkpoint, new_model, train, train_on, training_throughput
+from nas.training import batches, new_model, train, train_on, training_throughput
 from nas.training.trainer import Trainer
 
 PROXY = Proxy(context=8, batch_tokens=256)
@@ -140,7 +140,7 @@ def test_an_interrupted_run_goes_on_from_its_last_save(tmp_path, monkeypatch, st
         return step(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr("nas.training.trainer.SECONDS_BETWEEN_SAVES", 0)
         patch.setattr(Trainer, "step", dying)
         train(*run, checkpoint=tmp_path / "state")
     steps_taken.clear()
@@ -198,7 +198,7 @@ def test_equal_time_follows_the_clock_and_shrugs_off_a_stall(monkeypatch):
         return torch.ones(2)
 
     monkeypatch.setattr(Trainer, "step", step)
-    monkeypatch.setattr("nas.training.basis.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr("nas.training.run.time", SimpleNamespace(perf_counter=lambda: now[0]))
     anchor = uniform(depth=3, width=16, d_ff=32, vocab=16)
     assert (
         train(SMALL, counting(), replace(PROXY, equal="time"), 4096, 0, anchor=anchor)[1].tokens == 3 * 4096

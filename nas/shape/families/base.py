@@ -1,0 +1,88 @@
+"""The interface of an imported family, and checked access to a config's values."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from nas.errors import BadInput
+from nas.shape.layer import MAX_LAYERS, Layer, check_size
+from nas.shape.parts.attention import AttentionPart
+from nas.shape.parts.base import Part
+from nas.shape.parts.feed_forward import FeedForwardPart
+
+
+class ShapeFields(Protocol):
+    """What a family reads of a Shape. Shape imports the families, so they cannot import it."""
+
+    @property
+    def family(self) -> str: ...
+    @property
+    def d_model(self) -> int: ...
+    @property
+    def layers(self) -> tuple[Layer, ...]: ...
+    @property
+    def positions(self) -> int: ...
+    @property
+    def rope_base(self) -> float: ...
+    @property
+    def qkv_bias(self) -> bool: ...
+    @property
+    def qk_norm(self) -> bool: ...
+
+
+class Config(dict[str, Any]):
+    """A `config.json` with the family's defaults filled in. The methods raise BadInput for a bad value."""
+
+    def size(self, key: str, least: int = 1) -> int:
+        check_size(key, self.get(key), least)
+        return int(self[key])
+
+    def optional_size(self, key: str) -> int | None:
+        return None if self.get(key) is None else self.size(key)
+
+    def depth(self, key: str) -> int:
+        if (depth := self.size(key)) > MAX_LAYERS:
+            raise BadInput(f"{key} is {depth:,}, and a shape has at most {MAX_LAYERS:,} layers")
+        return depth
+
+    def flag(self, key: str) -> bool:
+        if not isinstance(value := self[key], bool):
+            raise BadInput(f"{key} must be true or false, not {value!r}")
+        return value
+
+
+class ImportedFamily(ABC):
+    """One `model_type` of transformers."""
+
+    model_type: str
+    class_name: str
+    defaults: Mapping[str, Any] = {}  # what transformers takes for a key that is left out
+    aliases: Mapping[str, str] = {}  # other spellings of keys, which take precedence
+    uncountable: tuple[str, ...] = ()  # switches for weights that a shape cannot hold
+
+    # The shapes that the class holds.
+    family, qkv_bias, qk_norm = "llama", False, False
+    parts: tuple[type[Part], type[Part]] = (AttentionPart, FeedForwardPart)
+
+    # A checkpoint's names for the Decoder's modules. A joined matrix has one for each piece.
+    tensor_names: Mapping[str, list[str]] = {}
+    layer_prefix = "model.layers"
+    transposed = False  # whether the layers' matrices are stored as (inputs, outputs)
+
+    @abstractmethod
+    def read(self, config: Config) -> dict[str, Any]:
+        """The config's shape, as `Shape.from_dict` takes it."""
+
+    @abstractmethod
+    def write(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+        """The config's keys for a shape, besides those that all families share."""
+
+    def holds(self, shape: ShapeFields) -> bool:
+        """Whether the class can be exactly this shape. Most need all layers to be equal."""
+        layer = shape.layers[0]
+        return (
+            layer.width == shape.d_model
+            and (shape.family, shape.qkv_bias, shape.qk_norm) == (self.family, self.qkv_bias, self.qk_norm)
+            and (type(layer.attention), type(layer.feed_forward)) == self.parts
+            and shape.layers == (layer,) * len(shape.layers)
+        )

@@ -1,0 +1,42 @@
+"""The type of an export that no stock class holds. `nas/export/modeling_aspect.py` is its model."""
+
+from typing import Any
+
+from nas.shape.families.base import Config, ImportedFamily, ShapeFields
+from nas.shape.parts.base import EPSILON
+from nas.shape.parts.experts import BALANCE_WEIGHT
+
+MODELING_MODULE = "modeling_aspect"
+_SHAPE_KEYS = ("family", "positions", "rope_base", "qkv_bias", "qk_norm", "resize")
+# These are written even at their defaults.
+_LAYER_KEYS = ("width", "d_ff", "heads", "kv_heads", "head_dim", "experts", "active_experts", "window")
+
+
+class Custom(ImportedFamily):
+    model_type, class_name = "aspect", "AspectForCausalLM"
+
+    def read(self, config: Config) -> dict[str, Any]:
+        return {key: config.get(key) for key in (*_SHAPE_KEYS, "layers")} | {
+            "vocab": config.get("vocab_size"),
+            "d_model": config.get("hidden_size"),
+            "tied": config.get("tie_word_embeddings"),
+        }
+
+    def write(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+        layers = [
+            {key: getattr(layer, key) for key in _LAYER_KEYS} | layer.to_dict() for layer in shape.layers
+        ]
+        return {
+            "hidden_size": shape.d_model,
+            "num_hidden_layers": len(shape.layers),
+            "max_position_embeddings": shape.positions or context,
+            "auto_map": {
+                "AutoConfig": f"{MODELING_MODULE}.AspectConfig",
+                "AutoModel": f"{MODELING_MODULE}.AspectModel",
+                "AutoModelForCausalLM": f"{MODELING_MODULE}.{self.class_name}",
+            },
+            **{key: getattr(shape, key) for key in _SHAPE_KEYS},
+            "norm_eps": EPSILON,
+            "router_aux_loss_coef": BALANCE_WEIGHT,
+            "layers": layers,
+        }

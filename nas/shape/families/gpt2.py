@@ -1,0 +1,68 @@
+from typing import Any
+
+from nas.shape.families.base import Config, ImportedFamily, ShapeFields
+from nas.shape.layer import Layer
+from nas.shape.parts.base import EPSILON
+
+
+class GPT2(ImportedFamily):
+    model_type, class_name = "gpt2", "GPT2LMHeadModel"
+    defaults = {
+        "vocab_size": 50257,
+        "n_positions": 1024,
+        "n_embd": 768,
+        "n_layer": 12,
+        "n_head": 12,
+        "tie_word_embeddings": True,
+    }
+    aliases = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    uncountable = ("add_cross_attention", "pruned_heads")
+    family = "gpt2"
+    tensor_names = {
+        "embedding": ["transformer.wte"],
+        "positions": ["transformer.wpe"],
+        "norm": ["transformer.ln_f"],
+        "attention_norm": ["ln_1"],
+        "attention.qkv": ["attn.c_attn"],
+        "attention.out": ["attn.c_proj"],
+        "ff_norm": ["ln_2"],
+        "ff.up": ["mlp.c_fc"],
+        "ff.down": ["mlp.c_proj"],
+    }
+    layer_prefix, transposed = "transformer.h", True
+
+    def read(self, config: Config) -> dict[str, Any]:
+        width = config.size("n_embd")
+        layer = Layer(width, config.optional_size("n_inner") or 4 * width, config.size("n_head"))
+        return {
+            "family": "gpt2",
+            "vocab": config.size("vocab_size"),
+            "d_model": width,
+            "tied": config.flag("tie_word_embeddings"),
+            "layers": [layer] * config.depth("n_layer"),
+            "positions": config.size("n_positions"),
+        }
+
+    def write(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+        return {
+            "n_embd": shape.d_model,
+            "n_layer": len(shape.layers),
+            "n_head": shape.layers[0].heads,
+            "n_inner": shape.layers[0].d_ff,
+            "n_positions": shape.positions,
+            "activation_function": "gelu_new",
+            "layer_norm_epsilon": EPSILON,
+            "attn_pdrop": 0.0,
+            "embd_pdrop": 0.0,
+            "resid_pdrop": 0.0,
+        }
+
+    def holds(self, shape: ShapeFields) -> bool:
+        layer = shape.layers[0]
+        plain = layer.attention.kv_ratio == 1 and layer.heads * layer.head_dim == layer.width
+        return plain and layer.window is None and super().holds(shape)

@@ -1,0 +1,50 @@
+from typing import Any
+
+from nas.shape.families.base import Config
+from nas.shape.families.llama import LlamaLike
+from nas.shape.families.mistral import Mistral
+from nas.shape.layer import Layer
+from nas.shape.parts.attention import AttentionPart
+from nas.shape.parts.base import Sizes
+from nas.shape.parts.experts import BALANCE_WEIGHT, ExpertsPart
+
+
+class Mixtral(LlamaLike):
+    model_type, class_name = "mixtral", "MixtralForCausalLM"
+    defaults = Mistral.defaults | {
+        "sliding_window": None,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    }
+    aliases = {"num_experts": "num_local_experts"}
+    parts = (AttentionPart, ExpertsPart)
+    tensor_names = LlamaLike.tensor_names | {
+        "ff.router": ["block_sparse_moe.gate"],
+        "ff.up": ["block_sparse_moe.experts.{expert}.w1", "block_sparse_moe.experts.{expert}.w3"],
+        "ff.down": ["block_sparse_moe.experts.{expert}.w2"],
+    }
+
+    def windows(self, config: Config, depth: int) -> list[int | None]:
+        return [config.optional_size("sliding_window")] * depth
+
+    def feed_forward(self, config: Config, index: int) -> Sizes:
+        return read_experts(config, "intermediate_size")
+
+    def own_keys(self, layer: Layer) -> dict[str, Any]:
+        return {"sliding_window": layer.window, "num_local_experts": layer.experts, **routing_keys(layer)}
+
+
+def read_experts(config: Config, d_ff_key: str) -> Sizes:
+    return {
+        "d_ff": config.size(d_ff_key),
+        # A single expert has a router in transformers, and none in a shape.
+        "experts": config.size("num_local_experts", least=2),
+        "active_experts": config.size("num_experts_per_tok"),
+    }
+
+
+def routing_keys(layer: Layer) -> dict[str, Any]:
+    # At an even load, transformers' balancing loss is `active_experts` and ours is 1.
+    weight = BALANCE_WEIGHT / layer.active_experts
+    return {"num_experts_per_tok": layer.active_experts, "router_aux_loss_coef": weight}

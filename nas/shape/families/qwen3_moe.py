@@ -1,0 +1,50 @@
+from typing import Any
+
+from nas.errors import BadInput
+from nas.shape.families.base import Config
+from nas.shape.families.mixtral import Mixtral, read_experts, routing_keys
+from nas.shape.families.qwen2 import Qwen2
+from nas.shape.layer import Layer
+from nas.shape.parts.base import Sizes
+
+
+class Qwen3Moe(Mixtral):
+    model_type, class_name = "qwen3_moe", "Qwen3MoeForCausalLM"
+    defaults = Qwen2.defaults | {
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": 768,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+        "decoder_sparse_step": 1,
+    }
+    uncountable = ("attention_bias",)
+    qk_norm = True
+    tensor_names = Mixtral.tensor_names | {
+        "ff.router": ["mlp.gate"],
+        "ff.up": ["mlp.experts.{expert}.gate_proj", "mlp.experts.{expert}.up_proj"],
+        "ff.down": ["mlp.experts.{expert}.down_proj"],
+    }
+
+    def windows(self, config: Config, depth: int) -> list[int | None]:
+        return super().windows(config, depth) if config.flag("use_sliding_window") else [None] * depth
+
+    def feed_forward(self, config: Config, index: int) -> Sizes:
+        if config.size("num_local_experts", least=0):
+            if not isinstance(dense := config.get("mlp_only_layers", []), list):
+                raise BadInput(f"mlp_only_layers must be a list of layer numbers, not {dense!r}")
+            if index not in dense and (index + 1) % config.size("decoder_sparse_step") == 0:
+                return read_experts(config, "moe_intermediate_size")
+        return {"d_ff": config.size("intermediate_size")}
+
+    def own_keys(self, layer: Layer) -> dict[str, Any]:
+        return {
+            "sliding_window": layer.window,
+            "use_sliding_window": layer.window is not None,
+            "num_experts": layer.experts,
+            **routing_keys(layer),
+            "moe_intermediate_size": layer.d_ff,
+            "norm_topk_prob": True,
+        }
