@@ -30,8 +30,7 @@ import optuna
 
 from nas import Layer, Shape, Spec
 from nas.client.enrolment import create_search
-from nas.plugins.metric import Metric
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Metric, Outcome
 from nas.store import Reading, SearchWriter, Store, TrialRecord, tables
 
 REPEATS, BATCH = 21, 5_000
@@ -148,7 +147,8 @@ def measure(location: str, sizes: list[int], with_optuna: bool) -> None:
     writer.close("finished", None)
 
     def complete(trial: TrialRecord, readings: list[Reading]) -> float:
-        return milliseconds(writer.record, trial, readings, lambda _: ("complete", None))
+        staging = milliseconds(writer.stage, trial, readings)
+        return staging + milliseconds(writer.commit, trial, ("complete", None))
 
     for size in sizes:
         grow(store, trials, size)

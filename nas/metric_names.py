@@ -7,9 +7,15 @@ from typing import NamedTuple
 from nas.errors import BadInput
 
 _NAME = re.compile(r"([A-Za-z_]\w*)(?:\.(\w+))?(?:@([\w-]+))?", re.ASCII)
-# A ladder's metrics have profiles of their own: one for each size, and `target` for what it predicts.
+# The profiles that name a ladder's metrics. What a metric is, its `kind` says, and never its name.
+TARGET_PROFILE = "target"
+RESERVED_PROFILE = re.compile(r"target|step\d+")
 TARGET = "loss@target"
 LADDER_PROFILE = re.compile(r"target|step\d+")
+
+
+def step_profile(number: int) -> str:
+    return f"step{number}"
 
 
 class MetricName(NamedTuple):

@@ -14,7 +14,7 @@ from nas.engine.measure.request import Request
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.plan import make_plan
 from nas.plugins import Budget, Candidate, Measurement, Objective, Space, draw_shapes
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Outcome
 from nas.plugins.pickling import PickledPlugin
 from nas.plugins.registry import collecting, define
 from nas.plugins.spaces import resolve_knobs
@@ -101,10 +101,8 @@ def _request(
     with collecting():
         define("objective", objective.name, objective)
         plan = make_plan(stated, Path.cwd(), only=[objective.name], reference=SHAPES[0], local=True)
-    instrument = plan.instruments[objective.name]
-    return Request(
-        replace(plan.setting, files=files), instrument, shape, instrument.metric.tokens, stated.seed
-    )
+    plan = replace(plan, context=replace(plan.context, files=files))
+    return plan.request(plan.objectives[objective.name], shape, stated.seed)
 
 
 def _measurement(outcome: Outcome, value: float) -> Measurement:

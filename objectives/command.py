@@ -24,7 +24,7 @@ _LOG_TAIL = 4_000
 _GRACE_SECONDS = 2
 _NO_MEMORY = re.compile(r"(CUDA|HIP) out of memory|\b(OutOf)?MemoryError\b")
 # By a signal from outside, as Python and as a shell report it.
-_KILLED = {status: each.name for each in (signal.SIGKILL, signal.SIGTERM) for status in (-each, 128 + each)}
+_KILLED = {status: sent for sent in (signal.SIGKILL, signal.SIGTERM) for status in (-sent, 128 + sent)}
 
 
 def _check(options: Mapping[str, Any]) -> list[str]:
@@ -66,9 +66,10 @@ def command(candidate: nas.Candidate) -> nas.Measurement:
         if status and _NO_MEMORY.search(tail):
             raise nas.Infeasible("out of memory")
         if status in _KILLED:
-            problem = f"was killed by {_KILLED[status]}"
+            problem = f"was killed by {_KILLED[status].name}"
         kind = InterruptedError if status in _KILLED else RuntimeError
         error = kind(f"{argv[0]} {problem}" + (f": {tail.splitlines()[-1]}" if tail else ""))
+        vars(error)["signal"] = _KILLED.get(status)  # the search tells an out-of-memory kill by it
         error.add_note(f"The end of its output:\n{tail}")
         raise error
     return _measurement(read_json(result))

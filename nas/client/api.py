@@ -89,12 +89,12 @@ def time_shapes(
     spec: SpecLike, to: PathLike, *, profile: str | None = None, shapes: int = 100, progress: Watcher = True
 ) -> int:
     """Time a sample of the space on this device, for `serving.timings` elsewhere. Returns the count."""
-    from nas.engine.time_shapes import survey
+    from nas.engine.time_shapes import time_sample
 
     if not 1 <= shapes <= 2_000:
         raise BadInput(f"time from 1 to 2,000 shapes, not {shapes}")
     with watching(progress) as notify:
-        return survey(*_read(spec), profile, shapes, Path(to), notify)
+        return time_sample(*_read(spec), profile, shapes, Path(to), notify)
 
 
 def _read(spec: SpecLike) -> tuple[Spec, Path]:

@@ -63,7 +63,7 @@ def create_search(
         return name
 
     with database.writing() as connection:
-        earlier = own_key and queue.submitted_under(database, connection, own_key, for_good=key is not None)
+        earlier = own_key and queue.submitted_under(database, connection, own_key, permanent=key is not None)
         name = earlier or create(connection)
     return require_same(store, spec.changed({"name": name}), fresh) or store.head(name)
 

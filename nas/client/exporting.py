@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nas.client.backend import Backend
-from nas.engine.measure.proxy import find_proxy
+from nas.engine.measure.checkpoints import load_proxy
 from nas.errors import BadInput
 from nas.export import Card, Exported, Row, write_model
 from nas.results.types import Trial
@@ -28,10 +28,10 @@ def export(
     shape, state, notes = trial.shape, None, list(warnings)
     if weights:
         with tempfile.TemporaryDirectory() as scratch:
-            found = find_proxy(backend.weights(trial.search, trial.id, Path(scratch)))
+            found = load_proxy(backend.weights(trial.search, trial.id, Path(scratch)))
         if found is None:
             raise BadInput(f"the trained proxy of trial {trial.id} is damaged; export without --weights")
-        shape, state = found[0].shape, found[0].state_dict()
+        shape, state = found.model.shape, found.model.state_dict()
         if shape != trial.shape:
             notes.append(
                 f"This is the proxy, {summary(shape)}, with the tokenizer's vocabulary. The target is "

@@ -108,10 +108,10 @@ class Local:
         return str(Path(given).expanduser().absolute())
 
     def forecast(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
-        from nas.engine.plan.dry_run import forecast
+        from nas.engine.plan.dry_run import estimate_cost
         from nas.engine.search.tasks import plan_search
 
-        return forecast(plan_search(spec, folder, notify))
+        return estimate_cost(plan_search(spec, folder, notify))
 
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
         from nas.engine.search.tasks import plan_search
@@ -149,28 +149,28 @@ class Local:
     def _run(
         self, search: SearchRecord, task: Mapping[str, Any], notify: Notify, detach: bool, plan: "Plan | None"
     ) -> bool:
-        from nas.engine.search import launch
+        from nas.engine.search import driver
         from nas.engine.search.runner import run_in_background
-        from nas.engine.search.tasks import make_order
+        from nas.engine.search.tasks import make_request
 
-        order = make_order(search, task, notify, plan)
+        request = make_request(search, task, notify, plan)
         if not task and search.done:
             return False
         if not task and search.held and (detach or (search.job and search.job.pending)):
             self.push(search.name, task)  # which refuses if it is being cancelled
             return True
         if detach:
-            require_portable(order.plan.spec)
+            require_portable(request.plan.spec)
             self.push(search.name, task)
             run_in_background(self.store, search)
             return True
         notify(Progress("Starting", line=f"Search {search.name!r}, stored in {self}"))
         try:
-            launch.launch(self.store.location, search.name, order, notify)
+            driver.run_driver(self.store.location, search.name, request, notify)
         except KeyboardInterrupt as interruption:
             again = (
                 "the command again"
-                if order.evaluate
+                if request.evaluate
                 else shlex.join(["nas", "resume", search.name, *self.flags])
             )
             interruption.add_note(f"Every finished trial is kept. To go on, run: {again}")

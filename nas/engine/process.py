@@ -1,4 +1,4 @@
-"""Child processes that can be talked to, stopped with all that they started, and that never outlive us."""
+"""Child processes that exchange messages with their parent, and end with it, as do all that they started."""
 
 import math
 import os
@@ -19,7 +19,7 @@ _STDERR = 2
 _ORPHAN_SECONDS = 10
 
 
-class Child:
+class ChildProcess:
     """Runs a module's `serve(connection)` in a new process. Ctrl-C reaches it only through `stop`."""
 
     def __init__(self, module: str, grace: float, env: Mapping[str, str] | None = None) -> None:
@@ -60,7 +60,7 @@ class Child:
             raise EOFError from None
 
     def stop(self, interrupt: bool = True) -> None:
-        """Let it tidy up for its grace period, then kill what is left of it."""
+        """Give it its grace period to clean up, then kill it and all that it started."""
         family = _descendants(self.process.pid)
         self.connection.close()
         try:
@@ -81,14 +81,14 @@ class Child:
         )
 
 
-class KeptChild:
+class ReusableProcess:
     """A child that is started when it is first needed, and again once it has ended."""
 
     def __init__(self, module: str, grace: float, env: Mapping[str, str] | None = None) -> None:
-        self._start = partial(Child, module, grace, env)
-        self._child: Child | None = None
+        self._start = partial(ChildProcess, module, grace, env)
+        self._child: ChildProcess | None = None
 
-    def get(self) -> Child:
+    def get(self) -> ChildProcess:
         if self._child is not None and self._child.process.poll() is not None:
             self.close()
         self._child = self._child or self._start()
@@ -106,10 +106,10 @@ def _main(module: str, descriptor: int, parent: int, grace: float) -> None:
     signal.signal(signal.SIGINT, _interrupt_once)
     with suppress(KeyboardInterrupt):  # which may come just after the connection has closed
         child = os.getpid()
-        if not os.fork():  # a thread would die with us, and some of Ray's processes wait long for others
+        if not os.fork():  # a thread would die with this process, and leave some of Ray's running
             try:
                 os.close(descriptor)
-                _watch(child, parent, grace)
+                _watchdog(child, parent, grace)
             finally:
                 os._exit(0)
         connection = Connection(descriptor)  # kept to the end, or an interruption could land in its __del__
@@ -126,8 +126,8 @@ def _interrupt_once(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _watch(child: int, parent: int, grace: float) -> None:
-    """End what the child started once it is gone, however it went; and end the child once its parent is."""
+def _watchdog(child: int, parent: int, grace: float) -> None:
+    """The watchdog: it ends the child once the parent is gone, and the child's own children once it is."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end = math.inf
     with suppress(psutil.Error):

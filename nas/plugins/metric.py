@@ -1,4 +1,4 @@
-"""An objective as a search measures it, as plain data."""
+"""Metrics, and the outcomes of their measurements, as plain data."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -100,3 +100,34 @@ def changed_keys(
             yield from changed_keys(tables[0], tables[1], (*path, key))
         elif was != now:
             yield Change((*path, key), was, now)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one run of an objective gave. `error` is one line, and `traceback` the user's own.
+
+    A prediction has its own `interval`: the ends, and the standard error of its difference from others.
+    """
+
+    state: Literal["ok", "infeasible", "failed"]
+    value: float | None = None
+    samples: list[float] = field(default_factory=list)
+    reference: float | None = None
+    source: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None
+    traceback: str | None = None
+    seconds: float = 0.0
+    interval: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Killed(Outcome):
+    """A failure with an outside cause, such as a pre-emption, so that another try may work."""
+
+    signal: int | None = None
+
+
+OUT_OF_MEMORY = Outcome("infeasible", error="out of memory")

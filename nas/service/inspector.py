@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nas.engine.events import Progress
-from nas.engine.process import KeptChild
+from nas.engine.process import ReusableProcess
 from nas.errors import BadInput, NotHere, Unreachable
 from nas.service.policy import Policy
 from nas.spec import Spec
@@ -32,7 +32,7 @@ class Inspector:
         self._policy, self._forecast = policy, forecast
         self._seconds = FORECAST_SECONDS if forecast else CHECK_SECONDS
         self._lock = threading.Lock()
-        self._child = KeptChild(__name__, grace=2)
+        self._child = ReusableProcess(__name__, grace=2)
         # Those who wait hold threads that readers need.
         self._places = threading.BoundedSemaphore(2 if forecast else 16)
 
@@ -88,9 +88,8 @@ def serve(connection: Connection) -> None:
 def _inspect(
     spec: Spec, stored: SearchRecord | None, policy: Policy, forecast: bool
 ) -> dict[str, Any] | None:
-    from nas.engine.plan.dry_run import forecast as estimate
-    from nas.engine.search.changes import require_unchanged
-    from nas.engine.search.tasks import plan_search
+    from nas.engine.plan.dry_run import estimate_cost
+    from nas.engine.search.tasks import plan_search, require_unchanged
 
     def hurry(event: Progress) -> None:
         if event.total > _QUICK_BYTES and not forecast:
@@ -100,7 +99,7 @@ def _inspect(
     if stored is None:
         _check_limits(spec, policy, folder)
     if forecast:
-        return estimate(plan_search(spec, folder, hurry))
+        return estimate_cost(plan_search(spec, folder, hurry))
     with suppress(_Slow, NotHere):  # the job's machine may have what this one lacks
         plan = plan_search(spec, folder, hurry, local=True)
         if stored is not None:
@@ -113,19 +112,19 @@ def _check_limits(spec: Spec, policy: Policy, folder: Path) -> None:
     from nas.data import tokenizer
     from nas.engine.measure.request import within
     from nas.engine.plan.plan import tokenizer_name
-    from nas.engine.plan.space import make_domain
+    from nas.engine.plan.space import make_space
     from nas.plugins.registry import Registry
     from nas.plugins.spaces import draws
 
     choice = tokenizer.Choice.parse(tokenizer_name(spec.data, folder))
     vocab = choice.size or tokenizer.vocab_size(tokenizer.load(choice))
-    domain = make_domain(spec, folder, Registry.of(spec.plugins, folder), vocab)
-    policy.check_trials(spec.run.trials or domain.usual_trials)
+    space = make_space(spec, folder, Registry.of(spec.plugins, folder), vocab)
+    policy.check_trials(spec.run.trials or space.default_trials)
     with within(folder):
-        drawn = draws(domain.space.open(), domain.budget, seed=0, patience=_SAMPLE)
+        drawn = draws(space.plugin.open(), space.budget, seed=0, patience=_SAMPLE)
         shapes = [
-            domain.reference,
-            *(each.shape for each in itertools.islice(drawn, None if domain.listed else _SAMPLE)),
+            space.reference,
+            *(each.shape for each in itertools.islice(drawn, None if space.listed else _SAMPLE)),
         ]
     if (largest := max(each.params.total for each in shapes)) > policy.max_params:
         raise BadInput(

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from nas.errors import BadInput
-from nas.metric_names import LADDER_PROFILE
+from nas.metric_names import RESERVED_PROFILE
 from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Runtime, Serving
 from nas.shape.layer import MAX_SIZE
 from nas.shape.shape import Family
@@ -250,7 +250,7 @@ class Spec(Section):
         if self.ladder is not None and self.proxy.equal != "tokens":
             raise BadInput('ladder: it predicts the loss at equal tokens, so proxy.equal must be "tokens"')
         for name in self.profile:
-            if LADDER_PROFILE.fullmatch(name):
+            if RESERVED_PROFILE.fullmatch(name):
                 raise BadInput(f"profile.{name}: the ladder's metrics have that name; choose another")
         return self
 

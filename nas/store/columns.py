@@ -1,4 +1,4 @@
-"""Each trial as a few numbers, and these as pages of packed columns. They follow from the readings."""
+"""Each trial's means and shape facts, stored as pages of packed columns. They are derived from readings."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -46,8 +46,8 @@ def final_values(search: SearchRecord, trial: TrialRecord) -> dict[str, list[flo
     return found
 
 
-def figures(search: SearchRecord, trial: TrialRecord) -> Iterator[tuple[str, float]]:
-    """All but the facts of its shape."""
+def metric_values(search: SearchRecord, trial: TrialRecord) -> Iterator[tuple[str, float]]:
+    """The trial's entries in all columns, except the facts of its shape."""
     if trial.state == "complete":
         yield COMPLETED, trial.completed or 0.0
     for name, values in final_values(search, trial).items():

@@ -20,7 +20,7 @@ LOCK_WAIT_SECONDS = 10
 # PostgreSQL ends a write that is silent for so long, as its machine may be gone with a search's row locked.
 IDLE_SECONDS = 30
 # How long a running search waits for a database that is restarting, locked or out of space.
-PATIENCE_SECONDS = 600
+RETRY_SECONDS = 600
 _MIGRATION_LOCK = 0x6E6173
 # Without these, a server that vanishes is waited for for hours.
 _LIMITS = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
@@ -64,13 +64,13 @@ class Database:
     def __init__(self, location: str | os.PathLike[str] | None, pooled: bool = False) -> None:
         self.url = database_url(location)
         self.file = Path(str(self.url.database)) if self.url.get_backend_name() == "sqlite" else None
-        self._current = self._sound = False
+        self._current = self._intact = False
         options: dict[str, Any] = {"poolclass": sa.NullPool}
         if pooled:
             options = {"pool_size": 8, "max_overflow": 8, "pool_pre_ping": self.file is None}
         if self.file is None:
             options["connect_args"] = {
-                key: each for key, each in _LIMITS.items() if key not in self.url.query
+                key: value for key, value in _LIMITS.items() if key not in self.url.query
             }
         try:
             self.engine = sa.create_engine(self.url, **options)
@@ -107,7 +107,7 @@ class Database:
     def writing(self) -> Iterator[sa.Connection]:
         if not self.exists():
             self._upgrade()
-        self._require_sound()
+        self._check_integrity()
         # Taking SQLite's lock at once waits for other writers; asking for it midway would fail.
         limit = f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'"
         with self._transaction("BEGIN IMMEDIATE" if self.file else limit) as connection:
@@ -138,13 +138,13 @@ class Database:
         self._current = True
         return True
 
-    def _require_sound(self) -> None:
-        """Look through a file once before the first write, which could make damage worse."""
-        if self.file is not None and not self._sound and self.file.exists():
+    def _check_integrity(self) -> None:
+        """Check a SQLite file's integrity once, before the first write could make damage worse."""
+        if self.file is not None and not self._intact and self.file.exists():
             with self.reading() as connection:
                 if (finding := connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()) != "ok":
                     raise self._damaged(str(finding).splitlines()[-1])
-            self._sound = True
+            self._intact = True
 
     def _damaged(self, finding: str) -> BadInput:
         return BadInput(
@@ -157,7 +157,7 @@ class Database:
         from alembic.config import Config
         from filelock import FileLock
 
-        self._require_sound()
+        self._check_integrity()
         if self.file is not None:
             try:
                 self.file.parent.mkdir(parents=True, exist_ok=True)
@@ -188,7 +188,7 @@ class Database:
             code = getattr(error.orig, "sqlite_errorname", "")
             if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
                 raise self._damaged(str(error.orig)) from error
-            if code.startswith("SQLITE_CANTOPEN") and not (self._current or self._sound):
+            if code.startswith("SQLITE_CANTOPEN") and not (self._current or self._intact):
                 raise BadInput(f"cannot open {self}: {error.orig}; name another with --db") from error
             kind = Unreachable if isinstance(error, OperationalError | InterfaceError) else NasError
             raise kind(f"cannot use the database {self}: {str(error.orig).splitlines()[0]}") from error
@@ -196,9 +196,9 @@ class Database:
             raise Unreachable(f"all connections to the database {self} are busy") from None
 
 
-def patiently(work: Callable[[], T]) -> T:
-    """Try again and again while the database is out of reach."""
-    end, told = time.monotonic() + PATIENCE_SECONDS, False
+def with_retries(work: Callable[[], T]) -> T:
+    """Retry while the database is unreachable, for up to RETRY_SECONDS."""
+    end, told = time.monotonic() + RETRY_SECONDS, False
     while True:
         try:
             return work()
@@ -206,7 +206,7 @@ def patiently(work: Callable[[], T]) -> T:
             if time.monotonic() > end:
                 raise
             if not told:
-                logger.warning("%s; trying again for %d minutes", error, PATIENCE_SECONDS // 60)
+                logger.warning("%s; trying again for %d minutes", error, RETRY_SECONDS // 60)
             told = True
         time.sleep(1)
 

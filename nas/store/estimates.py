@@ -1,4 +1,4 @@
-"""What a trial's readings come to: means and intervals, given the search's noise and reference times."""
+"""From a trial's readings to means and intervals, given the search's noise and reference times."""
 
 import math
 from collections.abc import Sequence
@@ -24,16 +24,16 @@ def unscaled(reading: Reading, field: str | None) -> float:
 
 
 class Estimator:
-    """It reads the search's tally, and only those trials that it is given.
+    """Reads the search's statistics, and only those trials that it is given.
 
-    `scales` has the one reading of each reference model that all ratios are multiplied by: the median.
+    `scales` has, for each timing, the median reference time, which turns its ratios into times.
     """
 
     def __init__(self, search: SearchRecord) -> None:
         self.search = search
         self.objectives = [str(MetricName.parse(name)) for name in search.spec.objectives]
         self.limits = parse_conditions(search.spec.limits)
-        self.scales = {name: each[0] for name, each in search.stats.references.items()}
+        self.scales = {name: spread[0] for name, spread in search.stats.references.items()}
 
     @cached_property
     def names(self) -> list[str]:
@@ -49,7 +49,7 @@ class Estimator:
         names = [*self.names, *self.objectives, *(SHAPE_FACTS if facts else ())]
         if name in names:
             return name
-        if len(full := {each for each in names if each.partition(".")[2] == name}) == 1:
+        if len(full := {known for known in names if known.partition(".")[2] == name}) == 1:
             return full.pop()
         raise BadInput(f"{unknown('metric', name, set(names))} (nas evaluate adds one to a search)")
 
@@ -89,7 +89,7 @@ class Estimator:
 
     def _mean(self, readings: Sequence[Reading], name: str) -> float:
         field = MetricName.parse(name).field
-        return fmean([unscaled(each, field) for each in readings]) * self.scales.get(name, 1)
+        return fmean([unscaled(reading, field) for reading in readings]) * self.scales.get(name, 1)
 
     def noise(self, name: str) -> Noise:
         """The noise of one reading, pooled over the trials that were repeated. For timings it is a share."""
@@ -99,22 +99,30 @@ class Estimator:
         """The trial's value at the longest rung that it finished."""
         if not (rungs := self.by_rung(trial, name)):
             return None
-        metric, tokens = self.metric(name), max(rungs, key=lambda each: each or 0)
+        metric, tokens = self.metric(name), max(rungs, key=lambda tokens: tokens or 0)
         readings, references = rungs[tokens], self.search.stats.references.get(name)
         value, source = self._mean(readings, name), str(readings[0].outcome.source)
         conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
         if interval := readings[0].outcome.interval:
-            low, high, own = interval
+            low, high, standard_error = interval
             return Estimate(
-                value, metric.unit, low, high, 1, source, conditions, "prediction", Noise(own, 1000)
+                value,
+                metric.unit,
+                low,
+                high,
+                1,
+                source,
+                conditions,
+                "prediction",
+                Noise(standard_error, 1000),
             )
 
         if metric.pooled:
             repeats = self.noise(name).scaled(value if references else 1)
         else:
-            repeats = pooled([[self.value_of(each, name) for each in readings]])
+            repeats = pooled([[self.value_of(reading, name) for reading in readings]])
         error = repeats = repeats.of_mean(len(readings)) if tokens == metric.tokens else Noise()
-        groups = [each.outcome.samples for each in readings if each.outcome.samples]
+        groups = [reading.outcome.samples for reading in readings if reading.outcome.samples]
         if groups and MetricName.parse(name).field is None:
             within = pooled(map(relative, groups)).scaled(value) if references else pooled(groups)
             error = max(repeats, within.of_mean(sum(map(len, groups))))
@@ -135,9 +143,11 @@ class Estimator:
 
     def broken(self, trial: TrialRecord, conditions: Sequence[Condition]) -> list[Condition]:
         """The conditions that the trial's means are known not to meet."""
-        means = ((each, self.mean(trial, each.name)) for each in conditions)
         return [
-            each for each, mean in means if mean is not None and not each.holds(mean, self.unit(each.name))
+            condition
+            for condition in conditions
+            if (mean := self.mean(trial, condition.name)) is not None
+            and not condition.holds(mean, self.unit(condition.name))
         ]
 
     def describe_miss(self, trial: TrialRecord, condition: Condition) -> str:

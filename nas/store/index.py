@@ -1,4 +1,4 @@
-"""All that follows from a search's readings, kept in step one trial at a time: tally, columns and fronts."""
+"""What queries read in place of all trials: statistics, columns and fronts, updated incrementally."""
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
@@ -24,42 +24,44 @@ Axes = Sequence[tuple[int, Column]]
 
 
 class FrontIndex:
-    """It sets the search's `tally`, `front` and `stock_front`."""
+    """Keeps the search's `stats`, `front` and `stock_front`, and its columns, up to date in memory."""
 
     def __init__(self, search: SearchRecord) -> None:
         self._search, self._counter = search, StatsCounter(search)
-        self._room = max(PAGE, 2 * len(search.trials))
-        self._columns: defaultdict[str, Column] = defaultdict(lambda: np.full(self._room, np.nan))
+        self._capacity = max(PAGE, 2 * len(search.trials))
+        self._columns: defaultdict[str, Column] = defaultdict(lambda: np.full(self._capacity, np.nan))
         self._unsaved: set[tuple[str, int]] = set()
         for trial in search.trials:
-            self._set(trial, columns.facts(trial) | dict(columns.figures(search, trial)))
+            self._set(trial, columns.facts(trial) | dict(columns.metric_values(search, trial)))
         search.stats = self._counter.stats()
         self._fronts = (_Front(()), _Front((STOCK,)))
         search.front, search.stock_front = set(), set()
         self._update_fronts(None)
 
     def table(self) -> MetricTable:
-        """The search as it is now. Ask again after it changes."""
+        """A view of the current values. Get a new one after any change."""
         return MetricTable(Estimator(self._search), self._column)
 
     def add(self, trial: TrialRecord) -> None:
         self._search.trials.append(trial)
-        if trial.id > self._room:
-            self._room *= 2
+        if trial.id > self._capacity:
+            self._capacity *= 2
             for name, column in self._columns.items():
-                self._columns[name] = np.pad(column, (0, self._room - len(column)), constant_values=np.nan)
+                self._columns[name] = np.pad(
+                    column, (0, self._capacity - len(column)), constant_values=np.nan
+                )
         self._set(trial, columns.facts(trial))
         self._counter.count(trial, 1)
         self._search.stats = self._counter.stats()
 
     @contextmanager
     def changing(self, trial: TrialRecord) -> Iterator[None]:
-        """Within this, give the trial more readings or another state."""
+        """Change the trial's readings or state within this block."""
         self._counter.count(trial, -1)
         yield
         self._counter.count(trial, 1)
         self._search.stats = self._counter.stats()
-        self._set(trial, {columns.COMPLETED: np.nan} | dict(columns.figures(self._search, trial)))
+        self._set(trial, {columns.COMPLETED: np.nan} | dict(columns.metric_values(self._search, trial)))
         self._update_fronts(trial.id - 1)
 
     def take_pages(self) -> list[dict[str, object]]:
@@ -80,8 +82,8 @@ class FrontIndex:
     def _column(self, name: str) -> Column:
         return self._columns[name][: len(self._search.trials)]
 
-    def _set(self, trial: TrialRecord, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
+    def _set(self, trial: TrialRecord, values: dict[str, float]) -> None:
+        for name, value in values.items():
             column, row = self._columns[name], trial.id - 1
             if column[row] != value and not (np.isnan(value) and np.isnan(column[row])):
                 column[row] = value
@@ -90,16 +92,16 @@ class FrontIndex:
     def _update_fronts(self, row: int | None) -> None:
         table, search = self.table(), self._search
         estimator = table.estimator
-        limited = (each.name for each in estimator.limits if not estimator.is_fact(each.name))
+        limited = (limit.name for limit in estimator.limits if not estimator.is_fact(limit.name))
         # A new search's metrics are defined one by one.
         if all(MetricName.parse(name).base in search.metrics for name in (*estimator.objectives, *limited)):
             search.front, search.stock_front = (front.update(table, row) for front in self._fronts)
 
 
 class _Front:
-    """A front that looks again at only those trials whose place on it can have changed.
+    """An incremental Pareto front: an update compares only the trials whose membership can have changed.
 
-    Its points hold timings as ratios, which a new reference time leaves as they are.
+    Its points hold timings as ratios, so a new reference time does not move them.
     """
 
     def __init__(self, where: Sequence[Condition]) -> None:
@@ -109,7 +111,7 @@ class _Front:
         self._limit_scales: list[float | None] = []
 
     def update(self, table: MetricTable, changed: int | None) -> set[int]:
-        """The members' ids, now that the trial of this row has changed, or any may have."""
+        """The members' ids, after the trial in this row has changed. With None, any may have."""
         estimator = table.estimator
         axes = [
             (1 if estimator.goal(name) == "min" else -1, table.column(name)) for name in estimator.objectives
@@ -119,10 +121,10 @@ class _Front:
         contenders = [self._rows[eligible[self._rows]], entering]
         for index in np.flatnonzero(~eligible[self._rows] | (self._rows == changed)):
             # What this member used to beat may be on the front now, unless it still beats it.
-            freed, row = eligible & _behind(axes, self._points[index]), self._rows[index]
+            freed, row = eligible & _dominated(axes, self._points[index]), self._rows[index]
             if eligible[row]:
-                now, reverse = _points(axes, np.array([row]))[0], [(-sign, each) for sign, each in axes]
-                freed &= ~_behind(axes, now) | _behind(reverse, -now)
+                now, reverse = _points(axes, np.array([row]))[0], [(-sign, column) for sign, column in axes]
+                freed &= ~_dominated(axes, now) | _dominated(reverse, -now)
             contenders.append(np.flatnonzero(freed))
         if len(entering) or len(contenders) > 2:
             rows = np.unique(np.concatenate(contenders))
@@ -136,7 +138,7 @@ class _Front:
         count = estimator.search.stats.trials
         if count > len(self._eligible):
             self._eligible = np.pad(self._eligible, (0, 2 * count - len(self._eligible)))
-        limit_scales = [estimator.scales.get(each.name) for each in estimator.limits]
+        limit_scales = [estimator.scales.get(limit.name) for limit in estimator.limits]
         # A new reference time can take any trial across a limit in milliseconds.
         if changed is None or limit_scales != self._limit_scales:
             now = table.eligible(names, self._where)
@@ -154,8 +156,8 @@ def _points(axes: Axes, rows: NDArray[np.intp]) -> NDArray[np.float64]:
     return np.column_stack([sign * column[rows] for sign, column in axes])
 
 
-def _behind(axes: Axes, point: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """The trials that are nowhere better than the point."""
+def _dominated(axes: Axes, point: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """The trials that the point weakly dominates."""
     tests = [
         column >= value if sign > 0 else column <= -value
         for (sign, column), value in zip(axes, point, strict=True)
@@ -167,7 +169,7 @@ FEW_TRIALS, MOST_WARNINGS = 8, 10
 
 
 class StatsCounter:
-    """To change a trial, count it with -1 before and with 1 after."""
+    """Maintains SearchStats in constant time. To change a trial, count it with -1 before and 1 after."""
 
     def __init__(self, search: SearchRecord) -> None:
         self._search = search
@@ -204,7 +206,7 @@ class StatsCounter:
                 if (first := self._proxies.setdefault(proxy.id, trial.id)) != trial.id:
                     self._twins.setdefault(proxy.id, {first}).add(trial.id)
                 self._kv_ratios.add(trial.shape.layers[0].attention.kv_ratio)
-            if not reading.ok and trial.state == "infeasible":  # that is a result, not a gap
+            if not reading.ok and trial.state == "infeasible":  # a result, not a failure
                 self._failures[reading.metric].pop(trial.id, None)
             elif not reading.ok:
                 self._failures[reading.metric].setdefault(trial.id, outcome.error)
@@ -243,6 +245,8 @@ def _group(trials: dict[int, str | None]) -> dict[str, Any]:
 
 
 class _Spread:
+    """The running median and relative standard deviation of the reference readings."""
+
     def __init__(self) -> None:
         self._sorted: list[float] = []
         self._sum = self._squares = 0.0

@@ -35,7 +35,7 @@ def is_held(row: sa.Row[Any]) -> bool:
 
 
 def lock(database: Database, connection: sa.Connection, name: str) -> sa.Row[Any]:
-    """The search's id, state, tally and lease, which nobody else can change until the transaction ends."""
+    """The search's id, state, statistics and lease, locked until the transaction ends."""
     own = (t.searches.c[column] for column in ("id", "uid", "name", "state", "stats", "cancelled"))
     query = sa.select(*own, *columns(database)).filter_by(name=name).with_for_update(key_share=True)
     if (row := connection.execute(query).first()) is None:

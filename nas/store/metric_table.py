@@ -1,4 +1,4 @@
-"""Choosing among all of a search's trials at once, by their means. A trial's row is its id less one."""
+"""All of a search's trials as arrays of means, and the one definition of which may be on a front."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,6 +17,8 @@ STOCK = Condition("stock", "==", "true")
 
 
 class MetricTable:
+    """A trial's row is its id minus one. `column` gives the values of one of `nas.store.columns`."""
+
     def __init__(self, estimator: Estimator, column: Callable[[str], Column]) -> None:
         self.estimator, self.column = estimator, column
 
@@ -36,7 +38,9 @@ class MetricTable:
     def contenders(self, names: Sequence[str], where: Sequence[Condition], rows: Rows = ALL) -> Mask:
         """The trials that are eligible if they meet the limits and `where`."""
         search = self.estimator.search
-        mask = self.measured([*names, *(each.name for each in (*self.estimator.limits, *where))], rows)
+        mask = self.measured(
+            [*names, *(condition.name for condition in (*self.estimator.limits, *where))], rows
+        )
         if search.inputs.get("baseline_objection") and search.stats.baseline:
             numbers = np.arange(search.stats.trials) if isinstance(rows, slice) else rows
             mask &= numbers != search.stats.baseline - 1
@@ -45,13 +49,16 @@ class MetricTable:
     def eligible(self, names: Sequence[str], where: Sequence[Condition] = (), rows: Rows = ALL) -> Mask:
         """The trials that may be on a front."""
         mask = self.contenders(names, where, rows)
-        for each in (*self.estimator.limits, *where):
-            mask &= each.holds(self.means(each.name, rows), self.estimator.unit(each.name))
+        for condition in (*self.estimator.limits, *where):
+            mask &= condition.holds(self.means(condition.name, rows), self.estimator.unit(condition.name))
         return mask
 
     def shortfalls(self, conditions: Sequence[Condition]) -> NDArray[np.float64]:
         """By condition and trial, how far it is from being met: negative if it is, and NaN if unknown."""
-        found = [each.shortfall(self.means(each.name), self.estimator.unit(each.name)) for each in conditions]
+        found = [
+            condition.shortfall(self.means(condition.name), self.estimator.unit(condition.name))
+            for condition in conditions
+        ]
         return np.reshape(found, (len(conditions), self.estimator.search.stats.trials))
 
     def points(self, rows: Rows, names: Sequence[str]) -> NDArray[np.float64]:

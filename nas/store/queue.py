@@ -48,11 +48,11 @@ def push(
     connection.execute(t.searches.update().filter_by(id=search.id).values(lease.RELEASED))
 
 
-def submitted_under(database: Database, connection: sa.Connection, key: str, for_good: bool) -> str | None:
-    """The search that a request with this key made. Unless `for_good`, a key ends with its job."""
+def submitted_under(database: Database, connection: sa.Connection, key: str, permanent: bool) -> str | None:
+    """The search that a request with this key made. Unless `permanent`, a key ends with its job."""
     if database.file is None:  # so that two requests with one key take turns
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.func.hashtext(key))))
-    if not for_good:
+    if not permanent:
         connection.execute(t.jobs.update().filter_by(key=key, pending=False).values(key=None))
     name: str | None = connection.scalar(sa.select(t.searches.c.name).join(t.jobs).where(t.jobs.c.key == key))
     return name
@@ -97,12 +97,15 @@ def _claim(database: Database, connection: sa.Connection, name: str) -> Claim | 
     return None
 
 
-def release(database: Database, held: Claim, blameless: bool) -> None:
-    """After a job's process has ended. If it left the job pending, any runner may claim that at once."""
+def release(database: Database, held: Claim, interrupted: bool) -> None:
+    """After a job's process has ended. Any runner may then claim a pending job at once.
+
+    A process that its runner `interrupted` does not count as a failed attempt.
+    """
     with database.writing() as connection:
         ours = t.searches.update().filter_by(name=held.name, owner=held.owner)
         connection.execute(ours.values(owner=None, lease_until=None))
-        if blameless:
+        if interrupted:
             search = sa.select(t.searches.c.id).filter_by(name=held.name).scalar_subquery()
             connection.execute(t.jobs.update().filter_by(search_id=search).values(attempts=0))
 
@@ -114,8 +117,8 @@ def end(connection: sa.Connection, search_id: int, error: NasError | None) -> No
     )
 
 
-def overtake(connection: sa.Connection, search_id: int) -> None:
-    """A run in the foreground has finished the search, so a job that only meant to is done."""
+def mark_done(connection: sa.Connection, search_id: int) -> None:
+    """A run in the foreground has finished the search, so a job with no other task is done too."""
     job = connection.execute(sa.select(t.jobs).filter_by(search_id=search_id)).first()
     if job is not None and not (job.pending and job.task):
         done = {"pending": False, "error": None, "exit_status": None}

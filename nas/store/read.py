@@ -1,4 +1,4 @@
-"""A search as of one moment, of which only what is asked for is read."""
+"""Reading a search lazily, within one transaction."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
@@ -10,8 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from nas.errors import NotFound
-from nas.plugins.metric import Metric
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
 from nas.spec.schema import STORED, Spec
 from nas.store import columns, lease
@@ -31,7 +30,7 @@ _IDS_AT_ONCE = 5_000
 
 
 class Snapshot:
-    """`search` has its tally and fronts, but no trials."""
+    """A search as of one moment. `search` has its statistics and fronts, but no trials."""
 
     def __init__(self, connection: sa.Connection, search: SearchRecord) -> None:
         self._connection, self.search = connection, search
@@ -71,9 +70,9 @@ class Snapshot:
 
     def details(self, readings: Sequence[Reading]) -> list[dict[str, Any]]:
         table = t.measurements.c
-        query = sa.select(table.id, table.details).where(table.id.in_([each.id for each in readings]))
+        query = sa.select(table.id, table.details).where(table.id.in_([reading.id for reading in readings]))
         found = {row.id: row.details for row in self._connection.execute(query)}
-        return [found[each.id] for each in readings]
+        return [found[reading.id] for reading in readings]
 
     def tokenizer(self) -> str | None:
         query = sa.select(t.searches.c.tokenizer).filter_by(id=self.search.id)
@@ -117,11 +116,11 @@ def to_reading(row: Sequence[Any], metric: str, reused: bool) -> Reading:
 def read_search(database: Database, connection: sa.Connection, name: str) -> SearchRecord | None:
     """The search without its trials."""
     wanted = [
-        *(t.searches.c[each] for each in SEARCH_FIELDS),
+        *(t.searches.c[field] for field in SEARCH_FIELDS),
         t.searches.c.cancelled,
         *lease.columns(database),
     ]
-    query = sa.select(*wanted, *(t.jobs.c[each] for each in _JOB_FIELDS))
+    query = sa.select(*wanted, *(t.jobs.c[field] for field in _JOB_FIELDS))
     row = connection.execute(query.outerjoin(t.jobs).where(t.searches.c.name == name)).first()
     if row is None:
         return None
@@ -139,7 +138,7 @@ def read_search(database: Database, connection: sa.Connection, name: str) -> Sea
         sa.select(t.metrics.c.definition).filter_by(search_id=search.id).order_by(t.metrics.c.position)
     )
     search.metrics = {
-        each["name"]: Metric(**with_role_and_kind(each)) for each in connection.scalars(definitions)
+        stored["name"]: Metric(**with_role_and_kind(stored)) for stored in connection.scalars(definitions)
     }
     members = sa.select(t.front.c.trial_id, t.front.c.stock_only).filter_by(search_id=search.id)
     for id, stock_only in connection.execute(members):

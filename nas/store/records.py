@@ -4,19 +4,20 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from nas.plugins.metric import Metric
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking
 from nas.spec import Spec
 
 TrialState = Literal["queued", "running", "complete", "stopped", "infeasible", "failed"]
 SearchState = Literal["queued", "running", "finished", "interrupted", "cancelled", "failed"]
+# A trial's state, and the reason for it.
+Verdict = tuple[TrialState, str | None]
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A measurement as a trial holds it. A `reused` one was taken before the search asked for it."""
+    """A trial's use of a measurement. A `reused` one was taken before the search asked for it."""
 
     metric: str
     tokens: int | None
@@ -46,15 +47,18 @@ class TrialRecord:
 
 @dataclass(frozen=True)
 class SearchStats:
-    """What queries need to know of all of a search's trials, so that they read only those that they show.
+    """Aggregates over all of a search's trials, so that a query reads only the trials that it shows.
 
-    `valued` are the metrics that have given a value, and `fields` their further values.
-    By a value's name: `measured` counts the complete trials that have it, `squares` holds the summed
-    squared deviations of its repeats with their degrees of freedom, and `references` the median, the
-    relative standard deviation and the number of its reference readings.
-    `failures`, by metric, and `warnings`, by text, give a `count` of trials, their `ids` if they are few,
-    and the first `text`. `largest_proxy` and `kv_ratios` are of the shapes that were trained, and
-    `twins` are some groups of them that have the same proxy.
+    Attributes:
+        valued: The metrics that have given a value. `fields` has their further values.
+        measured: By a value's name, the number of complete trials that have it.
+        squares: By a value's name, its repeats' sum of squared deviations, and degrees of freedom.
+        references: By timing, its reference readings' median, relative standard deviation and number.
+        failures: By metric: a `count` of trials, their `ids` if they are few, and the first `text`.
+        warnings: The same, by the warning's text.
+        largest_proxy: The most non-embedding parameters of any trained proxy.
+        kv_ratios: The query heads per KV head of the shapes that were trained.
+        twins: Some groups of trials that have the same proxy.
     """
 
     counts: dict[str, int] = field(default_factory=dict)
@@ -140,7 +144,10 @@ class SearchRecord:
         return Shrinking(**rule)(shape) if (rule := self.inputs.get("shrinking")) else None
 
     def readings_of(self, metric: str) -> dict[int, list[Reading]]:
-        return {trial.id: [each for each in trial.readings if each.metric == metric] for trial in self.trials}
+        return {
+            trial.id: [reading for reading in trial.readings if reading.metric == metric]
+            for trial in self.trials
+        }
 
     def has_values(self, metric: str) -> bool:
         return metric in self.stats.valued

@@ -1,4 +1,4 @@
-"""Creating, reading and deleting searches. Results are written through a Journal."""
+"""Creating, reading and deleting searches. Results are written through a SearchWriter."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from nas.plugins.metric import Metric
 from nas.shape import Shape
 from nas.store import lease
 from nas.store import tables as t
-from nas.store.database import Database, patiently
+from nas.store.database import Database, with_retries
 from nas.store.read import READING, SEARCH_FIELDS, Snapshot, read_search, to_reading
 from nas.store.records import Reading, SearchRecord
 
@@ -56,7 +56,7 @@ class Store:
         query = sa.select(t.searches.c.name).where(t.searches.c.id > after).order_by(t.searches.c.id)
         with self.database.reading() as connection:
             names = connection.scalars(query.limit(limit)).all()
-            return [each for name in names if (each := read_search(self.database, connection, name))]
+            return [search for name in names if (search := read_search(self.database, connection, name))]
 
     @contextmanager
     def snapshots(self, names: Sequence[str]) -> Iterator[list[Snapshot]]:
@@ -96,12 +96,12 @@ class Store:
 
         def read() -> Reading | None:
             with self.database.reading() as connection:
-                rows = connection.execute(query).all()  # few; asked for in order, a planner may scan by id
+                rows = connection.execute(query).all()  # few; with ORDER BY, the database may scan the table
             return to_reading(max(rows, key=lambda row: row.id), metric.name, reused=True) if rows else None
 
-        return patiently(read)
+        return with_retries(read)
 
-    def alike(self, metric: Metric, most: int) -> Iterator[tuple[Shape, Reading]]:
+    def comparable(self, metric: Metric, most: int) -> Iterator[tuple[Shape, Reading]]:
         """The latest good measurements of any shape that are comparable with this metric's."""
         query = sa.select(*READING, t.shapes.c.body).join_from(t.measurements, t.shapes)
         query = query.where(t.measurements.c.setup == metric.setup, t.measurements.c.state == "ok")
@@ -111,7 +111,8 @@ class Store:
                 return connection.execute(query.order_by(t.measurements.c.id.desc()).limit(most)).all()
 
         return (
-            (Shape.from_dict(row.body), to_reading(row, metric.name, reused=True)) for row in patiently(read)
+            (Shape.from_dict(row.body), to_reading(row, metric.name, reused=True))
+            for row in with_retries(read)
         )
 
     def delete(self, search: SearchRecord) -> None:

@@ -3,25 +3,25 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, fields, replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from nas.errors import Busy, NasError
-from nas.plugins.metric import Metric
+from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
 from nas.store import lease, queue
 from nas.store import tables as t
-from nas.store.database import patiently
+from nas.store.database import with_retries
 from nas.store.index import FrontIndex
 from nas.store.metric_table import MetricTable
-from nas.store.records import Reading, SearchRecord, SearchState, TrialRecord, TrialState
+from nas.store.records import Reading, SearchRecord, SearchState, TrialRecord, Verdict
 from nas.store.store import Store
 
-Verdict = tuple[TrialState, str | None]
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
@@ -51,8 +51,9 @@ class SearchWriter:
             connection.execute(
                 t.trials.update().filter_by(search_id=row.id, state="running").values(state="queued")
             )
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._heartbeat, daemon=True).start()
         self.search: SearchRecord = store.load(name)
+        self._staged: Counter[int] = Counter()
         self._clock = time.monotonic()
         self._rebuild(lambda _: None)
 
@@ -95,16 +96,17 @@ class SearchWriter:
         self._write(write)
         return trial
 
-    def record(
-        self, trial: TrialRecord, readings: Sequence[Reading], judge: Callable[[TrialRecord], Verdict]
-    ) -> None:
-        """Store new readings, the state that `judge` then gives the trial, and the front."""
-        earlier = len(trial.readings)
-        if readings:
-            with self._index.changing(trial):
-                trial.readings += readings
-        self.search.compute += sum(each.outcome.seconds for each in readings if each.id is None)
-        if (verdict := judge(trial)) != (trial.state, trial.reason):
+    def stage(self, trial: TrialRecord, readings: Sequence[Reading]) -> None:
+        """Add readings to a trial in memory, so that its state can be judged. `commit` stores them."""
+        with self._index.changing(trial):
+            trial.readings += readings
+        self._staged[trial.id] += len(readings)
+        self.search.compute += sum(reading.outcome.seconds for reading in readings if reading.id is None)
+
+    def commit(self, trial: TrialRecord, verdict: Verdict) -> None:
+        """Store the trial's staged readings, its state and the front, in one transaction."""
+        stored = len(trial.readings) - self._staged.pop(trial.id, 0)
+        if verdict != (trial.state, trial.reason):
             with self._index.changing(trial):
                 trial.state, trial.reason = verdict
                 trial.completed = (trial.completed or time.time()) if trial.state == "complete" else None
@@ -114,43 +116,58 @@ class SearchWriter:
             connection.execute(
                 update, {"state": trial.state, "reason": trial.reason, "completed": trial.completed}
             )
-            return [self._link(connection, trial, reading) for reading in readings]
+            return [self._link(connection, trial, reading) for reading in trial.readings[stored:]]
 
-        trial.readings[earlier:] = self._write(write)
+        trial.readings[stored:] = self._write(write)
 
     def define(self, metric: Metric, readings: Mapping[int, Sequence[Reading]]) -> None:
-        """Add a metric or define it anew, with just these of its stored readings, by trial."""
+        """Add or replace a metric, and give it just these readings, by trial. They may be stored or new."""
         search = self.search
         search.metrics[metric.name] = metric
-        # No other search can use a prediction, so one that is dropped is deleted.
-        old, kept = (
-            {each.id for found in by_trial.values() for each in found if each.outcome.interval}
-            for by_trial in (search.readings_of(metric.name), readings)
-        )
+        unused: set[int | None] = set()
+        if metric.kind == "derived":  # no other search can use its values, so those that it drops are deleted
+            unused = _ids(search.readings_of(metric.name)) - _ids(readings)
         for trial in search.trials:
-            trial.readings = [each for each in trial.readings if each.metric != metric.name]
+            trial.readings = [reading for reading in trial.readings if reading.metric != metric.name]
             trial.readings += readings.get(trial.id, ())
         row = {
+            "search_id": search.id,
             "name": metric.name,
             "position": list(search.metrics).index(metric.name),
             "definition": asdict(metric),
         }
 
-        def write(connection: sa.Connection) -> None:
+        def write(connection: sa.Connection) -> dict[int, list[Reading]]:
             connection.execute(t.metrics.delete().filter_by(search_id=search.id, name=metric.name))
-            connection.execute(t.metrics.insert(), row | {"search_id": search.id})
+            connection.execute(t.metrics.insert(), row)
             connection.execute(t.readings.delete().filter_by(search_id=search.id, metric=metric.name))
-            connection.execute(t.measurements.delete().where(t.measurements.c.id.in_(old - kept)))
-            for trial in search.trials:
-                for reading in readings.get(trial.id, ()):
-                    self._link(connection, trial, reading)
+            connection.execute(t.measurements.delete().where(t.measurements.c.id.in_(unused)))
+            return {
+                id: [self._link(connection, search.trials[id - 1], reading) for reading in given]
+                for id, given in readings.items()
+                if given
+            }
 
-        self._rebuild(write)
+        for id, stored in self._rebuild(write).items():
+            search.trials[id - 1].readings[-len(stored) :] = stored
+
+    def redefine(self, metric: Metric, retried: Collection[int]) -> None:
+        """Define a metric, and drop the readings that must be taken again.
+
+        Those are all of them if its setup has changed, and otherwise the failed ones of the `retried` trials.
+        """
+        old = self.search.metrics.get(metric.name)
+        stored = self.search.readings_of(metric.name) if old and old.setup == metric.setup else {}
+        kept = {
+            id: [reading for reading in readings if reading.outcome.state != "failed" or id not in retried]
+            for id, readings in stored.items()
+        }
+        self.define(metric, kept)
 
     def close(
         self, state: SearchState | None, reason: str | None, error: NasError | None = None, over: bool = True
     ) -> None:
-        """Give up the lease, and end the job with `error` or well, unless it is not `over`.
+        """Give up the lease. If the job is `over`, end it, with `error` if it failed.
 
         Without a `state`, the search keeps its own. Nothing in memory is trusted, since an interruption
         may have left it half done.
@@ -164,17 +181,17 @@ class SearchWriter:
                 if over and (self._job or self.cancelled):
                     queue.end(connection, self.search.id, error)
                 elif state == "finished":
-                    queue.overtake(connection, self.search.id)
+                    queue.mark_done(connection, self.search.id)
                 asked = {} if over else {"cancelled": t.searches.c.cancelled}  # the next runner heeds it
                 ending = {} if state is None else {"state": state, "reason": reason}
                 connection.execute(self._row.values(lease.RELEASED | asked | ending))
 
-        patiently(write) if over else write()
+        with_retries(write) if over else write()
 
     def _link(self, connection: sa.Connection, trial: TrialRecord, reading: Reading) -> Reading:
         if reading.id is None:
             metric = self.search.metrics[reading.metric]
-            row = vars(reading.outcome) | {
+            row = {field.name: getattr(reading.outcome, field.name) for field in fields(Outcome)} | {
                 "key": metric.key(trial.shape, reading.tokens, reading.seed),
                 "setup": metric.setup,
                 "shape_id": trial.shape.id,
@@ -196,20 +213,20 @@ class SearchWriter:
         connection.execute(t.readings.insert(), link | {"search_id": self.search.id})
         return reading
 
-    def _rebuild(self, change: Callable[[sa.Connection], None]) -> None:
-        """Make the change, and work out anew all that follows from the readings."""
+    def _rebuild(self, change: Callable[[sa.Connection], T]) -> T:
+        """Make the change, and recompute the whole index from the readings."""
 
-        def write(connection: sa.Connection) -> None:
-            change(connection)
+        def write(connection: sa.Connection) -> T:
             for table in (t.front, t.columns):
                 connection.execute(table.delete().filter_by(search_id=self.search.id))
+            return change(connection)
 
         self._index = FrontIndex(self.search)
         self._stored_fronts: set[tuple[int, bool]] = set()
-        self._write(write)
+        return self._write(write)
 
     def _write(self, change: Callable[[sa.Connection], T]) -> T:
-        """One transaction: the change, and the tally, columns and fronts as they now are in memory."""
+        """One transaction: the change, and the statistics, columns and fronts as they now are in memory."""
         search, pages = self.search, self._index.take_pages()
         fronts = {(id, False) for id in search.front} | {(id, True) for id in search.stock_front}
         row = {"seconds": self.seconds, "compute": search.compute, "stats": vars(search.stats)}
@@ -217,7 +234,7 @@ class SearchWriter:
 
         def attempt() -> None:
             with self._database.writing() as connection:
-                # The connection may have broken between the last attempt's commit and the news of it.
+                # The connection may have broken between the last attempt's commit and its reply.
                 if (
                     results
                     and connection.scalar(sa.select(t.searches.c.revision).filter_by(id=search.id))
@@ -245,18 +262,18 @@ class SearchWriter:
                         ]
                         connection.execute(statement, keys)
 
-        patiently(attempt)
+        with_retries(attempt)
         search.revision, self._stored_fronts = search.revision + 1, fronts
         return results[-1]
 
     def _renew(self, connection: sa.Connection, values: dict[str, Any]) -> bool:
-        """Every transaction starts so, and goes no further if the lease is lost. True if it is cancelled."""
+        """Starts every transaction. Raises Busy if the lease is lost; True if the search is cancelled."""
         ours = self._row.filter_by(owner=self._owner).values(lease_until=self._database.now + lease.SECONDS)
         if (cancelled := connection.scalar(ours.returning(t.searches.c.cancelled), values)) is None:
             raise Busy(f"another process has taken over the search {self._name!r}")
         return bool(cancelled)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         while not self.cancelled and not self._closed.wait(HEARTBEAT_SECONDS):
             try:
                 with self._database.writing() as connection:
@@ -268,6 +285,10 @@ class SearchWriter:
         with self._closing:
             if not self._closed.is_set():
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _ids(readings: Mapping[int, Sequence[Reading]]) -> set[int | None]:
+    return {reading.id for of_trial in readings.values() for reading in of_trial}
 
 
 _LEAVE_FRONT = t.front.delete().where(*(column == sa.bindparam(column.name) for column in t.front.c))

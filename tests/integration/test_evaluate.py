@@ -11,7 +11,7 @@ from shapes import uniform
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nas
-from nas.engine.measure import proxy as proxies
+from nas.engine.measure import candidate
 from nas.hardware import machine
 
 QUICK = {"latency": {"seconds": 0}}
@@ -31,7 +31,7 @@ def trained(inline, here):
     search = nas.search(
         spec | {"proxy": {"tokens": "16k", "seeds": 2}}, name="s", data="text.txt", progress=False
     )
-    proxies._latest.cache_clear()
+    candidate._train_once.cache_clear()
     return search
 
 
@@ -42,7 +42,7 @@ def test_the_front_is_measured_with_no_retraining(trained, here, monkeypatch):
     members = {trial.id for trial in trained.front()}
     assert len(members) == 2 == len(list(here.glob("nas.db.files/*/*/")))
     with monkeypatch.context() as patch:
-        patch.setattr(proxies, "train", None)
+        patch.setattr("nas.training.train", None)
         front = cli_json(
             "evaluate", "s", "--objective", "again", "--objective", "flops", "--plugin", "more.py"
         )

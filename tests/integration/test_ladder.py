@@ -94,12 +94,51 @@ def test_an_interrupted_ladder_goes_on_and_takes_nothing_twice(inline):
         nas.search(spec(), progress=False)
     assert inline.measured("loss@step1")
     search = nas.resume("ladder", progress=False)
-    asked = [(each.shape.id, each.tokens) for each in inline.measured("loss@step2")]
+    asked = [(each.shape.id, each.fidelity.tokens) for each in inline.measured("loss@step2")]
     assert len(asked) == len(set(asked)) == 9
     before = search.pick().metrics["loss@target"]
     assert nas.resume("ladder", trials=5, progress=False).pick().metrics["loss@target"] == before
     nas.delete("ladder")
     assert execute("nas.db", "SELECT count(*) FROM nas_measurements") == [(0,)]
+
+
+def test_the_prediction_is_refreshed_as_the_runs_arrive(inline, monkeypatch):
+    monkeypatch.setattr("nas.engine.search.derived.PAUSE_FACTOR", 0)
+    inline.interrupt_after = 17
+    with pytest.raises(KeyboardInterrupt):
+        nas.search(spec(), progress=False)
+    search = nas.load("ladder")
+    assert inline.measured("loss@step2") and not inline.measured("loss@step3")
+    early = search.pick(best="loss@target").metrics["loss@target"]
+    assert not any("cut short" in warning for warning in search.front().warnings)
+
+    late = nas.resume("ladder", progress=False).pick(best="loss@target").metrics["loss@target"]
+    assert late.high - late.low < early.high - early.low
+    # Each refresh replaces the values before it.
+    assert execute("nas.db", "SELECT count(*) FROM nas_measurements WHERE source = 'predicted'") == [(3,)]
+
+
+def test_a_ladder_that_runs_out_of_time_says_so_until_it_is_finished(inline, monkeypatch):
+    with monkeypatch.context() as patch:
+        ended = "nas.engine.search.scheduler.Stopping.must_end"
+        patch.setattr(ended, lambda _: len(inline.measured("loss@step1")) > 1)
+        notes = " ".join(nas.search(spec(), progress=False).front().warnings)
+    assert "cut short" in notes and "No loss is predicted at full size" in notes
+    notes = " ".join(nas.resume("ladder", trials=4, progress=False).front().warnings)
+    assert "cut short" not in notes and "No loss" not in notes
+
+
+def test_a_ladder_goes_by_role_and_not_by_name(inline):
+    expected = {
+        trial.id: trial.metrics.get("loss@target") for trial in nas.search(spec(), progress=False).trials()
+    }
+    given = spec(name="own", objectives=["known", "kv_cache"], track=["bytes_held"], objective={})
+    size = "@nas.objective(unit='bytes', role='size')\ndef bytes_held(c):\n    return c.shape.params.total\n"
+    Path("law.py").write_text(LAW.replace('unit="nats"', 'unit="nats", role="quality"') + size)
+    search = nas.search(given, db="other.db", progress=False)
+    assert {trial.id: trial.metrics.get("known@target") for trial in search.trials()} == expected
+    metrics = search.pick(best="known@target").metrics
+    assert metrics["bytes_held@step1"].value < metrics["bytes_held@step2"].value
 
 
 def test_a_ladder_does_without_the_runs_that_fail(inline):

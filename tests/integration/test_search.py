@@ -14,7 +14,7 @@ from searching import PLUGIN, brute_force_front, cli, cli_json, toy_spec
 from shapes import uniform
 
 import nas
-from nas.engine.search.stopping import Stopping
+from nas.engine.search.scheduler import Stopping
 from nas.store import Store
 from nas.store.columns import COMPLETED
 from nas.store.metric_table import MetricTable
@@ -47,7 +47,7 @@ def test_the_count_is_exact_and_no_shape_comes_twice(inline, sampler):
     assert len({trial.shape.id for trial in trials}) == 12
     assert trials[0].baseline and trials[0].state == "complete"
     assert {trial.state for trial in trials} <= {"complete", "stopped"}
-    runs = Counter((each.shape.id, each.tokens, each.seed) for each in inline.measured("quality"))
+    runs = Counter((each.shape.id, each.fidelity.tokens, each.seed) for each in inline.measured("quality"))
     assert set(runs.values()) == {1}
     assert stored_front() == recomputed_front(found) == {trial.id for trial in found.front()}
 
@@ -75,7 +75,7 @@ def test_only_the_last_rung_reaches_the_front(inline):
     stopped = [trial for trial in found.trials() if trial.state == "stopped"]
     assert stopped and all(trial.metrics["quality"].conditions["tokens"] < 64_000 for trial in stopped)
     assert {trial.metrics["quality"].conditions["tokens"] for trial in found.front()} == {64_000}
-    assert {each.tokens for each in inline.measured("quality")} == {4_000, 16_000, 64_000}
+    assert {each.fidelity.tokens for each in inline.measured("quality")} == {4_000, 16_000, 64_000}
 
 
 def test_nothing_is_trained_that_a_cheap_limit_rules_out(inline):
@@ -160,7 +160,7 @@ def test_an_interrupted_search_keeps_its_results_and_goes_on(inline, after):
     assert summary["state"] == "interrupted" and not summary["counts"]["running"]
     found = nas.resume("toy", progress=False)
     assert found.state == "finished" and found.summary()["counts"]["complete"] == 8
-    keys = [(each.instrument.name, each.shape.id, each.seed) for job in inline.jobs for each in job.requests]
+    keys = [(each.objective.name, each.shape.id, each.seed) for job in inline.jobs for each in job.requests]
     assert len(keys) == len(set(keys))
     assert stored_front() == recomputed_front(found)
 

@@ -34,7 +34,7 @@ def test_every_shape_is_trained_in_full_with_every_seed(inline):
     events = []
     search, trials = sweep(events.append)
     assert sorted(trials) == DEPTHS and trials[4].baseline and len(search.front()) == 1
-    runs = sorted((each.shape.depth, each.seed, each.tokens) for each in inline.measured("quality"))
+    runs = sorted((each.shape.depth, each.seed, each.fidelity.tokens) for each in inline.measured("quality"))
     assert runs == [(depth, seed, 10**6) for depth in DEPTHS for seed in range(3)]
     assert {each.total for each in events if each.phase == "Searching"} == {4}
     assert not any("early" in each for each in search.front().warnings)

@@ -11,8 +11,7 @@ from shapes import uniform
 
 from nas import Spec
 from nas.client.enrolment import create_search
-from nas.plugins.metric import Metric
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Metric, Outcome
 from nas.store import Reading, SearchWriter, Store
 from nas.store.database import database_url
 
@@ -70,5 +69,6 @@ def add(writer, state="complete", **values):
     readings = [
         reading(name, value, seed) for name, each in values.items() for seed, value in enumerate(each)
     ]
-    writer.record(trial, readings, lambda _: (state, None))
+    writer.stage(trial, readings)
+    writer.commit(trial, (state, None))
     return trial

@@ -118,9 +118,7 @@ class Owner:
         for each in self.family():
             with suppress(psutil.Error, OSError):
                 leads = os.getsid(each.pid) == each.pid
-                if leads and {"nas.engine.search.driver", "nas.engine.search.job_process"} & set(
-                    each.cmdline()
-                ):
+                if leads and "nas.engine.search.driver" in each.cmdline():
                     found.append(each)
         return found
 

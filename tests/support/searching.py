@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from nas.cli import app
 from nas.engine.measure.run import measure
 from nas.engine.measure.sandbox import Sandbox
-from nas.engine.search import driver, launch
+from nas.engine.search import driver, tracker
 
 NAS = str(Path(sys.executable).with_name("nas"))
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -41,25 +41,25 @@ class InlinePool:
 
     def __init__(self, monkeypatch):
         self.jobs, self.interrupt_after = [], None
-        monkeypatch.setattr(launch, "launch", driver.drive)
-        monkeypatch.setattr(driver, "run_on_pool", self.run)
+        monkeypatch.setattr(driver, "run_driver", driver.drive)
+        monkeypatch.setattr(tracker, "run_on_pool", self.run)
         monkeypatch.setattr(Sandbox, "measure", lambda _, request: measure(request))
 
     def run(self, dispatcher, plan, first):
         running, order = [first], random.Random(0)
         while running:
-            while len(running) < 3 and (job := dispatcher.next_job()):
+            while len(running) < 3 and (job := dispatcher.next_assignment()):
                 running.append(job)
             if self.interrupt_after is not None and len(self.jobs) >= self.interrupt_after:
                 self.interrupt_after = None
                 raise KeyboardInterrupt
             self.jobs.append(job := running.pop(order.randrange(len(running))))
             for work, request in zip(job.work, job.requests, strict=True):
-                dispatcher.finish(work, measure(request))
-            running += filter(None, [dispatcher.next_job()])
+                dispatcher.complete(work, measure(request))
+            running += filter(None, [dispatcher.next_assignment()])
 
     def measured(self, name):
-        return [each for job in self.jobs for each in job.requests if each.instrument.name == name]
+        return [each for job in self.jobs for each in job.requests if each.objective.name == name]
 
 
 def toy_spec(**changes):

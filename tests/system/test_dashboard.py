@@ -290,7 +290,7 @@ def test_progress_is_live_and_keeps_the_controls(browser, url, folder):
         assert sum(each.endswith("/overview") for each in page.requests) == fetched
 
         trial = writer.add_trial(replace(writer.search.trials[0].shape, rope_base=500), None)
-        writer.record(trial, [], lambda _: ("failed", "out of memory"))
+        writer.commit(trial, ("failed", "out of memory"))
         writer.close("interrupted", "the machine went down")
         expect(page.locator("#failures")).to_contain_text("out of memory")
         expect(page.locator(".notices")).to_contain_text("the machine went down")

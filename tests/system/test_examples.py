@@ -54,5 +54,5 @@ def test_a_sweep_has_its_baseline_among_its_shapes(file, here):
 
 def test_the_laptop_spec_is_planned_with_a_small_proxy(here):
     plan = make_plan(load_spec(EXAMPLES / "laptop/spec.toml"), here)
-    assert plan.setting.proxy_shape(plan.domain.baseline).params.total < 200_000
-    assert plan.instruments["latency@batch32"].serving.batch == 32
+    assert plan.rungs[-1].proxy_shape(plan.space.baseline).params.total < 200_000
+    assert plan.objectives["latency@batch32"].serving.batch == 32

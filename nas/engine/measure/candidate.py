@@ -4,14 +4,18 @@ import copy
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nas.data import Corpus
 from nas.data.cache import cache_dir, scratch_folder
-from nas.engine.measure.request import Request
-from nas.errors import BadInput
+from nas.engine.fidelity import Fidelity
+from nas.engine.measure.checkpoints import TrainedProxy, copies, load_proxy, save_proxy, weights_file
+from nas.engine.measure.request import Request, RunContext
+from nas.errors import BadInput, Infeasible
+from nas.hashing import digest
 from nas.settings import Serving
 from nas.shape import Shape
 from nas.shape.stand_in import stand_in
@@ -21,51 +25,50 @@ if TYPE_CHECKING:
 
 
 class LiveCandidate:
+    """Implements `nas.Candidate`, which documents the attributes."""
+
     def __init__(self, request: Request) -> None:
         self._request, self._stack = request, ExitStack()
+        self._context, self._objective, self._fidelity = request.context, request.objective, request.fidelity
         self.shape = request.shape
-        self.reference_shape = request.setting.reference
-        self._tokens = request.tokens or request.setting.tokens
+        self.reference_shape = request.context.reference
         self.seed = request.seed
-        self.serving = request.instrument.serving
-        self.proxy = request.setting.proxy
-        self.options = copy.deepcopy(request.instrument.options)
+        self.serving = request.objective.serving
+        self.proxy = request.context.proxy
+        self.options = copy.deepcopy(request.objective.options)
 
     def prepare(self) -> None:
-        """Do the slow part now, so that it does not count against the objective's time limit."""
-        if (needs := self._request.instrument.needs) != "shape":
+        """Build what the objective needs now, so that this does not count against its timeout."""
+        if (needs := self._objective.needs) != "shape":
             import torch
 
             torch.set_num_threads(self.proxy.threads if needs == "trained" else self.serving.threads)
-            if 0 < (share := self._request.instrument.resources.get("GPU", 0)) < 1:
-                # Or one shape could make the others on its GPU run out of memory, and count as infeasible.
+            if 0 < (share := self._objective.resources.get("GPU", 0)) < 1:
+                # Otherwise one shape could make others on its GPU run out of memory and count as infeasible.
                 torch.cuda.set_per_process_memory_fraction(share)
             torch.manual_seed(self.seed)
             getattr(self, needs)
-            torch.manual_seed(self.seed)  # alike whether the model was made or found
+            torch.manual_seed(self.seed)  # the same state whether the model was built or loaded
 
     def close(self) -> None:
         self._stack.close()
 
     @cached_property
     def proxy_shape(self) -> Shape:
-        return self._request.setting.proxy_shape(self.shape)
+        return self._fidelity.proxy_shape(self.shape)
 
     @property
     def tokens(self) -> int:
         if self.proxy.equal != "flops":
-            return self._tokens
-        setting = self._request.setting
-        anchor, ours = (
-            each.flops_per_token(self.proxy.context)
-            for each in (setting.proxy_shape(setting.reference), self.proxy_shape)
-        )
-        return max(1, round(self._tokens * anchor / ours))
+            return self._fidelity.tokens
+        reference = self._fidelity.proxy_shape(self.reference_shape)
+        budget = self._fidelity.tokens * reference.flops_per_token(self.proxy.context)
+        return max(1, round(budget / self.proxy_shape.flops_per_token(self.proxy.context)))
 
     @cached_property
     def workdir(self) -> Path:
-        assert self._request.setting.files is not None
-        folder = self._request.setting.files / self._request.folders[0]
+        assert self._context.files is not None
+        folder = self._context.files / self._request.folders[0]
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
@@ -79,18 +82,18 @@ class LiveCandidate:
     @property
     def reference(self) -> "Decoder":
         self._require("model", "reference")
-        return _reference(self._served(self.reference_shape), self.serving)
+        return _reference_model(self._served(self.reference_shape), self.serving)
 
     def _served(self, shape: Shape) -> Shape:
-        allowed = self._request.instrument.allowance
-        return stand_in(shape, self.serving, allowed) if allowed else shape
+        allowance = self._objective.allowance
+        return stand_in(shape, self.serving, allowance) if allowance else shape
 
     @cached_property
     def export(self) -> Path:
         from nas.export import write_model
 
         self._require("export", "export")
-        corpus = self._request.setting.corpus
+        corpus = self._context.corpus
         folder = self._stack.enter_context(scratch_folder(cache_dir() / "scratch")) / "model"
         tokenizer = None if corpus is None else corpus.tokenizer_json()
         write_model(self.shape, folder, context=self.serving.context, tokenizer_json=tokenizer)
@@ -98,38 +101,68 @@ class LiveCandidate:
 
     @cached_property
     def trained(self) -> "Decoder":
-        return copy.deepcopy(self._run("trained")[0])
+        return copy.deepcopy(self._trained_proxy("trained").model)
 
     @property
     def training(self) -> Mapping[str, Any]:
-        return copy.deepcopy(self._run("training")[1])
+        return copy.deepcopy(self._trained_proxy("training").report)
 
     @property
     def corpus(self) -> Corpus:
         self._require("trained", "corpus")
-        assert self._request.setting.corpus is not None
-        return self._request.setting.corpus
+        assert self._context.corpus is not None
+        return self._context.corpus
 
-    def _run(self, attribute: str) -> tuple["Decoder", dict[str, Any]]:
-        from nas.engine.measure.proxy import trained_proxy
-
+    def _trained_proxy(self, attribute: str) -> TrainedProxy:
         self._require("trained", attribute)
-        return trained_proxy(self._request.setting, self.shape, self._tokens, self.seed)
+        keep = self._fidelity == self._objective.full_fidelity
+        result = _train_once(self._context, self.shape, self._fidelity, self.seed, keep)
+        if isinstance(result, str):
+            raise Infeasible(result)
+        return result
 
     def _require(self, needs: str, attribute: str) -> None:
-        if self._request.instrument.needs != needs:
+        if self._objective.needs != needs:
             raise BadInput(f'candidate.{attribute} is only there for an objective with needs="{needs}"')
 
 
 @lru_cache(maxsize=1)
-def _reference(shape: Shape, serving: Serving) -> "Decoder":
+def _train_once(
+    context: RunContext, shape: Shape, fidelity: Fidelity, seed: int, keep: bool
+) -> TrainedProxy | str:
+    """The trained proxy, or why it is infeasible. The cache lets several objectives share one run."""
+    from nas.training import train
+
+    assert context.corpus is not None and context.files is not None
+    conditions = context.training_conditions(fidelity)
+    name = weights_file(shape, conditions, fidelity.tokens, seed)
+    path = context.files / name
+    if stored := load_proxy(*([path] if context.fresh else copies(context.files, name))):
+        return TrainedProxy(stored.model.to(context.proxy.device), stored.report)
+
+    checkpoint = path.with_name(f"checkpoint-{digest(conditions)}.pt")
+    small, anchor = fidelity.proxy_shape(shape), fidelity.proxy_shape(context.reference)
+    try:
+        model, report = train(
+            small, context.corpus, context.proxy, fidelity.tokens, seed, anchor=anchor, checkpoint=checkpoint
+        )
+    except Infeasible as error:
+        return str(error)
+    trained = TrainedProxy(model.eval(), asdict(report))
+    if keep and save_proxy(path, trained):
+        checkpoint.unlink(missing_ok=True)
+    return trained
+
+
+@lru_cache(maxsize=1)
+def _reference_model(shape: Shape, serving: Serving) -> "Decoder":
     from nas.model.timer import served_model
 
     return served_model(shape, serving)
 
 
 def release_memory() -> None:
-    """Give back the GPU's memory between jobs: another worker may be next on this device."""
+    """Free the GPU's memory between measurements, as another worker may use the device next."""
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
-        _reference.cache_clear()
+        _reference_model.cache_clear()
         torch.cuda.empty_cache()

@@ -1,8 +1,10 @@
 """Where trained proxies and objectives' working folders are kept: in a folder, or under an S3 URL.
 
-The layout is SEARCH/SHAPE/RUN/..., and any of it can be thrown away. Nothing here loads PyTorch.
+The layout is SEARCH/SHAPE/RUN/..., and any of it can be deleted. Importing this loads no PyTorch.
 """
 
+import json
+import logging
 import os
 import shutil
 import uuid
@@ -10,14 +12,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nas.errors import BadInput, NotHere
 from nas.hashing import digest
 from nas.shape import Shape
 
+if TYPE_CHECKING:
+    from nas.model import Decoder
+
 _S3 = "s3://"
 _BLOCK_BYTES = 16 * 2**20
+
+logger = logging.getLogger(__name__)
+
+
+class TrainedProxy(NamedTuple):
+    model: "Decoder"
+    report: dict[str, Any]
 
 
 def proxy_folder(shape: Shape, seed: int) -> str:
@@ -29,8 +41,43 @@ def weights_file(shape: Shape, conditions: Mapping[str, Any], tokens: int, seed:
 
 
 def copies(files: Path, name: str) -> list[Path]:
-    """The files that hold this run: that in a search's own folder, then those of the searches beside it."""
-    return sorted(files.parent.glob(f"*/{name}"), key=lambda each: each != files / name)
+    """The files that hold this run: first in the search's own folder, then in those of other searches."""
+    return sorted(files.parent.glob(f"*/{name}"), key=lambda path: path != files / name)
+
+
+def load_proxy(*paths: Path) -> TrainedProxy | None:
+    """The proxy in the first of these files that is intact."""
+    from safetensors import SafetensorError, safe_open
+    from safetensors.torch import load_file
+
+    from nas.model import Decoder
+
+    for path in paths:
+        with suppress(OSError, SafetensorError):  # missing, or truncated
+            with safe_open(path, "pt") as file:
+                metadata = {key: json.loads(text) for key, text in file.metadata().items()}
+            model = Decoder(Shape.from_dict(metadata["shape"]))
+            model.load_state_dict(load_file(path))
+            return TrainedProxy(model.eval(), metadata["report"])
+    return None
+
+
+def save_proxy(path: Path, proxy: TrainedProxy) -> bool:
+    """False if it could not be written: a full disk costs the weights, but not the run's result."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    metadata = {"shape": json.dumps(proxy.model.shape.to_dict()), "report": json.dumps(proxy.report)}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(proxy.model.state_dict(), partial, metadata)
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        logger.warning("could not keep the trained proxy in %s: %s", path.parent, error)
+        partial.unlink(missing_ok=True)
+        return False
+    return True
 
 
 def checkpoint_location(given: str | None, folder: Path) -> str | None:
@@ -50,7 +97,7 @@ def checkpoint_location(given: str | None, folder: Path) -> str | None:
 
 
 class Checkpoints:
-    """A place, and the files under it by their relative paths. Its methods raise OSError."""
+    """A folder or an S3 prefix, whose files are named by relative paths. Its methods raise OSError."""
 
     def __init__(self, location: str) -> None:
         self._location = location
@@ -85,11 +132,11 @@ class Checkpoints:
         return self._system.get_file_info(selector)
 
     def names(self) -> list[str]:
-        """What is directly in this place."""
-        return [each.base_name for each in self._entries("", recursive=False)]
+        """The files and folders at the top level."""
+        return [entry.base_name for entry in self._entries("", recursive=False)]
 
     def files(self, folder: str) -> list[str]:
-        found = (each.path for each in self._entries(folder, recursive=True) if each.is_file)
+        found = (entry.path for entry in self._entries(folder, recursive=True) if entry.is_file)
         return [path[len(self._path("")) + 1 :] for path in found if ".." not in path.split("/")]
 
     def fetch(self, name: str, to: Path) -> None:
@@ -112,7 +159,7 @@ class Checkpoints:
 
     @contextmanager
     def marked(self) -> Iterator[str]:
-        """The name of a file that is there during the block. Raises NotHere if it cannot be written."""
+        """Write a marker file for the duration of the block. Raises NotHere if it cannot be written."""
         mark = f"check-{uuid.uuid4().hex}"
         try:
             if self.folder is not None:
@@ -126,8 +173,8 @@ class Checkpoints:
             with suppress(OSError):
                 self.remove(mark)
 
-    def why_unseen(self, mark: str) -> str | None:
-        """What keeps this machine from sharing the place with the one that marked it."""
+    def check_shared(self, mark: str) -> str | None:
+        """Why this machine cannot share the location with the one that wrote the marker, if it cannot."""
         try:
             if not self._system.get_file_info(self._path(mark)).is_file:
                 return f"does not see the driver's files in {self}; name a shared folder, or an S3 URL"

@@ -1,77 +1,83 @@
 """A request for one measurement, with all that a worker needs to take it."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nas.data import Corpus
-from nas.engine.measure.checkpoints import proxy_folder
+from nas.engine.fidelity import Fidelity
+from nas.engine.measure.checkpoints import Checkpoints, proxy_folder
 from nas.plugins.metric import Metric
 from nas.plugins.objectives import Needs
 from nas.plugins.pickling import PickledPlugin
 from nas.settings import Proxy, Serving, conditions_of
 from nas.shape import Shape
-from nas.shape.shrinking import Shrinking
 from nas.training.report import RECIPE_VERSION
 
 
 @dataclass(frozen=True)
 class RunContext:
-    """What all of a search's measurements share. `reference` is what timings and budgets are relative to.
+    """What all of a search's measurements share.
 
-    `files` is the folder for checkpoints. Without one, a worker lends its own, mirrored to any `bucket`.
+    Attributes:
+        folder: Where the spec's relative paths start.
+        reference: The shape that timings, equal FLOPs and equal time are relative to.
+        files: The folder for checkpoints. Without one, a worker uses a temporary folder.
+        bucket: The S3 URL that such a temporary folder is mirrored to, if any.
+        fresh: Reuse no proxy that another search trained.
     """
 
     folder: Path
     proxy: Proxy
-    tokens: int
     corpus: Corpus | None
-    vocab: int | None
     reference: Shape
     files: Path | None = None
     bucket: str | None = None
     fresh: bool = False
-    shrinking: Shrinking | None = None
-
-    def proxy_shape(self, shape: Shape) -> Shape:
-        if self.shrinking is not None:
-            return self.shrinking(shape)
-        return shape if self.vocab is None else replace(shape, vocab=self.vocab)
-
-    def shrinking_to(self, params: int) -> Shrinking:
-        """The rule that gives the reference's proxy about so many parameters."""
-        return Shrinking.to(params, self.reference, self.vocab or self.reference.vocab, self.proxy.context)
 
     @property
-    def training_conditions(self) -> dict[str, Any]:
-        """All that changes a trained proxy, but for its shape, tokens and seed."""
+    def checkpoints(self) -> Checkpoints | None:
+        place = self.bucket or self.files
+        return Checkpoints(str(place)) if place else None
+
+    def training_conditions(self, fidelity: Fidelity) -> dict[str, Any]:
+        """All that changes a trained proxy, except its shape, tokens and seed."""
         conditions = conditions_of(self.proxy) | {"recipe_version": RECIPE_VERSION}
         if self.proxy.equal != "tokens":
             conditions["anchor"] = self.reference.id
         # A ladder's step at full size is the same run as that of a search with no proxy.params.
-        if self.shrinking is not None and (self.shrinking.factor != 1 or self.reference.positions):
-            conditions["shrinking"] = self.shrinking.factor
-        return conditions | ({} if self.corpus is None else {"data": self.corpus.fingerprint})
+        shrinking = fidelity.shrinking
+        if shrinking is not None and (shrinking.factor != 1 or self.reference.positions):
+            conditions["shrinking"] = shrinking.factor
+        if self.corpus is not None:
+            conditions["data"] = self.corpus.fingerprint
+        return conditions
 
 
 @dataclass(frozen=True)
 class BoundObjective:
-    """An objective with its options, serving settings and resources settled.
+    """An objective bound to one search's options, serving settings and resources.
 
-    `required` are the further values that the search reads from it. One that runs `alone` shares
-    the machine with no other measurement. On a cluster, `hardware` is the kind of device that it times,
-    with the conditions that a node must have. A model of more bytes than `allowance` gets a stand-in.
-    One with its own `shrinking` measures a step of the ladder.
+    Attributes:
+        source: The source of its results, unless they name their own.
+        trains: It trains a proxy for as long as it is told, and so is measured at several fidelities.
+        fidelities: Those at which it is measured. Only results at the last one are compared.
+        resources: What it asks of Ray. Empty if it needs no worker.
+        alone: No other measurement may run on the machine meanwhile.
+        required: The further values that the search reads from its results.
+        hardware: On a cluster, the kind of device that it times, and the conditions that a node must have.
+        allowance: A model of more bytes than this is timed through a stand-in.
     """
 
     metric: Metric
-    parcel: PickledPlugin
+    plugin: PickledPlugin
     needs: Needs
     source: str
-    fidelity: bool
+    trains: bool
+    fidelities: Sequence[Fidelity]
     timeout: float | None
     resources: Mapping[str, float]
     alone: bool
@@ -80,29 +86,32 @@ class BoundObjective:
     required: frozenset[str]
     hardware: tuple[str, Mapping[str, str]] | None = None
     allowance: int | None = None
-    shrinking: Shrinking | None = None
 
     @property
     def name(self) -> str:
         return self.metric.name
 
+    @property
+    def full_fidelity(self) -> Fidelity:
+        return self.fidelities[-1]
+
 
 @dataclass(frozen=True)
 class Request:
-    """`limit` is the most seconds for building or training the model, and for a call with no timeout."""
+    """`deadline` is the most seconds for building or training the model, and for a call with no timeout."""
 
-    setting: RunContext
-    instrument: BoundObjective
+    context: RunContext
+    objective: BoundObjective
     shape: Shape
-    tokens: int | None
+    fidelity: Fidelity
     seed: int
-    limit: float | None = None
+    deadline: float | None = None
 
     @property
     def folders(self) -> list[str]:
         """Within the search's files: the objective's working folder, and that of any trained proxy."""
-        metric = self.instrument.metric
-        proxy = [proxy_folder(self.shape, self.seed)] if self.instrument.needs == "trained" else []
+        metric = self.objective.metric
+        proxy = [proxy_folder(self.shape, self.seed)] if self.objective.needs == "trained" else []
         return [f"{self.shape.id}/{metric.name}-{metric.setup}-{self.seed}", *proxy]
 
 

@@ -19,8 +19,8 @@ from nas.engine.measure.candidate import LiveCandidate, release_memory
 from nas.engine.measure.request import BoundObjective, Request, within
 from nas.errors import Infeasible, NasError, NotHere
 from nas.hardware import machine
+from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.objectives import Measurement, Source
-from nas.plugins.outcome import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.pickling import PickledPlugin
 
 MAX_RESULT_BYTES = 2**22
@@ -29,7 +29,7 @@ _TOO_SHALLOW = (
     "The proxy has too few layers to show the shape's depth or its width schedule. Raise proxy.params, "
     "or the ladder's smallest size."
 )
-_ENGINE = str(Path(__file__).parent)
+_OWN_CODE = str(Path(__file__).parent)
 
 _open = lru_cache(maxsize=64)(PickledPlugin.open)
 
@@ -39,20 +39,20 @@ class BadResult(Exception):
 
 
 def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Outcome:
-    """The outcome, whatever the objective does short of hanging or ending the process.
+    """The outcome, whatever the objective does, unless it hangs or ends the process.
 
     Raises NasError if the machine is at fault, as every later measurement would fail as well.
     """
-    _require_hardware(request.instrument)
+    _require_hardware(request.objective)
     start, candidate = time.perf_counter(), LiveCandidate(request)
     try:
-        with within(request.setting.folder):
-            objective = _open(request.instrument.parcel)
+        with within(request.context.folder):
+            function = _open(request.objective.plugin)
             candidate.prepare()
             random.seed(request.seed)
             on_ready()
-            outcome = _checked(objective(candidate), request.instrument)
-            outcome = _with_its_proxy(outcome, request)
+            outcome = _checked(function(candidate), request.objective)
+            outcome = _with_proxy_size(outcome, request)
     except Infeasible as error:
         outcome = Outcome("infeasible", error=_clean(str(error) or "infeasible")[:_MAX_ERROR])
     except BadResult as error:
@@ -64,23 +64,25 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
     return replace(outcome, seconds=time.perf_counter() - start)
 
 
-def _with_its_proxy(outcome: Outcome, request: Request) -> Outcome:
-    """With the sizes that a scaling law is fitted on."""
+def _with_proxy_size(outcome: Outcome, request: Request) -> Outcome:
+    """Add the sizes that a scaling law is fitted on."""
     if outcome.source != "proxy":
         return outcome
-    rule, small = request.setting.shrinking, request.setting.proxy_shape(request.shape)
+    shrinking, small = request.fidelity.shrinking, request.fidelity.proxy_shape(request.shape)
     sizes = {"depth": small.depth, "width": small.mean_width, "params": small.params.total}
-    warnings = [*outcome.warnings, *[_TOO_SHALLOW] * bool(rule and rule.too_shallow_for(request.shape))]
+    warnings = list(outcome.warnings)
+    if shrinking and shrinking.too_shallow_for(request.shape):
+        warnings.append(_TOO_SHALLOW)
     return replace(outcome, details=outcome.details | {"proxy": sizes}, warnings=warnings)
 
 
-def _require_hardware(instrument: BoundObjective) -> None:
-    if instrument.hardware is None:
+def _require_hardware(objective: BoundObjective) -> None:
+    if objective.hardware is None:
         return
-    node, (kind, wanted) = machine.this_node(), instrument.hardware
+    node, (kind, wanted) = machine.this_node(), objective.hardware
     if (found := node.timing_conditions(kind)) != wanted:
         raise NotHere(
-            f"{instrument.name} is measured on {', '.join(wanted.values())}, and the node {node.name} has "
+            f"{objective.name} is measured on {', '.join(wanted.values())}, and the node {node.name} has "
             f"{', '.join(found.values())}; remove that node, or choose a kind with serving.node or run.node"
         )
 
@@ -93,16 +95,18 @@ def _failure(error: BaseException) -> Outcome:
     if kind in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator" in str(error):
         return OUT_OF_MEMORY
     frames = error.__traceback__
-    while frames is not None and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_ENGINE):
+    while frames is not None and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
         frames = frames.tb_next  # begin at the user's own code
     text = "".join(traceback.format_exception(type(error), error, frames))
     line = f"{kind}: {error}".splitlines()[0]
-    sort = Killed if isinstance(error, InterruptedError) else Outcome
-    return sort("failed", error=_clean(line)[:_MAX_ERROR], traceback=_clean(text)[-_MAX_TRACEBACK:])
+    line, text = _clean(line)[:_MAX_ERROR], _clean(text)[-_MAX_TRACEBACK:]
+    if isinstance(error, InterruptedError):  # a program that the objective ran was killed
+        return Killed("failed", error=line, traceback=text, signal=getattr(error, "signal", None))
+    return Outcome("failed", error=line, traceback=text)
 
 
 def _clean(text: str) -> str:
-    """Text that every database and terminal takes."""
+    """Replace the characters that a database or a terminal would not take."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
@@ -116,21 +120,21 @@ def _number(value: Any, what: str) -> float:
     return float(value)
 
 
-def _checked(result: object, instrument: BoundObjective) -> Outcome:
+def _checked(result: object, objective: BoundObjective) -> Outcome:
     given = result if isinstance(result, Measurement) else Measurement(_number(result, "its value"))
     if given.source not in (None, *get_args(Source)):
         raise BadResult(f"returned the source {given.source!r}; choose from {', '.join(get_args(Source))}")
     for name in given.metrics:
         if not isinstance(name, str) or not re.fullmatch(r"\w+", name, re.ASCII):
             raise BadResult(f"returned a metric named {name!r}; use letters, digits and underscores")
-    if missing := instrument.required - given.metrics.keys():
+    if missing := objective.required - given.metrics.keys():
         raise BadResult(f"returned no metric {min(missing)!r}, only {sorted(given.metrics)}")
     value = _number(given.value, "its value")
     reference = None if given.reference is None else _number(given.reference, "its reference")
     if reference is not None and min(value, reference) <= 0:
         raise BadResult("returned a reference, so it and the value must be above zero")
     try:
-        details = json.dumps(dict(given.details), default=lambda each: each.tolist())
+        details = json.dumps(dict(given.details), default=lambda array: array.tolist())
     except (AttributeError, TypeError, ValueError) as error:
         raise BadResult(f"returned details that are not JSON: {error}") from None
     if len(details) + 8 * (len(given.samples) + len(given.metrics)) > MAX_RESULT_BYTES:
@@ -141,8 +145,8 @@ def _checked(result: object, instrument: BoundObjective) -> Outcome:
         value=value,
         samples=[_number(sample, "a sample") for sample in given.samples],
         reference=reference,
-        source=given.source or instrument.source,
-        metrics={name: _number(each, name) for name, each in given.metrics.items()},
+        source=given.source or objective.source,
+        metrics={name: _number(number, name) for name, number in given.metrics.items()},
         details=json.loads(details, parse_constant=lambda _: None),
         warnings=[_clean(str(warning))[:_MAX_ERROR] for warning in warnings],
     )

@@ -6,136 +6,136 @@ from collections.abc import Iterable, Iterator, Mapping
 from nas.engine.measure.request import BoundObjective, within
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.plan import Plan
-from nas.engine.search.stopping import FAILURES_TO_STOP
 from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Outcome
 from nas.plugins.spaces import build_valid, draws
-from nas.sampler.problem import Criterion, Problem
+from nas.sampler import Criterion, Problem
 from nas.shape import Shape
 from nas.units import format_quantity
 
-POOL = 300
-# The space counts as used up when the limits rule out this many shapes in a row.
-MOST_RULED_OUT = 3_000
-# A slow or hanging plug-in makes the pool smaller, not the wait longer.
-_POOL_SECONDS = 5
+INITIAL_CANDIDATES = 300
+# The space counts as exhausted when the limits rule out this many shapes in a row.
+MAX_RULED_OUT = 3_000
+# An objective that has failed this often, and never given a value, counts as broken.
+FAILURES_TO_STOP = 3
+# After this long, a slow or hanging plug-in makes for fewer candidates, not for a longer wait.
+_FILTER_SECONDS = 5
 
 
 class CandidateFilter:
+    """Draws shapes from the space, measures their instant objectives, and drops those that break a limit."""
+
     def __init__(self, plan: Plan, sandbox: Sandbox, trials: int | None = None) -> None:
-        self._plan, self._sandbox = plan, sandbox
-        self._space = plan.domain.space.open()
+        self._plan, self._sandbox, self._trials = plan, sandbox, trials or plan.trials
+        self._space = plan.space.plugin.open()
         self._names = [name for name in plan.criteria if plan.cost(name) == "instant"]
         self._limits = [limit for limit in plan.limits if plan.cost(limit.name) == "instant"]
+        criteria = {MetricName.parse(name).base for name in plan.criteria}
+        self._timings = [timings for name, timings in plan.timings.items() if name in criteria]
         self._outcomes: dict[tuple[str, str], Outcome] = {}
         self._worst: dict[str, float] = {}
-        self._nearest: tuple[float, str] = (math.inf, "")
-        bases = {MetricName.parse(name).base for name in plan.criteria}
-        self._carried = [timings for name, timings in plan.timings.items() if name in bases]
+        self._nearest_miss: tuple[float, str] = (math.inf, "")
         self._passing = self._draws()
-        self._trials, self._given, self._failures, self._seconds = trials or plan.trials, 0, 0, 0.0
-        self.ran_out = False
+        self._drawn, self._failures, self._seconds = 0, 0, 0.0
+        self.exhausted = False
 
-    def outcome(self, instrument: BoundObjective, shape: Shape) -> Outcome:
-        """An instant objective's outcome, which is worked out only once."""
-        key = (instrument.name, shape.id)
+    def outcome(self, objective: BoundObjective, shape: Shape) -> Outcome:
+        """An instant objective's outcome, which is measured only once."""
+        key = (objective.name, shape.id)
         if key not in self._outcomes:
-            request = self._plan.request(instrument, shape, None, self._plan.spec.seed)
+            request = self._plan.request(objective, shape, self._plan.spec.seed)
             outcome = self._outcomes[key] = self._sandbox.measure(request)
             self._seconds += outcome.seconds
             self._failures += outcome.state == "failed"
         return self._outcomes[key]
 
-    def more(self, count: int) -> list[Draw]:
-        """The next shapes. Once screening has been slow, only twice as many as the search needs."""
+    def draw(self, count: int) -> list[Draw]:
+        """The next candidates. Once filtering has been slow, only twice as many as the search needs."""
         found: list[Draw] = []
-        with within(self._plan.setting.folder):
-            while len(found) < count and not (self.ran_out or self._enough()):
+        with within(self._plan.context.folder):
+            while len(found) < count and not (self.exhausted or self._too_slow()):
                 if (draw := next(self._passing, None)) is None:
-                    self.ran_out = True
+                    self.exhausted = True
                 else:
                     found.append(draw)
-                    self._given += 1
+                    self._drawn += 1
         return found
 
-    def most_trials(self, shapes: Iterable[Shape], wanted: int) -> int:
-        """How many of the wanted trials there can be, given the shapes that `more` has given."""
-        distinct = {*shapes, *filter(None, [self._plan.domain.baseline])}
-        return min(wanted, len(distinct)) if self.ran_out else wanted
-
-    def _enough(self) -> bool:
-        only_failed = (
-            any(name not in self._worst for name in self._names) and self._failures >= FAILURES_TO_STOP
-        )
-        return self._seconds > _POOL_SECONDS and (only_failed or self._given >= 2 * self._trials)
+    def possible_trials(self, shapes: Iterable[Shape], wanted: int) -> int:
+        """How many of the wanted trials there can be, given the shapes that were drawn."""
+        distinct = {*shapes, self._plan.space.baseline} - {None}
+        return min(wanted, len(distinct)) if self.exhausted else wanted
 
     def require_any(self) -> None:
         """Refuse a spec that leaves nothing to propose."""
-        if self.more(1):
+        if self.draw(1):
             return
-        if self._nearest[1]:
-            raise BadInput(
-                f"limits: no shape of the space meets them; the nearest miss has {self._nearest[1]}"
-            )
-        paths = " and ".join(str(timings.path) for timings in self._carried)
+        if miss := self._nearest_miss[1]:
+            raise BadInput(f"limits: no shape of the space meets them; the nearest miss has {miss}")
+        paths = " and ".join(str(timings.path) for timings in self._timings)
         raise BadInput(f"{paths}: no shape that was timed is in this space; run `nas time` with this spec")
 
     def problem(self) -> Problem:
+        """The search as the sampler sees it."""
         plan = self._plan
         criteria = [self._criterion(name) for name in plan.criteria]
-        return Problem(
-            plan.domain.knobs, self.more(POOL), self.more, self._build, self._facts, criteria, plan.rungs
-        )
+        initial, rungs = self.draw(INITIAL_CANDIDATES), [rung.tokens for rung in plan.rungs]
+        return Problem(plan.space.knobs, initial, self.draw, self._build, self._facts, criteria, rungs)
+
+    def _too_slow(self) -> bool:
+        never_valued = any(name not in self._worst for name in self._names)
+        broken = never_valued and self._failures >= FAILURES_TO_STOP
+        return self._seconds > _FILTER_SECONDS and (broken or self._drawn >= 2 * self._trials)
 
     def _criterion(self, name: str) -> Criterion:
-        plan, instrument = self._plan, self._plan.instrument(name)
-        bounds = [
-            (each.operator, each.threshold(plan.unit(name))) for each in plan.limits if each.name == name
-        ]
+        plan, parsed = self._plan, MetricName.parse(name)
+        objective, low, high = plan.objectives[parsed.base], -math.inf, math.inf
+        for limit in plan.limits:
+            if limit.name == name and limit.operator in (">", ">=", "=="):
+                low = max(low, limit.threshold(plan.unit(name)))
+            if limit.name == name and limit.operator in ("<", "<=", "=="):
+                high = min(high, limit.threshold(plan.unit(name)))
         return Criterion(
             name,
-            instrument.metric.cost,
-            instrument.metric.goal_of(MetricName.parse(name).field),
+            objective.metric.cost,
+            objective.metric.goal_of(parsed.field),
             searched=name in plan.spec.objectives,
-            fidelity=instrument.fidelity,
-            low=max(
-                (bound for operator, bound in bounds if operator in (">", ">=", "==")), default=-math.inf
-            ),
-            high=min(
-                (bound for operator, bound in bounds if operator in ("<", "<=", "==")), default=math.inf
-            ),
+            fidelity=objective.trains,
+            low=low,
+            high=high,
         )
 
     def _draws(self) -> Iterator[Draw]:
         plan, misses = self._plan, 0
-        every = draws(self._space, plan.domain.budget, plan.spec.seed)
-        if self._carried:
-            every = (draw for draw in self._carried[0].draws if self._in_space(draw))
-        for draw in every:
+        source = draws(self._space, plan.space.budget, plan.spec.seed)
+        if self._timings:  # only the shapes in the file can be searched
+            source = filter(self._in_space, self._timings[0].draws)
+        for draw in source:
             if self._admits(draw.shape):
                 misses = 0
                 yield draw
-            elif (misses := misses + 1) >= MOST_RULED_OUT:
+            elif (misses := misses + 1) >= MAX_RULED_OUT:
                 return
 
     def _in_space(self, draw: Draw) -> bool:
-        knobs = self._plan.domain.knobs
-        within_knobs = draw.values.keys() == knobs.keys() and all(
-            draw.values[name] in knobs[name] for name in knobs
+        knobs, budget = self._plan.space.knobs, self._plan.space.budget
+        return (
+            draw.values.keys() == knobs.keys()
+            and all(draw.values[name] in knobs[name] for name in knobs)
+            and build_valid(self._space, draw.values, budget) == draw.shape
         )
-        return within_knobs and build_valid(self._space, draw.values, self._plan.domain.budget) == draw.shape
 
     def _build(self, values: Mapping[str, Value]) -> Shape | None:
-        with within(self._plan.setting.folder):
-            shape = build_valid(self._space, values, self._plan.domain.budget)
+        with within(self._plan.context.folder):
+            shape = build_valid(self._space, values, self._plan.space.budget)
         return shape if shape is not None and self._admits(shape) else None
 
     def _admits(self, shape: Shape) -> bool:
-        if any(shape.id not in timings.outcomes for timings in self._carried):
+        if any(shape.id not in timings.outcomes for timings in self._timings):
             return False
         for name in self._names:
             self._value(name, shape)
@@ -146,18 +146,16 @@ class CandidateFilter:
                 distance += limit.shortfall(value, unit)
                 misses.append(f"{limit.name} = {format_quantity(value, unit)}")
         if misses:
-            self._nearest = min(self._nearest, (distance, " and ".join(misses)))
+            self._nearest_miss = min(self._nearest_miss, (distance, " and ".join(misses)))
         return not misses
 
     def _value(self, name: str, shape: Shape) -> float | None:
-        parsed = MetricName.parse(name)
-        if parsed.base not in self._plan.instruments:
+        if (objective := self._plan.objective_of(name)) is None:
             return SHAPE_FACTS[name](shape)
-        instrument = self._plan.instrument(name)
-        outcome = self.outcome(instrument, shape)
-        value = outcome.metrics.get(parsed.field) if parsed.field else outcome.value
+        outcome, field = self.outcome(objective, shape), MetricName.parse(name).field
+        value = outcome.metrics.get(field) if field else outcome.value
         if value is not None:
-            worse = max if instrument.metric.goal_of(parsed.field) == "min" else min
+            worse = max if objective.metric.goal_of(field) == "min" else min
             self._worst[name] = worse(value, self._worst.get(name, value))
         return value
 

@@ -8,44 +8,43 @@ from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidates import CandidateFilter
 from nas.engine.plan.plan import Plan
 from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
-from nas.engine.search.confirm import repeat_cap
 
-_COUNTED = 2_000
+_MAX_COUNTED = 2_000
 _SAMPLES = 8
-# Beyond this many FLOPs a step, timing a few steps on a CPU is no longer a quick look.
+# Beyond this many FLOPs per step, timing a few steps on a CPU takes too long.
 _QUICK_FLOPS = 2e11
-# The share of a rung's trials that go on, for want of results to tell.
+# The share of a rung's trials that is assumed to be promoted.
 _PROMOTED = 0.5
 
 
-def forecast(plan: Plan) -> dict[str, Any]:
+def estimate_cost(plan: Plan) -> dict[str, Any]:
     with closing(Sandbox()) as sandbox:
-        screen = CandidateFilter(plan, sandbox)
-        shapes = [draw.shape for draw in screen.more(_COUNTED)]
-        all_counted = screen.ran_out
+        candidates = CandidateFilter(plan, sandbox)
+        shapes = [draw.shape for draw in candidates.draw(_MAX_COUNTED)]
+        all_counted = candidates.exhausted
     if not shapes:
-        screen.require_any()
-    domain, capacity = plan.domain, plan.capacity
-    trials = screen.most_trials(shapes, plan.trials)
+        candidates.require_any()
+    space, capacity = plan.space, plan.capacity
+    trials = candidates.possible_trials(shapes, plan.trials)
     rate = _tokens_per_second(plan)
-    tokens = _tokens(plan, trials)
-    on_host = capacity.job_memory if plan.setting.proxy.device == "cpu" else 0
+    tokens = _tokens_by_phase(plan, trials)
+    on_host = capacity.tensor_memory if plan.context.proxy.device == "cpu" else 0
     return {
         "space": {
             "kind": plan.spec.space.kind,
             "shapes": len(shapes),
             "all_counted": all_counted,
-            "knobs": {name: str(knob) for name, knob in domain.knobs.items() if not domain.listed},
+            "knobs": {name: str(knob) for name, knob in space.knobs.items() if not space.listed},
         },
-        "baseline": domain.baseline and domain.baseline.to_dict(),
-        "proxy": plan.setting.shrinking and plan.setting.proxy_shape(plan.setting.reference).to_dict(),
+        "baseline": space.baseline and space.baseline.to_dict(),
+        "proxy": plan.rungs[-1].shrinking and plan.reference_proxy.to_dict(),
         "samples": [shape.to_dict() for shape in shapes[:_SAMPLES]],
         "trials": trials,
-        "rungs": list(plan.rungs) if any(tokens.values()) else [],
+        "rungs": [rung.tokens for rung in plan.rungs] if any(tokens.values()) else [],
         "workers": capacity.workers,
         "memory": {
             "host": BASE_MEMORY + capacity.workers * (WORKER_MEMORY + on_host),
-            "job": capacity.job_memory,
+            "job": capacity.tensor_memory,
         },
         "tokens_per_second": rate,
         "phases": {
@@ -53,52 +52,50 @@ def forecast(plan: Plan) -> dict[str, Any]:
             for name, count in tokens.items()
         },
         "not_estimated": [
-            each.name
-            for each in plan.instruments.values()
-            if each.metric.cost != "instant" and not each.fidelity
+            name
+            for name, objective in plan.objectives.items()
+            if objective.metric.cost != "instant" and not objective.trains
         ],
     }
 
 
-def _tokens(plan: Plan, trials: int) -> dict[str, int]:
+def _tokens_by_phase(plan: Plan, trials: int) -> dict[str, int]:
     expensive = plan.of_cost("expensive")
-    if not any(each.fidelity or each.needs == "trained" for each in expensive):
+    if not any(objective.trains or objective.needs == "trained" for objective in expensive):
         return {"searching": 0, "confirming": 0}
     reaching = [math.ceil(trials * _PROMOTED**rung) for rung in range(len(plan.rungs))]
     # Of n random points in k dimensions, about 1 + ln(n)^(k-1) / (k-1)! are on the front.
     others = len(plan.spec.objectives) - 1
     front = min(reaching[-1], round(1 + math.log(trials) ** others / math.factorial(others)) + 1)
     repeated = reaching[-1] if plan.spec.run.confirm == "all" else front
-    repeats = repeated * (max(each.metric.repeats for each in expensive) - 1)
+    repeats = repeated * (max(objective.metric.repeats for objective in expensive) - 1)
     phases = {
-        "searching": sum(count * tokens for count, tokens in zip(reaching, plan.rungs, strict=True)),
-        "confirming": min(repeats, repeat_cap(plan, trials)) * plan.rungs[-1],
+        "searching": sum(count * rung.tokens for count, rung in zip(reaching, plan.rungs, strict=True)),
+        "confirming": min(repeats, plan.max_repeats(trials)) * plan.rungs[-1].tokens,
     }
-    if (ladder := plan.spec.ladder) is not None:  # in tokens of the search's own proxy
-        own = plan.setting.proxy_shape(plan.setting.reference).params.total
-        loss, steps = plan.instruments["loss"].metric, (each.metric for each in plan.steps if each.fidelity)
-        runs = (
-            params / own * tokens
+    if (ladder := plan.spec.ladder) is not None:
+        # Counted in tokens of the search's own proxy. The search's own runs are reused.
+        own_params = plan.reference_proxy.params.total
+        done = {(objective.metric.setup, objective.metric.tokens) for objective in expensive}
+        steps = [step for step in plan.steps if step.metric.role == "quality"]
+        per_member = sum(
+            params / own_params * fidelity.tokens
             for params, step in zip(ladder.params, steps, strict=True)
-            for tokens in ladder.tokens
-            if (step.setup, tokens) != (loss.setup, loss.tokens)  # the search's own runs serve
+            for fidelity in step.fidelities
+            if (step.metric.setup, fidelity.tokens) not in done
         )
         members = min(front + ladder.runners_up, reaching[-1])
-        phases["ladder"] = round(members * ladder.seeds * sum(runs))
+        phases["ladder"] = round(members * ladder.seeds * per_member)
     return phases
 
 
 def _tokens_per_second(plan: Plan) -> float | None:
-    """The built-in trainer's speed on the reference shape, from a few steps."""
-    proxy, shape = plan.setting.proxy, plan.setting.proxy_shape(plan.setting.reference)
-    slow = (
-        proxy.device == "cpu" and 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens > _QUICK_FLOPS
-    )
-    if (
-        slow
-        or plan.capacity.address
-        or not any(each.needs == "trained" for each in plan.instruments.values())
-    ):
+    """The built-in trainer's speed on the reference's proxy, from a few steps."""
+    proxy, shape = plan.context.proxy, plan.reference_proxy
+    step_flops = 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens
+    too_slow = proxy.device == "cpu" and step_flops > _QUICK_FLOPS
+    uses_trainer = any(objective.needs == "trained" for objective in plan.objectives.values())
+    if too_slow or plan.capacity.address or not uses_trainer:
         return None
     from nas.training import new_model, training_throughput
 

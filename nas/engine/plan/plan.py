@@ -1,22 +1,24 @@
-"""Checking a spec against the plug-ins, the data and the machine. Nothing is stored or trained here."""
+"""Checking a spec against the plug-ins, the data and the hardware. Nothing is stored or trained here."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nas import data
 from nas.engine.events import Notify, Progress
+from nas.engine.fidelity import Fidelity, make_ladder, make_rungs
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_location
 from nas.engine.measure.request import BoundObjective, Request, RunContext
-from nas.engine.plan.objectives import Chosen, choose, make_instrument, pin, plan_steps
-from nas.engine.plan.resources import Capacity, Pool, make_capacity
-from nas.engine.plan.space import SearchSpace, make_domain
-from nas.engine.plan.timings import Timings, as_timed, read_timings
+from nas.engine.plan.objectives import ObjectiveBinder, serving_of
+from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
+from nas.engine.plan.space import SearchSpace, make_space
+from nas.engine.plan.timings import Timings, read_timings, with_timed_device
 from nas.errors import BadInput, NotHere, about, unknown
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, measured, parse_conditions
+from nas.plugins import Objective
+from nas.plugins.metric import Cost
 from nas.plugins.registry import Registry
 from nas.settings import Proxy
 from nas.shape import Shape
@@ -24,93 +26,102 @@ from nas.spec import Spec
 from nas.spec.schema import DataSpec
 
 BYTE_VOCAB = 256
-RUNG_FACTOR = 4
-DEFAULT_RUNGS = 3
-# Shorter runs than this say too little about the final loss to be worth a rung.
-LEAST_RUNG_BATCHES = 32
 
 
 @dataclass(frozen=True)
 class Plan:
     """A spec with every default worked out.
 
-    `timings` are those carried over from other devices, and `steps` what the ladder measures.
+    Attributes:
+        objectives: All that is searched, tracked or limited, by the metric's name.
+        rungs: The fidelities that a trial is promoted through. The last is the search's own.
+        steps: What the ladder measures, at each of its sizes.
+        timings: By metric, those that come from a file of another device.
+        checkpoints: Where they are kept, if not beside the database.
     """
 
     spec: Spec
-    domain: SearchSpace
-    setting: RunContext
-    instruments: Mapping[str, BoundObjective]
+    space: SearchSpace
+    context: RunContext
+    objectives: Mapping[str, BoundObjective]
     limits: Sequence[Condition]
-    rungs: Sequence[int]
+    rungs: Sequence[Fidelity]
+    steps: Sequence[BoundObjective]
+    timings: Mapping[str, Timings]
     capacity: Capacity
     checkpoints: str | None
-    timings: Mapping[str, Timings] = field(default_factory=dict)
-    steps: Sequence[BoundObjective] = ()
 
     @property
     def criteria(self) -> list[str]:
         """The values that decide whether a trial is on the front."""
-        names = [*self.spec.objectives, *(limit.name for limit in self.limits)]
-        parsed = map(MetricName.parse, names)
-        return list(dict.fromkeys(str(name) for name in parsed if name.base in self.instruments))
+        names = map(MetricName.parse, [*self.spec.objectives, *(limit.name for limit in self.limits)])
+        return list(dict.fromkeys(str(name) for name in names if name.base in self.objectives))
 
     @property
     def trials(self) -> int:
-        return self.spec.run.trials or self.domain.usual_trials
-
-    def instrument(self, name: str) -> BoundObjective:
-        return self.instruments[MetricName.parse(name).base]
-
-    def cost(self, name: str) -> str:
-        known = MetricName.parse(name).base in self.instruments
-        return self.instrument(name).metric.cost if known else "instant"
-
-    def unit(self, name: str) -> str:
-        parsed = MetricName.parse(name)
-        return self.instrument(name).metric.unit_of(parsed.field) if parsed.base in self.instruments else ""
-
-    def of_cost(self, cost: str) -> list[BoundObjective]:
-        return [each for each in self.instruments.values() if each.metric.cost == cost]
-
-    def request(
-        self,
-        instrument: BoundObjective,
-        shape: Shape,
-        tokens: int | None,
-        seed: int,
-        limit: float | None = None,
-    ) -> Request:
-        setting, rule = self.setting_of(instrument), instrument.shrinking
-        if rule is not None and not instrument.fidelity:  # a cost, of the model that this step trains
-            served = replace(rule, positions=shape.positions)
-            shape, setting = served(shape), replace(setting, reference=served(setting.reference))
-        return Request(setting, instrument, shape, tokens, seed, limit)
-
-    def setting_of(self, instrument: BoundObjective) -> RunContext:
-        if instrument.shrinking is None:
-            return self.setting
-        tokens = instrument.metric.tokens or self.setting.tokens
-        return replace(self.setting, shrinking=instrument.shrinking, tokens=tokens)
+        return self.spec.run.trials or self.space.default_trials
 
     @property
-    def everything(self) -> list[BoundObjective]:
-        return [*self.instruments.values(), *self.steps]
+    def all_objectives(self) -> list[BoundObjective]:
+        return [*self.objectives.values(), *self.steps]
+
+    @property
+    def reference_proxy(self) -> Shape:
+        return self.rungs[-1].proxy_shape(self.context.reference)
 
     @property
     def inputs(self) -> dict[str, Any]:
         """What, besides the spec and the objectives, a resumed search must find unchanged, or find again."""
-        corpus, baseline = self.setting.corpus, self.domain.baseline
+        corpus, baseline, fidelity = self.context.corpus, self.space.baseline, self.rungs[-1]
         return {
             "data": corpus and corpus.fingerprint,
-            "space": self.domain.fingerprint,
+            "space": self.space.fingerprint,
             "baseline": baseline and baseline.id,
-            "baseline_objection": self.domain.baseline_objection,
-            "training": self.setting.training_conditions,
-            "reference": self.setting.reference.to_dict(),
-            "shrinking": self.setting.shrinking and asdict(self.setting.shrinking),
+            "baseline_objection": self.space.baseline_objection,
+            "training": self.context.training_conditions(fidelity),
+            "reference": self.context.reference.to_dict(),
+            "shrinking": fidelity.shrinking and asdict(fidelity.shrinking),
             "checkpoints": self.checkpoints,
         }
+
+    def objective_of(self, name: str) -> BoundObjective | None:
+        """The objective that gives this value, or None if it is a fact of the shape."""
+        return self.objectives.get(MetricName.parse(name).base)
+
+    def cost(self, name: str) -> Cost:
+        objective = self.objective_of(name)
+        return objective.metric.cost if objective else "instant"
+
+    def unit(self, name: str) -> str:
+        objective = self.objective_of(name)
+        return objective.metric.unit_of(MetricName.parse(name).field) if objective else ""
+
+    def of_cost(self, cost: Cost) -> list[BoundObjective]:
+        return [objective for objective in self.objectives.values() if objective.metric.cost == cost]
+
+    def max_repeats(self, trials: int) -> int:
+        """The most training runs to spend on further seeds."""
+        run, further_seeds = self.spec.run, self.spec.proxy.seeds - 1
+        if run.repeats is not None:
+            return run.repeats
+        return trials * further_seeds if run.confirm == "all" else max(trials, 10 * further_seeds)
+
+    def request(
+        self,
+        objective: BoundObjective,
+        shape: Shape,
+        seed: int,
+        fidelity: Fidelity | None = None,
+        deadline: float | None = None,
+    ) -> Request:
+        """By default, at the objective's full fidelity."""
+        context, fidelity = self.context, fidelity or objective.full_fidelity
+        if objective.metric.kind == "step" and not objective.trains:
+            # A ladder's costs are those of the proxy that it trains, served at the target's positions.
+            assert fidelity.shrinking is not None
+            shrink = replace(fidelity.shrinking, positions=shape.positions)
+            shape, context = shrink(shape), replace(context, reference=shrink(context.reference))
+        return Request(context, objective, shape, fidelity, seed, deadline)
 
 
 def make_plan(
@@ -124,68 +135,57 @@ def make_plan(
 ) -> Plan:
     """Raises BadInput for whatever would stop the search.
 
-    With `only`, just those metrics are planned. With `local`, it is for this machine, whatever the pool.
+    Args:
+        only: Plan just these metrics, with no limits and no ladder.
+        reference: Plan for measuring shapes that are already known, with no space.
+        local: Plan for this machine, whatever pool the spec names.
     """
     checkpoints = checkpoint_location(spec.run.checkpoints, folder)
     pool = Pool(spec.run, checkpoints, local)
     registry = Registry.of(spec.plugins, folder)
     with about("limits"):
         limits = parse_conditions(spec.limits) if only is None else []
-    chosen = choose(spec, registry, only or _names(spec, registry, limits))
+    binder = ObjectiveBinder(spec, registry, pool, only or _metric_names(spec, registry, limits))
+    expensive = any(objective.expensive for objective in binder.declared.values())
 
-    expensive = any(each.objective.expensive for each in chosen)
-    with about("data"):
-        corpus = (
-            load_corpus(spec.data, folder, notify) if needs_corpus(spec, chosen, only, reference) else None
-        )
-    vocab = corpus.vocab if corpus else BYTE_VOCAB if spec.data.tokenizer == "bytes" else None
-    domain = (
-        make_domain(spec, folder, registry, vocab or BYTE_VOCAB)
-        if reference is None
-        else SearchSpace.around(reference)
-    )
+    corpus, vocab = None, BYTE_VOCAB if spec.data.tokenizer == "bytes" else None
+    if _needs_corpus(spec, binder.declared.values(), searching=only is None, has_space=reference is None):
+        with about("data"):
+            corpus = _load_corpus(spec.data, folder, notify)
+        vocab = corpus.vocab
+    if reference is None:
+        space = make_space(spec, folder, registry, vocab or BYTE_VOCAB)
+    else:
+        space = SearchSpace.around(reference)
     if pool.address:
         notify(Progress("Looking at the cluster"))
     elif checkpoints and not local:
-        with Checkpoints(checkpoints).marked():
+        with Checkpoints(checkpoints).marked():  # raises if it cannot be written
             pass
-    proxy = _proxy(spec, expensive, pool)
-    setting = RunContext(folder, proxy, spec.proxy.tokens, corpus, vocab, domain.reference)
+
+    context = RunContext(folder, _proxy_settings(spec, expensive, pool), corpus, space.reference)
+    fidelity = Fidelity(spec.proxy.tokens, vocab)
     if spec.proxy.params is not None and expensive:
         with about("proxy.params"):
-            setting = replace(setting, shrinking=setting.shrinking_to(spec.proxy.params))
+            fidelity = fidelity.resized(spec.proxy.params, space.reference, context.proxy.context)
+    rungs = make_rungs(fidelity, _rung_count(spec, space, binder.declared), context.proxy.batch_tokens)
+    objectives, timings = _bind_objectives(spec, binder, context, rungs)
+    _check_context_lengths(context, objectives.values())
+    steps = []
+    if spec.ladder is not None and only is None:
+        ladder = make_ladder(spec.ladder, fidelity, space.reference, context.proxy.context)
+        steps = binder.bind_ladder(context, ladder)
 
-    instruments, timings = {}, {}
-    for each in chosen:
-        path = folder / each.serving.timings if each.serving.timings else None
-        instrument = make_instrument(
-            spec,
-            registry,
-            replace(each, serving=as_timed(path, each.serving)) if path else each,
-            setting,
-            pool,
-        )
-        if path and each.cost == "timed":
-            timings[instrument.name] = found = read_timings(path, instrument)
-            instrument = replace(instrument, metric=found.metric)
-        instruments[instrument.name] = instrument
-    _check_contexts(setting, list(instruments.values()))
-    steps = (
-        plan_steps(spec, registry, chosen, setting, partial(make_instrument, spec, registry, pool=pool))
-        if only is None
-        else []
-    )
-    capacity = make_capacity(spec, setting, [*instruments.values(), *steps], pool)
-    rungs = _rungs(spec, proxy, domain, chosen)
-    plan = Plan(spec, domain, setting, instruments, limits, rungs, capacity, checkpoints, timings, steps)
+    capacity = make_capacity(spec.run, context, [*objectives.values(), *steps], pool)
+    plan = Plan(spec, space, context, objectives, limits, rungs, steps, timings, capacity, checkpoints)
     with about("limits"):
         for limit in limits:
             limit.threshold(plan.unit(limit.name))
     return plan
 
 
-def _names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[str]:
-    """Everything to measure. What is only limited is tracked too."""
+def _metric_names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[str]:
+    """Everything to measure. A metric that is only limited is tracked too."""
     known = {*registry.names("objective"), *spec.objective}
     limited = measured(limits)
     for key, names in (("objectives", spec.objectives), ("track", spec.track), ("limits", limited)):
@@ -199,7 +199,35 @@ def _names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[
     return [*spec.objectives, *spec.track, *limited]
 
 
-def _proxy(spec: Spec, expensive: bool, pool: Pool) -> Proxy:
+def _needs_corpus(spec: Spec, objectives: Collection[Objective], searching: bool, has_space: bool) -> bool:
+    """A search checks any data that it names. A device that only times shapes need not have the data."""
+    if any(objective.needs == "trained" for objective in objectives):
+        return True
+    if searching or any(objective.expensive for objective in objectives):
+        return spec.data != DataSpec()
+    vocab_known = spec.data.tokenizer == "bytes" or spec.model.vocab or spec.baseline
+    return has_space and not vocab_known
+
+
+def tokenizer_name(spec: DataSpec, folder: Path) -> str:
+    if spec.tokenizer.endswith(".json"):
+        return str(folder / Path(spec.tokenizer).expanduser())
+    return spec.tokenizer
+
+
+def _load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
+    path = None if spec.path is None else folder / Path(spec.path).expanduser()
+    tokenizer = tokenizer_name(spec, folder)
+
+    def progress(done: int, total: int) -> None:
+        notify(Progress("Tokenising", done, total))
+
+    return data.prepare(
+        path, tokenizer, field=spec.field, dtype=spec.dtype, encoding=spec.encoding, progress=progress
+    )
+
+
+def _proxy_settings(spec: Spec, expensive: bool, pool: Pool) -> Proxy:
     given, gpus = spec.proxy, spec.run.gpus_per_trial
     batch_tokens = given.batch_tokens or max(Proxy.batch_tokens, 4 * given.context)
     if batch_tokens < given.context:
@@ -208,7 +236,10 @@ def _proxy(spec: Spec, expensive: bool, pool: Pool) -> Proxy:
         raise NotHere(
             "run.gpus_per_trial: PyTorch finds no GPU on this machine; remove the key to use the CPU"
         )
-    on_gpu = expensive and (pool.has_gpus(pin(spec.run.node), "training") if gpus is None else gpus > 0)
+    if gpus is None:
+        on_gpu = expensive and pool.has_gpus(node_resource(spec.run.node), "training")
+    else:
+        on_gpu = expensive and gpus > 0
     return Proxy(
         context=given.context,
         batch_tokens=batch_tokens,
@@ -220,67 +251,40 @@ def _proxy(spec: Spec, expensive: bool, pool: Pool) -> Proxy:
     )
 
 
-def _rungs(spec: Spec, proxy: Proxy, domain: SearchSpace, chosen: Sequence[Chosen]) -> list[int]:
+def _rung_count(spec: Spec, space: SearchSpace, declared: Mapping[MetricName, Objective]) -> int | None:
+    """None leaves it to the length of the run."""
     searched = {MetricName.parse(name).base for name in spec.objectives}
-    ladder = [spec.proxy.tokens // RUNG_FACTOR**down for down in range(spec.proxy.rungs or DEFAULT_RUNGS)][
-        ::-1
-    ]
-    if not any(each.objective.fidelity and str(each.name) in searched for each in chosen):
-        return ladder[-1:]
-    if spec.proxy.rungs is not None:
-        if not ladder[0]:
-            raise BadInput(
-                f"proxy.rungs: {spec.proxy.tokens} tokens are too few for {spec.proxy.rungs} rungs"
-            )
-        return ladder
-    if domain.listed or spec.run.confirm == "all":  # each shape is wanted in full, even a poor one
-        return ladder[-1:]
-    return [each for each in ladder if each >= LEAST_RUNG_BATCHES * proxy.batch_tokens] or ladder[-1:]
+    if not any(objective.fidelity and name.base in searched for name, objective in declared.items()):
+        return 1
+    every_shape_in_full = space.listed or spec.run.confirm == "all"
+    return spec.proxy.rungs or (1 if every_shape_in_full else None)
 
 
-def _check_contexts(setting: RunContext, instruments: Sequence[BoundObjective]) -> None:
-    positions, corpus, context = setting.reference.positions, setting.corpus, setting.proxy.context
-    for each in instruments:
-        if (
-            each.needs == "trained"
-            and corpus
-            and min(corpus.train_tokens, corpus.validation_tokens) <= context
-        ):
+def _bind_objectives(
+    spec: Spec, binder: ObjectiveBinder, context: RunContext, rungs: Sequence[Fidelity]
+) -> tuple[dict[str, BoundObjective], dict[str, Timings]]:
+    """The objectives, and the timings of those that `serving.timings` reads from a file."""
+    objectives, timings = {}, {}
+    for name in binder.declared:
+        serving = serving_of(spec, name.profile)
+        path = context.folder / serving.timings if serving.timings else None
+        objective = binder.bind(name, with_timed_device(path, serving) if path else serving, context, rungs)
+        if path and objective.metric.cost == "timed":
+            timings[objective.name] = read_timings(path, objective)
+            objective = replace(objective, metric=timings[objective.name].metric)
+        objectives[objective.name] = objective
+    return objectives, timings
+
+
+def _check_context_lengths(context: RunContext, objectives: Iterable[BoundObjective]) -> None:
+    positions, corpus, length = context.reference.positions, context.corpus, context.proxy.context
+    for objective in objectives:
+        trained = objective.needs == "trained"
+        if trained and corpus and min(corpus.train_tokens, corpus.validation_tokens) <= length:
             raise BadInput(
-                f"data: the corpus is too small for proxy.context = {context}: {corpus.validation_tokens:,} "
+                f"data: the corpus is too small for proxy.context = {length}: {corpus.validation_tokens:,} "
                 "tokens are held out; use more text or a shorter context"
             )
-        key, needed = ("proxy", context) if each.needs == "trained" else ("serving", each.serving.context)
-        if each.needs != "shape" and 0 < positions < needed:
+        key, needed = ("proxy", length) if trained else ("serving", objective.serving.context)
+        if objective.needs != "shape" and 0 < positions < needed:
             raise BadInput(f"{key}.context: the model has only {positions} positions; raise model.positions")
-
-
-def needs_corpus(
-    spec: Spec, chosen: Sequence[Chosen], only: Sequence[str] | None, reference: Shape | None
-) -> bool:
-    """A search checks any data that it names. A device that only times shapes need not have them."""
-    if any(each.objective.needs == "trained" for each in chosen):
-        return True
-    if only is None or any(each.objective.expensive for each in chosen):
-        return spec.data != DataSpec()
-    return reference is None and spec.data.tokenizer != "bytes" and not (spec.model.vocab or spec.baseline)
-
-
-def tokenizer_name(spec: DataSpec, folder: Path) -> str:
-    return (
-        str(folder / Path(spec.tokenizer).expanduser())
-        if spec.tokenizer.endswith(".json")
-        else spec.tokenizer
-    )
-
-
-def load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
-    path = None if spec.path is None else folder / Path(spec.path).expanduser()
-    tokenizer = tokenizer_name(spec, folder)
-
-    def progress(done: int, total: int) -> None:
-        notify(Progress("Tokenising", done, total))
-
-    return data.prepare(
-        path, tokenizer, field=spec.field, dtype=spec.dtype, encoding=spec.encoding, progress=progress
-    )

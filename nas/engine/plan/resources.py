@@ -1,4 +1,4 @@
-"""The nodes that a search can use, as a plan sees them."""
+"""The pool's nodes, what each objective asks of them, and how many measurements fit at once."""
 
 import math
 import os
@@ -12,42 +12,67 @@ from nas.engine.ray.cluster import discover_nodes, split_address
 from nas.errors import BadInput, NotHere, about
 from nas.hardware import machine
 from nas.hardware.machine import Node
+from nas.plugins import Objective
+from nas.settings import Proxy, Serving
 from nas.shape.stand_in import served_bytes, stand_in
-from nas.spec import Spec
 from nas.spec.schema import RunSpec
 from nas.units import format_count, format_quantity, parse_duration
 
 Resources = Mapping[str, float]
 
-# So little of a resource that it only chooses the node.
-PIN = 0.001
-_RAYS_OWN = re.compile(r"memory|object_store_memory|node:.*|.*_group_.*")
+# Measured with the CPU build of PyTorch: Ray and the driver, and each worker before it holds a model.
+BASE_MEMORY = 900 * 2**20
+WORKER_MEMORY = 500 * 2**20
+# Per parameter: weights, gradients and the optimiser's state, all in float32.
+_TRAINING_BYTES = 16
+# How much larger a candidate's KV cache may be, in multiples of the reference's.
+_EXTRA_CACHES = 3
+# How long a running search waits for a kind of node that it has lost, unless `run.wait` is set.
+_WAIT_SECONDS = 3600.0
+# So little of a resource that asking for it only selects the node.
+_SELECTOR = 0.001
+_RAY_INTERNAL = re.compile(r"memory|object_store_memory|node:.*|.*_group_.*")
 
 
 def fits(asked: Resources, node: Resources) -> bool:
     return all(amount <= node.get(key, 0) for key, amount in asked.items())
 
 
-def in_words(resources: Resources) -> str:
-    named = ((key, amount) for key, amount in sorted(resources.items()) if not _RAYS_OWN.fullmatch(key))
-    return " + ".join(key if amount == PIN else f"{amount:g} {key}" for key, amount in named if amount)
+def format_resources(resources: Resources) -> str:
+    return " + ".join(
+        key if amount == _SELECTOR else f"{amount:g} {key}"
+        for key, amount in sorted(resources.items())
+        if amount and not _RAY_INTERNAL.fullmatch(key)
+    )
+
+
+def node_resource(node: str | None) -> dict[str, float]:
+    """The request that selects the kind of node that `run.node` or `serving.node` names."""
+    return {} if node is None else {node: _SELECTOR}
 
 
 def cluster_address(run: RunSpec) -> str | None:
     """None for this machine. The environment wins, as a stored search may outlive its cluster."""
     address = os.environ.get("NAS_RAY", "").strip() or run.ray or "local"
-    return None if address == "local" else split_address(address) and address
+    if address == "local":
+        return None
+    split_address(address)  # raises if it is malformed
+    return address
 
 
 class Pool:
-    """`wait` is how long a node that is missing may take to join, if the user has said."""
+    """The machines that run measurements: a cluster at `address`, or else this one.
+
+    `wait` is how many seconds a missing node may take to join, if the user has set that.
+    """
 
     def __init__(self, run: RunSpec, checkpoints: str | None = None, local: bool = False) -> None:
-        self.address, self._checkpoints = None if local else cluster_address(run), checkpoints
+        self.address = None if local else cluster_address(run)
         self.wait = run.wait
         if text := os.environ.get("NAS_RAY_WAIT"):
             with about("NAS_RAY_WAIT"):
                 self.wait = parse_duration(text)
+        self._checkpoints = checkpoints
         self._nodes: Sequence[Node] | None = None
 
     @property
@@ -58,65 +83,108 @@ class Pool:
             )
         return self._nodes
 
-    def has_gpus(self, pin: Resources, what: str) -> bool:
-        return any(node.resources.get("GPU") for node in self.able({"CPU": 1, **pin}, what))
-
-    def able(self, resources: Resources, what: str) -> list[Node]:
-        """The nodes that could give a job these resources. There is at least one."""
-        if self.address and self.wait and not any(fits(resources, each.resources) for each in self.nodes):
+    def nodes_with(self, resources: Resources, purpose: str) -> list[Node]:
+        """The nodes that have these resources. Raises NotHere, naming the purpose, if there are none."""
+        if self.address and self.wait and not any(fits(resources, node.resources) for node in self.nodes):
             self._nodes = discover_nodes(self.address, self._checkpoints, resources, self.wait)
         if found := [node for node in self.nodes if fits(resources, node.resources)]:
             return found
-        kinds = "; ".join(sorted({in_words(node.resources) for node in self.nodes})[:6]) or "nothing"
+        kinds = "; ".join(sorted({format_resources(node.resources) for node in self.nodes})[:6]) or "nothing"
         there = f"the nodes of {self.address} have {kinds}" if self.address else f"this machine has {kinds}"
-        pinned = PIN in resources.values()
-        hint = (
-            "check run.node and serving.node, which name resources of a cluster's nodes"
-            if pinned
-            else "lower run.cpus_per_trial, run.gpus_per_trial, serving.threads or the objective's resources"
+        hint = "lower run.cpus_per_trial, run.gpus_per_trial, serving.threads or the objective's resources"
+        if _SELECTOR in resources.values():
+            hint = "check run.node and serving.node, which name resources of a cluster's nodes"
+        if self.address and self.wait:
+            hint += f". None joined in {self.wait:g} s"
+        elif self.address:
+            hint += ", or set run.wait if more will join"
+        raise NotHere(f"{purpose} needs {format_resources(resources)} on one node, and {there}; {hint}")
+
+    def has_gpus(self, resources: Resources, purpose: str) -> bool:
+        return any(node.resources.get("GPU") for node in self.nodes_with({"CPU": 1, **resources}, purpose))
+
+    def least_memory(self, resources: Resources, device: str, purpose: str) -> int:
+        """The bytes of the smallest such device among the nodes with these resources."""
+        nodes = self.nodes_with(resources, purpose)
+        return min(node.devices[device].memory if device in node.devices else 0 for node in nodes)
+
+
+def is_timing(objective: Objective) -> bool:
+    """Whether its result depends on the hardware that it runs on."""
+    return objective.needs in ("model", "export") or objective.exclusive
+
+
+def resources_for(
+    name: str,
+    objective: Objective,
+    run: RunSpec,
+    proxy: Proxy,
+    serving: Serving,
+    serving_node: str | None,
+    device: str,
+    pool: Pool,
+) -> tuple[Resources, dict[str, str]]:
+    """What the objective asks of Ray and, if speed affects its result, the timing conditions of `device`."""
+    served = objective.needs in ("model", "export") or (objective.exclusive and not objective.expensive)
+    cpus, gpus = float(run.cpus_per_trial), 0.0
+    if served:  # never a fraction: a GPU that is also training would be timed wrongly
+        cpus, gpus = max(cpus, serving.threads), float(serving.device == "cuda")
+    elif objective.expensive:
+        gpus = float(proxy.device == "cuda") if run.gpus_per_trial is None else run.gpus_per_trial
+    asked = {"CPU": cpus, "GPU": gpus} | node_resource(serving_node if served else run.node)
+    for key, amount in objective.resources.items():
+        asked[key.upper() if key.lower() in ("cpu", "gpu") else key] = amount
+    if objective.exclusive:
+        asked["GPU"] = math.ceil(asked["GPU"])
+    _check_gpus(name, objective, asked["GPU"], served and serving.device == "cuda", pool)
+
+    resources = {key: float(amount) for key, amount in asked.items() if amount} or {"CPU": 1.0}
+    nodes = pool.nodes_with(resources, name)
+    if pool.address and is_timing(objective) and "GPU" not in resources:
+        resources["CPU"] = max(node.resources["CPU"] for node in nodes)  # the device is the whole node
+    if not (is_timing(objective) or (objective.expensive and proxy.equal == "time")):
+        return resources, {}
+
+    conditions = [node.timing_conditions(device) for node in pool.nodes_with(resources, name)]
+    if len(kinds := sorted({", ".join(kind.values()) for kind in conditions})) > 1:
+        raise BadInput(
+            f"{'serving' if served else 'run'}.node: {name} could run on nodes whose timings do not compare "
+            f"({'; '.join(kinds[:4])}). "
+            'Name a resource that only one kind has, such as "accelerator_type:A10G"'
         )
-        if self.address:
-            hint += (
-                f". None joined in {self.wait:g} s" if self.wait else ", or set run.wait if more will join"
-            )
-        raise NotHere(f"{what} needs {in_words(resources)} on one node, and {there}; {hint}")
-
-    def conditions(self, resources: Resources, kind: str, what: str, key: str) -> dict[str, str]:
-        """The timing conditions that all able nodes share. `key` is the spec's way to choose among them."""
-        found = [node.timing_conditions(kind) for node in self.able(resources, what)]
-        if len(kinds := sorted({", ".join(each.values()) for each in found})) > 1:
-            raise BadInput(
-                f"{key}: {what} could run on nodes whose timings do not compare ({'; '.join(kinds[:4])}). "
-                'Name a resource that only one kind has, such as "accelerator_type:A10G"'
-            )
-        return found[0]
+    return resources, conditions[0]
 
 
-# Measured with the CPU build of PyTorch: Ray and the driver, and each worker before it holds a model.
-BASE_MEMORY = 900 * 2**20
-WORKER_MEMORY = 500 * 2**20
-# Weights, gradients and the optimiser's state, all in float32.
-_TRAINING_BYTES = 16
-# By how many of the reference's KV caches a candidate's may be larger.
-_LARGER_CACHE = 3
-# How long a running search waits for a kind of node that it has lost, unless `run.wait` says.
-_WAIT_SECONDS = 3600.0
+def _check_gpus(name: str, objective: Objective, gpus: float, served_on_gpu: bool, pool: Pool) -> None:
+    if gpus > 1 and objective.needs == "trained":
+        raise BadInput(f"run.gpus_per_trial: the built-in trainer uses at most one GPU, not {gpus:g}")
+    if gpus > 1 and gpus % 1:
+        raise BadInput(f"{name} asks for {gpus:g} GPUs; above one, ask for whole ones")
+    if served_on_gpu and objective.needs != "shape" and not (pool.address or pool.has_gpus({}, name)):
+        raise NotHere(
+            f"serving.device: {name} needs a GPU, and PyTorch finds none on this machine. "
+            'Set device = "cpu", or time the shapes on that device with `nas time`'
+        )
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """A pool when the search was planned. Without an `address`, it is this machine.
+    """The pool as it was when the search was planned.
 
-    `requests` are what the main jobs ask for, `job_memory` the bytes that one job's tensors take, and
-    `environment` that of a node which runs them. A `stated` number of workers holds whatever the nodes.
-    `growth` is a node that may join, and that jobs are sent for in advance.
+    Attributes:
+        address: The cluster's, or None for this machine.
+        requests: What the costliest objectives ask for. They set the number of workers.
+        fixed_workers: A number of workers that holds whatever the nodes are.
+        tensor_memory: The most bytes that one measurement's tensors take.
+        environment: That of a node which runs the costliest objectives.
+        growth: A node that may join, for which work is submitted in advance.
     """
 
     address: str | None
     nodes: Sequence[Resources]
     requests: Sequence[Resources]
-    stated: int | None
-    job_memory: int
+    fixed_workers: int | None
+    tensor_memory: int
     environment: dict[str, Any]
     wait: float
     retries: int
@@ -127,11 +195,9 @@ class Capacity:
         return self.workers_on(self.nodes)
 
     def workers_on(self, nodes: Sequence[Resources]) -> int:
-        """The most jobs to hand to Ray at once."""
-        # Jobs that wait are what makes an autoscaler add a node.
-        nodes = [*nodes, *self.growth]
-        slots = (sum(_slots(each, node) for node in nodes) for each in self.requests)
-        return self.stated or max(1, max(slots, default=1))
+        """The most assignments to submit at once. Pending ones make an autoscaler add a node."""
+        slots = [sum(_slots(asked, node) for node in [*nodes, *self.growth]) for asked in self.requests]
+        return self.fixed_workers or max([1, *slots])
 
 
 def _slots(asked: Resources, node: Resources) -> int:
@@ -139,71 +205,64 @@ def _slots(asked: Resources, node: Resources) -> int:
 
 
 def make_capacity(
-    spec: Spec, setting: RunContext, instruments: Sequence[BoundObjective], pool: Pool
+    run: RunSpec, context: RunContext, objectives: Sequence[BoundObjective], pool: Pool
 ) -> Capacity:
-    working = [each for each in instruments if each.resources]
-    memory = [_memory(each, setting, pool) for each in working]
-    main = [each for each in working if each.metric.cost == "expensive"] or working
-    node = pool.able(main[0].resources, main[0].name)[0] if main else machine.this_node()
+    on_workers = [objective for objective in objectives if objective.resources]
+    memory = {objective.name: _tensor_memory(objective, context, pool) for objective in on_workers}
+    costliest = [objective for objective in on_workers if objective.metric.cost == "expensive"] or on_workers
+    node = pool.nodes_with(costliest[0].resources, costliest[0].name)[0] if costliest else machine.this_node()
     capacity = Capacity(
-        pool.address,
-        [each.resources for each in pool.nodes] if main else [],
-        [each.resources for each in main],
-        spec.run.workers if pool.address else None,
-        max(memory, default=0),
-        node.environment,
-        pool.wait or _WAIT_SECONDS,
-        spec.run.retries,
-        [node.resources] if pool.address and pool.wait else [],
+        address=pool.address,
+        nodes=[member.resources for member in pool.nodes] if costliest else [],
+        requests=[objective.resources for objective in costliest],
+        fixed_workers=run.workers if pool.address else None,
+        tensor_memory=max(memory.values(), default=0),
+        environment=node.environment,
+        wait=pool.wait or _WAIT_SECONDS,
+        retries=run.retries,
+        growth=[node.resources] if pool.address and pool.wait else [],
     )
     if pool.address:
         return capacity
-    on_host = max(
-        (size for size, each in zip(memory, working, strict=True) if "GPU" not in each.resources), default=0
-    )
-    fitting = (node.devices["cpu"].memory - BASE_MEMORY) // (WORKER_MEMORY + on_host)
-    workers = max(1, min(capacity.workers, fitting, spec.run.workers or fitting))
-    # Ray starts an idle process for every core that it is told of.
-    cores = workers * max((each.resources.get("CPU", 1) for each in working), default=1)
-    return replace(
-        capacity, stated=workers, nodes=[{**node.resources, "CPU": min(node.resources["CPU"], cores)}]
-    )
+    on_host = [memory[objective.name] for objective in on_workers if "GPU" not in objective.resources]
+    fitting = (node.devices["cpu"].memory - BASE_MEMORY) // (WORKER_MEMORY + max(on_host, default=0))
+    workers = max(1, min(capacity.workers, fitting, run.workers or fitting))
+    # Ray starts an idle process for every core that it is given, so it gets no more than are used.
+    cores = workers * max((objective.resources.get("CPU", 1) for objective in on_workers), default=1)
+    resources = {**node.resources, "CPU": min(node.resources["CPU"], cores)}
+    return replace(capacity, fixed_workers=workers, nodes=[resources])
 
 
-def _memory(instrument: BoundObjective, setting: RunContext, pool: Pool) -> int:
-    """Roughly what measuring the reference takes. A job that cannot fit is refused."""
-    serving, shape = instrument.serving, setting.reference
-    if instrument.shrinking is not None or instrument.needs == "trained":
-        shape = (instrument.shrinking or setting.proxy_shape)(shape)
-    if instrument.needs == "trained":
-        kind = setting.proxy.device
-        least = _TRAINING_BYTES * shape.params.total
-        values = shape.vocab + sum(
-            12 * each.width + 5 * each.d_ff * each.active_experts for each in shape.layers
-        )
-        size = least + 4 * values * setting.proxy.batch_tokens  # a batch that is too large gets split
-    elif instrument.needs == "model":
+def _tensor_memory(objective: BoundObjective, context: RunContext, pool: Pool) -> int:
+    """Roughly the bytes that measuring the reference takes. Raises NotHere if it cannot fit on a node."""
+    serving, shape, trained = objective.serving, context.reference, objective.needs == "trained"
+    if trained or objective.metric.kind == "step":
+        shape = objective.full_fidelity.proxy_shape(shape)
+    if trained:
+        kind, least = context.proxy.device, _TRAINING_BYTES * shape.params.total
+        activations = sum(12 * layer.width + 5 * layer.d_ff * layer.active_experts for layer in shape.layers)
+        # A batch that does not fit is split, so its activations are no part of the least.
+        usual = least + 4 * (shape.vocab + activations) * context.proxy.batch_tokens
+    elif objective.needs == "model":
         cache = shape.kv_bytes(serving.context, serving.batch, serving.kv_dtype)
-        largest = served_bytes(shape, serving) + _LARGER_CACHE * cache
-        if allowed := instrument.allowance:
-            shape, largest = stand_in(shape, serving, allowed), min(largest, allowed)
+        largest = served_bytes(shape, serving) + _EXTRA_CACHES * cache
+        if objective.allowance:
+            shape, largest = stand_in(shape, serving, objective.allowance), min(largest, objective.allowance)
         reference = served_bytes(shape, serving)
-        least, size = 2 * reference, reference + max(largest, reference)
-        kind = serving.device
+        kind, least, usual = serving.device, 2 * reference, reference + max(largest, reference)
     else:
         return 0
-    for node in pool.able(instrument.resources, instrument.name):
+    for node in pool.nodes_with(objective.resources, objective.name):
         if kind not in node.devices:
             raise NotHere(
-                f"{instrument.name} needs a GPU, and PyTorch finds none on {node.name}; install a CUDA build"
+                f"{objective.name} needs a GPU, and PyTorch finds none on {node.name}; install a CUDA build"
             )
         if least > (device := node.devices[kind]).memory:
-            trained = instrument.needs == "trained"
             raise NotHere(
-                f"budget.params: measuring {instrument.name} at {format_count(shape.params.total)} "
+                f"budget.params: measuring {objective.name} at {format_count(shape.params.total)} "
                 f"parameters takes {format_quantity(least, 'bytes')}, and {device.name} has "
                 f"{format_quantity(device.memory, 'bytes')}; "
                 f"{'set or lower proxy.params' if trained else 'lower the budget or the batch'}, "
-                f"or search without {instrument.name}"
+                f"or search without {objective.name}"
             )
-    return size
+    return usual

@@ -3,22 +3,22 @@
 import inspect
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nas.engine.measure.request import within
 from nas.errors import BadInput, about
-from nas.plugins import Budget, Draw, Knob, Range, Space
+from nas.plugins import Budget, Knob, Range, Space
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.knobs import as_knob
 from nas.plugins.pickling import PickledPlugin, describe_failure
-from nas.plugins.registry import Registry
+from nas.plugins.registry import Registry, built_ins
 from nas.plugins.spaces import build_valid, cast_knobs, draws, resolve_knobs
 from nas.shape import Layer, Shape, load_shape
 from nas.spec import Spec
-from nas.spec.schema import MAX_PARAMS
+from nas.spec.schema import MAX_PARAMS, SpaceSpec
 from nas.units import format_count
 
 DEFAULT_PARAMS, DEFAULT_TRIALS = 100_000, 16
@@ -27,9 +27,12 @@ _INHERITED = ("family", "vocab", "positions", "rope_base", "qkv_bias", "qk_norm"
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """`reference` is the baseline, or the space's first shape if it has none."""
+    """A space with its budget and knobs. `reference` is the baseline, or else the space's first shape.
 
-    space: PickledPlugin
+    A `listed` space has a fixed set of shapes, whose sizes the budget does not set.
+    """
+
+    plugin: PickledPlugin
     budget: Budget
     knobs: Mapping[str, Knob]
     baseline: Shape | None
@@ -38,15 +41,15 @@ class SearchSpace:
     listed: bool
 
     @property
-    def usual_trials(self) -> int:
-        """Unless the spec says: all of a list."""
+    def default_trials(self) -> int:
+        """The number of trials if the spec sets none. A list of shapes is tried in full."""
         if not self.listed:
             return DEFAULT_TRIALS
         return math.prod(len(knob.options or [None]) for knob in self.knobs.values())
 
     @property
     def baseline_objection(self) -> str | None:
-        """Why the baseline may not be on the front. Being small is no reason."""
+        """Why the baseline may not be on the front. It may be smaller than the budget."""
         return replace(self.budget, tolerance=1.0).objection(self.baseline) if self.baseline else None
 
     @classmethod
@@ -57,7 +60,7 @@ class SearchSpace:
         )
 
 
-def make_domain(spec: Spec, folder: Path, registry: Registry, vocab: int) -> SearchSpace:
+def make_space(spec: Spec, folder: Path, registry: Registry, vocab: int) -> SearchSpace:
     found = registry.find("space", spec.space.kind)
     arguments = inspect.signature(found.plugin).parameters
     options = {key: value for key, value in spec.space.rest.items() if key in arguments}
@@ -77,14 +80,11 @@ def make_domain(spec: Spec, folder: Path, registry: Registry, vocab: int) -> Sea
             knobs = resolve_knobs(space, budget)
             first = next(draws(space, budget, seed=0), None)
             if first is None:
-                raise BadInput(_impossible(spec, space, budget))
+                raise BadInput(_no_shape_message(spec, space, budget))
             for name, knob in knobs.items():  # a bad value is refused now, not when it is first drawn
                 for value in (knob.low, knob.high) if isinstance(knob, Range) else knob.options:
                     build_valid(space, first.values | {name: value}, budget)
-            usual = space if hasattr(space, "baseline") else registry.find("space", "aspect").plugin()
-            baseline = budget.baseline or usual.baseline(
-                budget if usual is space else replace(budget, knobs={})
-            )
+            baseline = budget.baseline or _conventional_shape(space, budget)
         except BadInput:
             raise
         except Exception as error:
@@ -93,10 +93,18 @@ def make_domain(spec: Spec, folder: Path, registry: Registry, vocab: int) -> Sea
         fingerprint = {str(file): file_fingerprint(file) for file in files if file.is_file()}
     if not found.built_in:
         fingerprint["code"] = code_fingerprint(found.plugin)
-    parcel = PickledPlugin.pack(
+    plugin = PickledPlugin.pack(
         space, registry.files if found.in_file else (), None if found.address else found.plugin.__module__
     )
-    return SearchSpace(parcel, budget, knobs, baseline, baseline or first.shape, fingerprint, listed)
+    return SearchSpace(plugin, budget, knobs, baseline, baseline or first.shape, fingerprint, listed)
+
+
+def _conventional_shape(space: Any, budget: Budget) -> Shape | None:
+    """The space's own baseline. A space that defines none gets that of the default space."""
+    if not hasattr(space, "baseline"):
+        space, budget = built_ins("space")[SpaceSpec().kind](), replace(budget, knobs={})
+    baseline: Shape | None = space.baseline(budget)
+    return baseline
 
 
 def _budget(spec: Spec, folder: Path, vocab: int, knob_names: set[str], listed: bool) -> Budget:
@@ -128,14 +136,13 @@ def _budget(spec: Spec, folder: Path, vocab: int, knob_names: set[str], listed: 
     )
 
 
-def _impossible(spec: Spec, space: Space, budget: Budget) -> str:
+def _no_shape_message(spec: Spec, space: Space, budget: Budget) -> str:
     """Say that the space has nothing at this budget, and which budgets it could meet."""
     sizes = []
     for factor in (1, 1.1, 1.5, 3, *(10**power for power in range(1, 11))):
         cap = int(min(budget.params * factor, MAX_PARAMS))
-        sizes += [
-            budget.size(draw.shape) for draw in _loosely(space, replace(budget, params=cap, tolerance=1.0))
-        ]
+        drawn = draws(space, replace(budget, params=cap, tolerance=1.0), seed=0, patience=100)
+        sizes += [budget.size(draw.shape) for draw in itertools.islice(drawn, 60)]
         if cap == MAX_PARAMS or any(size > budget.params for size in sizes):
             break
     below = max((size for size in sizes if size <= budget.params), default=None)
@@ -143,7 +150,8 @@ def _impossible(spec: Spec, space: Space, budget: Budget) -> str:
     wanted = f"{budget.least:,.0f} to {budget.params:,} {budget.count.replace('_', '-')} parameters"
     problem = f"budget.params: the {spec.space.kind} space has no shape with {wanted}"
     if not sizes:
-        rules = "stock_only, " * budget.stock_only + "tensor_parallel, " * (budget.tensor_parallel > 1)
+        rules = "stock_only, " if budget.stock_only else ""
+        rules += "tensor_parallel, " if budget.tensor_parallel > 1 else ""
         return (
             f"{problem}, or of any other size; check that {rules}the knobs and their multiples fit together"
         )
@@ -153,7 +161,3 @@ def _impossible(spec: Spec, space: Space, budget: Budget) -> str:
         f"{problem}{embedding}. It can reach {reachable}: try that budget, a wider budget.tolerance, "
         "or other knobs"
     )
-
-
-def _loosely(space: Space, budget: Budget) -> Iterator[Draw]:
-    return itertools.islice(draws(space, budget, seed=0, patience=100), 60)

@@ -1,4 +1,4 @@
-"""Timings that are taken on one device and carried to a search on another, as a JSON file."""
+"""Timings that are taken on one device and read by a search on another, as a JSON file."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,7 @@ from nas.errors import BadInput, about
 from nas.metric_names import MetricName
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
-from nas.plugins.metric import Metric
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Metric, Outcome
 from nas.shape import Shape
 from nas.spec import ServingSpec, validate
 from nas.text import read_json
@@ -61,6 +60,12 @@ class Timings:
     draws: Sequence[Draw]
     outcomes: Mapping[str, Sequence[Outcome]]
 
+    def outcome(self, shape: Shape, repeat: int) -> Outcome:
+        if repeat < len(outcomes := self.outcomes.get(shape.id, ())):
+            return outcomes[repeat]
+        error = f"not among the shapes in {self.path.name}; `nas evaluate` on that device times it"
+        return Outcome("infeasible", error=error)
+
 
 def write_timings(
     path: Path, metrics: Sequence[Metric], timed: Sequence[tuple[Shape, Any, Mapping[str, Sequence[Outcome]]]]
@@ -69,15 +74,18 @@ def write_timings(
     file = _File(
         aspect_nas_timings=FORMAT,
         objectives={
-            MetricName.parse(each.name).objective: _Setup(version=each.version, conditions=each.conditions)
-            for each in metrics
+            MetricName.parse(metric.name).objective: _Setup(
+                version=metric.version, conditions=metric.conditions
+            )
+            for metric in metrics
         },
         shapes=[
             _Entry(
                 shape=shape.to_dict(),
                 knobs=knobs,
                 readings={
-                    name: [_Reading(**asdict(each)) for each in found] for name, found in outcomes.items()
+                    name: [_Reading(**asdict(outcome)) for outcome in found]
+                    for name, found in outcomes.items()
                 },
             )
             for shape, knobs, outcomes in timed
@@ -89,25 +97,25 @@ def write_timings(
         raise BadInput(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def as_timed(path: Path, serving: ServingSpec) -> ServingSpec:
-    """The settings, with what they leave to the machine as the timed device had it."""
+def with_timed_device(path: Path, serving: ServingSpec) -> ServingSpec:
+    """Fill in the device and dtypes that the spec leaves open with those that the file was timed with."""
     timed = next(iter(_read(path).objectives.values()), _Setup(version={}, conditions={})).conditions
     given = {key: value for key, value in serving.given().items() if value != "auto"}
     return validate(ServingSpec, {key: timed.get(key) for key in ("device", "dtype", "kv_dtype")} | given)
 
 
-def read_timings(path: Path, instrument: BoundObjective) -> Timings:
-    """The file's timings for an instrument, if they were taken as the spec says they should be."""
-    file, metric = _read(path), instrument.metric
+def read_timings(path: Path, objective: BoundObjective) -> Timings:
+    """The file's timings for an objective, if they were taken with the spec's settings."""
+    file, metric = _read(path), objective.metric
     name = MetricName.parse(metric.name).objective
     if name not in file.objectives:
         raise BadInput(f"{path} has no timings of {name}; run `nas time` with this spec on the device")
     setup = file.objectives[name]
-    wanted = asdict(instrument.serving) | {"options": metric.conditions.get("options")}
-    for key, value in wanted.items():
-        if key in metric.conditions and setup.conditions.get(key) != value:
+    timed, wanted = setup.conditions, metric.conditions
+    for key in (*asdict(objective.serving), "options"):
+        if timed.get(key) != wanted.get(key):
             raise BadInput(
-                f"{path} was timed with {key} = {setup.conditions.get(key)}, and the spec has {value}; "
+                f"{path} was timed with {key} = {timed.get(key)}, and the spec has {wanted.get(key)}; "
                 "run `nas time` with this spec on the device"
             )
     if setup.version != metric.version:
@@ -119,7 +127,8 @@ def read_timings(path: Path, instrument: BoundObjective) -> Timings:
             shape = Shape.from_dict(entry.shape)
         if readings := entry.readings.get(name):
             outcomes[shape.id] = [Outcome("ok", **reading.model_dump()) for reading in readings]
-            draws += [] if entry.knobs is None else [Draw(entry.knobs, shape)]
+            if entry.knobs is not None:
+                draws.append(Draw(entry.knobs, shape))
     repeats = min(map(len, outcomes.values()), default=1)
     return Timings(path, replace(metric, conditions=setup.conditions, repeats=repeats), draws, outcomes)
 

@@ -1,6 +1,10 @@
-"""Connecting this process to Ray. It changes the environment, so only a process of our own does it."""
+"""Starting or joining Ray, and discovering a cluster's nodes.
+
+Connecting changes the environment, so it is never done in the user's own process.
+"""
 
 import logging
+import math
 import os
 import re
 import secrets
@@ -19,7 +23,7 @@ from urllib.parse import urlsplit
 
 from nas.data.cache import scratch_folder
 from nas.engine.measure.checkpoints import Checkpoints
-from nas.engine.process import Child
+from nas.engine.process import ChildProcess
 from nas.errors import BadInput, NasError, NotHere
 from nas.hardware import machine
 from nas.hardware.machine import Node, is_loopback
@@ -46,7 +50,7 @@ def _scratch() -> AbstractContextManager[Path]:
 
 @contextmanager
 def embedded_ray(resources: Mapping[str, float]) -> Iterator[Path]:
-    """Start a Ray that listens on loopback only and calls no outside address. Gives a scratch folder."""
+    """Start a Ray that listens on loopback only and calls no outside address. Yields a scratch folder."""
     os.environ.update(SETTINGS, RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
 
@@ -60,7 +64,7 @@ def embedded_ray(resources: Mapping[str, float]) -> Iterator[Path]:
             with chdir(scratch):  # Ray puts the working folder on its workers' import path
                 ray.init(
                     address="local",
-                    num_cpus=int(-(-resources["CPU"] // 1)),
+                    num_cpus=math.ceil(resources["CPU"]),
                     num_gpus=int(resources["GPU"]),
                     object_store_memory=_OBJECT_STORE_BYTES,
                     include_dashboard=False,
@@ -80,15 +84,15 @@ def split_address(address: str) -> tuple[str, int]:
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
             return parts.hostname, parts.port
+    hint = "; Ray Client cannot run Tune" if address.startswith("ray://") else ""
     raise BadInput(
-        'run.ray: give "local", or the HOST:PORT that `ray start --address` takes, such as "head:6379"'
-        + "; Ray Client cannot run Tune" * address.startswith("ray://")
+        f'run.ray: give "local", or the HOST:PORT that `ray start --address` takes, such as "head:6379"{hint}'
     )
 
 
 @contextmanager
 def attached_ray(address: str) -> Iterator[Path]:
-    """Join a cluster as a node with no resources, since a driver must be on one. Gives a scratch folder."""
+    """Join a cluster as a node with no resources, since a driver must be on one. Yields a scratch folder."""
     try:
         with socket.create_connection(split_address(address), _CONNECT_SECONDS) as link:
             own = link.getsockname()[0]
@@ -103,7 +107,7 @@ def attached_ray(address: str) -> Iterator[Path]:
         try:
             with chdir(scratch):
                 ray.init(address, logging_level=logging.ERROR, _node_ip_address=own, _temp_dir=str(scratch))
-            others = (each for each in live_nodes() if not is_loopback(each["NodeManagerAddress"]))
+            others = (node for node in live_nodes() if not is_loopback(node["NodeManagerAddress"]))
             if is_loopback(own) and (other := next(others, None)):
                 raise BadInput(
                     f"run.ray: the node at {other['NodeManagerAddress']} could not reach a driver on "
@@ -115,11 +119,11 @@ def attached_ray(address: str) -> Iterator[Path]:
 
 
 def live_nodes() -> list[dict[str, Any]]:
-    """Those that can run jobs."""
+    """Those that can run measurements."""
     import ray
 
     nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
-    return [each for each in nodes if each["Alive"] and each["Resources"].keys() & {"CPU", "GPU"}]
+    return [node for node in nodes if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}]
 
 
 @contextmanager
@@ -176,8 +180,8 @@ _ANSWER_SECONDS = 120
 def discover_nodes(
     address: str, checkpoints: str | None, wanted: Mapping[str, float] | None = None, seconds: float = 0
 ) -> list[Node]:
-    """The nodes that can run jobs, after asking for the `wanted` resources for up to so many seconds."""
-    child = Child(__name__, grace=15)
+    """The nodes that can run measurements, after waiting up to `seconds` for the `wanted` resources."""
+    child = ChildProcess(__name__, grace=15)
     try:
         child.connection.send((address, checkpoints, wanted, seconds))
         answer = child.receive()
@@ -198,14 +202,14 @@ def serve(connection: Connection) -> None:
         with attached_ray(address):
             if wanted:
                 _ask_for(wanted, seconds)
-            answer = _count(checkpoints)
+            answer = _describe_nodes(checkpoints)
     except NasError as error:
         answer = error
     connection.send(answer)
 
 
 def _ask_for(resources: Mapping[str, float], seconds: float) -> None:
-    """A request that waits is what makes an autoscaler add a node."""
+    """A pending request makes an autoscaler add a node."""
     import ray
 
     group = ray.util.placement_group([dict(resources)])
@@ -213,38 +217,37 @@ def _ask_for(resources: Mapping[str, float], seconds: float) -> None:
     ray.util.remove_placement_group(group)
 
 
-def _count(checkpoints: str | None) -> list[Node]:
+def _describe_nodes(checkpoints: str | None) -> list[Node]:
     import ray
     from ray.exceptions import RayError, RayTaskError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    def describe(mark: str | None) -> tuple[Node, str | None]:  # nested, so that it is sent whole
-        from nas.engine.measure import checkpoints as theirs
+    def describe(mark: str | None) -> tuple[Node, str | None]:  # nested, so that it is pickled by value
+        from nas.engine.measure.checkpoints import Checkpoints
         from nas.hardware import machine
 
-        unseen = theirs.Checkpoints(checkpoints).why_unseen(mark) if checkpoints and mark else None
-        return machine.this_node(), unseen
+        problem = Checkpoints(checkpoints).check_shared(mark) if checkpoints and mark else None
+        return machine.this_node(), problem
 
     task, nodes = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(describe), []
     with Checkpoints(checkpoints).marked() if checkpoints else nullcontext() as mark:
-        asked = [
-            (each, task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(each["NodeID"], False)))
-            for each in live_nodes()
-        ]
-        answers = [(each, call.remote(mark)) for each, call in asked]
+        answers = []
+        for entry in live_nodes():
+            strategy = NodeAffinitySchedulingStrategy(entry["NodeID"], soft=False)
+            answers.append((entry, task.options(scheduling_strategy=strategy).remote(mark)))
         ray.wait([answer for _, answer in answers], num_returns=len(answers), timeout=_ANSWER_SECONDS)
-        for each, answer in answers:
-            name = each["NodeManagerHostname"]
-            with suppress(RayError):  # it has left, or will be checked when it gets a job
+        for entry, answer in answers:
+            name = entry["NodeManagerHostname"]
+            with suppress(RayError):  # it has left, or will be checked when it gets work
                 try:
-                    node, unseen = ray.get(answer, timeout=1)
+                    node, problem = ray.get(answer, timeout=1)
                 except RayTaskError as error:
                     raise NotHere(
                         f"run.ray: the node {name} cannot run aspect-nas ({error.cause!r}); "
                         "install it on every node"
                     ) from None
-                if unseen:
-                    raise NotHere(f"run.checkpoints: the node {name} {unseen}")
+                if problem:
+                    raise NotHere(f"run.checkpoints: the node {name} {problem}")
                 machine.require_version(name, node.environment["libraries"]["aspect-nas"], machine.VERSION)
-                nodes.append(replace(node, resources=each["Resources"]))
+                nodes.append(replace(node, resources=entry["Resources"]))
     return nodes

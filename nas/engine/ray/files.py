@@ -1,6 +1,7 @@
-"""Bringing the tokens and the user's files to a cluster's nodes, through Ray's object store.
+"""Files on a cluster's nodes: the corpus and the user's code, and checkpoints that are mirrored to S3.
 
-A node unpacks them once, into its cache. Files keep their paths there, under a root folder.
+The first two travel through Ray's object store. A node unpacks them once, into its cache, where files
+keep their paths under a root folder.
 """
 
 import logging
@@ -85,49 +86,53 @@ class PackedFolder:
 
 @dataclass(frozen=True)
 class FileBundle:
+    """All that a search's measurements read from the driver's disk."""
+
     corpus: PackedFolder | None
     files: PackedFolder
 
     @classmethod
-    def pack(cls, setting: RunContext, instruments: Iterable[BoundObjective]) -> "FileBundle":
-        working = [each for each in instruments if each.resources]
-        corpus = setting.corpus if any(each.needs in ("trained", "export") for each in working) else None
-        tokens = None
-        if corpus is not None:
-            files = {path.name: path for path in corpus.folder.iterdir()}
-            tokens = PackedFolder.pack(f"corpora/{corpus.folder.name}", files)
-        paths = sorted({path for each in working for path in _users_files(each, setting.folder)})
+    def pack(cls, context: RunContext, objectives: Iterable[BoundObjective]) -> "FileBundle":
+        on_workers = [objective for objective in objectives if objective.resources]
+        corpus = None
+        if context.corpus is not None and any(map(_reads_corpus, on_workers)):
+            files = {path.name: path for path in context.corpus.folder.iterdir()}
+            corpus = PackedFolder.pack(f"corpora/{context.corpus.folder.name}", files)
+        paths = sorted({path for objective in on_workers for path in _user_files(objective, context.folder)})
         key = digest([[str(path), file_fingerprint(path)] for path in paths])
-        return cls(
-            tokens, PackedFolder.pack(f"plugins/{key}", {str(under(Path(), path)): path for path in paths})
-        )
+        files = {str(under(Path(), path)): path for path in paths}
+        return cls(corpus, PackedFolder.pack(f"plugins/{key}", files))
 
-    def deliver(self, request: Request) -> Request:
-        """The request with this node's paths."""
-        setting, instrument, root = request.setting, request.instrument, self.files.unpack()
-        (folder := under(root, setting.folder)).mkdir(parents=True, exist_ok=True)
-        if setting.corpus and self.corpus and instrument.needs in ("trained", "export"):
-            setting = replace(setting, corpus=replace(setting.corpus, folder=self.corpus.unpack()))
-        instrument = replace(instrument, parcel=replace(instrument.parcel, root=root))
-        return replace(request, setting=replace(setting, folder=folder), instrument=instrument)
+    def localise(self, request: Request) -> Request:
+        """Unpack the files on this node, and return the request with their paths here."""
+        context, objective, root = request.context, request.objective, self.files.unpack()
+        (folder := under(root, context.folder)).mkdir(parents=True, exist_ok=True)
+        if context.corpus and self.corpus and _reads_corpus(objective):
+            context = replace(context, corpus=replace(context.corpus, folder=self.corpus.unpack()))
+        objective = replace(objective, plugin=replace(objective.plugin, root=root))
+        return replace(request, context=replace(context, folder=folder), objective=objective)
 
 
-def _users_files(instrument: BoundObjective, folder: Path) -> Iterator[Path]:
+def _reads_corpus(objective: BoundObjective) -> bool:
+    return objective.needs in ("trained", "export")
+
+
+def _user_files(objective: BoundObjective, folder: Path) -> Iterator[Path]:
     """The inputs that it names by relative paths, and the Python files that its plug-in may import."""
-    for name in instrument.metric.version.get("inputs", ()):
+    for name in objective.metric.version.get("inputs", ()):
         if not Path(name).is_absolute():
             path = Path(os.path.normpath(folder / name))
-            yield from (each for each in [path, *path.rglob("*")] if each.is_file())
-    homes = {Path(each.path).parent for each in instrument.parcel.files}
-    if isinstance(instrument.parcel.content, bytes):  # from a script or a notebook
-        homes.add(Path(instrument.parcel.import_path[0]))
+            yield from filter(Path.is_file, [path, *path.rglob("*")])
+    homes = {Path(file.path).parent for file in objective.plugin.files}
+    if isinstance(objective.plugin.content, bytes):  # from a script or a notebook
+        homes.add(Path(objective.plugin.import_path[0]))
     for home in homes - {Path(sys.prefix, "bin")}:
         yield from filter(Path.is_file, home.glob("*.py"))
         for package in home.glob("*/__init__.py"):
             yield from filter(Path.is_file, package.parent.rglob("*.py"))
 
 
-LOOK_SECONDS = 2.0
+POLL_SECONDS = 2.0
 
 logger = logging.getLogger(__name__)
 
@@ -139,7 +144,7 @@ Listing = dict[str, tuple[int, int]]
 def mirrored(bucket: Checkpoints, folders: Sequence[str], local: Path) -> Iterator[None]:
     """Fetch the folders, and store what changes in them, both during the block and after it.
 
-    A bucket that fails costs checkpoints, and never the measurement.
+    If the bucket fails, checkpoints are lost, but the measurement goes on.
     """
     try:
         for name in (name for folder in folders for name in bucket.files(folder)):
@@ -151,12 +156,12 @@ def mirrored(bucket: Checkpoints, folders: Sequence[str], local: Path) -> Iterat
     stored, over = _listing(local), threading.Event()
 
     def store(before: Listing | None) -> Listing:
-        """A file that has changed since the look `before` is still being written, and is left for later."""
+        """A file that has changed since the listing `before` is still being written, and is skipped."""
         now = _listing(local)
         earlier = now if before is None else before
         settled = (name for name in now if stored.get(name) != now[name] == earlier.get(name))
         try:
-            for name in sorted(settled, key=lambda each: now[each][1]):  # a pointer after what it points to
+            for name in sorted(settled, key=lambda name: now[name][1]):  # oldest first, as they were written
                 bucket.store(local / name, name)
                 stored[name] = now[name]
             # An old checkpoint stays until the one that replaces it is there.
@@ -169,7 +174,7 @@ def mirrored(bucket: Checkpoints, folders: Sequence[str], local: Path) -> Iterat
 
     def watch() -> None:
         seen = _listing(local)
-        while not over.wait(LOOK_SECONDS):
+        while not over.wait(POLL_SECONDS):
             seen = store(seen)
 
     (watcher := threading.Thread(target=watch, daemon=True)).start()

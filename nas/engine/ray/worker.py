@@ -1,4 +1,4 @@
-"""The Ray Tune trainable. Its actor, and the sandbox that it keeps, serve one job after another."""
+"""The Ray Tune trainable. Its actor, and the sandbox that it keeps, serve one assignment after another."""
 
 import os
 import pickle
@@ -20,7 +20,7 @@ from nas.engine.measure.sandbox import Sandbox
 from nas.engine.ray.files import FileBundle, mirrored
 from nas.errors import NasError
 from nas.hardware import machine
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Outcome
 
 
 def _unless_exiting(event: Any) -> None:
@@ -59,18 +59,18 @@ class Worker(tune.Trainable):
             machine.require_version(os.uname().nodename, machine.VERSION, self._version)
             self._requests = self._requests or deque(pickle.loads(self._packed))
             outcome = self._measure(self._requests.popleft())
-        except NasError as error:  # no fault of the shape's, so the search stops
+        except NasError as error:  # the machine is at fault, not the shape, so the search stops
             outcome = error
         return {"outcome": pickle.dumps(outcome), "done": not self._requests}
 
     def _measure(self, request: Request) -> Outcome:
-        request = self._bundle.deliver(request) if self._bundle else request
-        if request.setting.files is not None:
+        request = self._bundle.localise(request) if self._bundle else request
+        if request.context.files is not None:
             return self._sandbox.measure(request)
-        bucket, files = request.setting.bucket, self._scratch / "search"
+        bucket, files = request.context.bucket, self._scratch / "search"
         try:
             with mirrored(Checkpoints(bucket), request.folders, files) if bucket else nullcontext():
-                return self._sandbox.measure(replace(request, setting=replace(request.setting, files=files)))
+                return self._sandbox.measure(replace(request, context=replace(request.context, files=files)))
         finally:
             shutil.rmtree(files, ignore_errors=True)
 

@@ -3,11 +3,9 @@
 import logging
 import time
 
-import numpy as np
-
 from nas.engine.measure.checkpoints import Checkpoints
-from nas.pareto.dominance import undominated
-from nas.store import SearchWriter
+from nas.pareto.dominance import ranked
+from nas.store import SearchWriter, TrialRecord
 
 # Repeats can bring a shape back to the front, though hardly from behind this many fronts.
 FRONTS_KEPT = 3
@@ -17,31 +15,26 @@ logger = logging.getLogger(__name__)
 
 
 class CheckpointCleaner:
-    """The files of the baseline and the ladder's members stay, and those that may explain a failure."""
-
     def __init__(self, writer: SearchWriter, checkpoints: Checkpoints | None) -> None:
-        self._writer, self._checkpoints = writer, checkpoints
+        self._writer, self._search, self._checkpoints = writer, writer.search, checkpoints
         self._last = time.monotonic()
 
-    def now_and_then(self, busy: set[int]) -> None:
+    def clean_if_due(self, busy: set[int]) -> None:
         """While the search runs: those of infeasible shapes, and of complete ones far behind the front."""
         if self._checkpoints is None or time.monotonic() - self._last < SECONDS_BETWEEN:
             return
-        table = self._writer.table()
-        (behind,) = table.eligible(objectives := table.estimator.objectives).nonzero()
-        ladder = self._writer.search.spec.ladder
-        for _ in range(max(FRONTS_KEPT, ladder.runners_up + 1 if ladder else 0)):
-            if len(behind):
-                kept = behind[undominated(table.points(behind, objectives))]
-                behind = behind[~np.isin(behind, kept)]
-        infeasible = (each.id for each in self._writer.search.trials if each.state == "infeasible")
+        table, ladder = self._writer.table(), self._search.spec.ladder
+        (rows,) = table.eligible(table.estimator.objectives).nonzero()
+        fronts = max(FRONTS_KEPT, ladder.runners_up + 1) if ladder else FRONTS_KEPT
+        behind = rows[ranked(table.points(rows, table.estimator.objectives), fronts) == 0]
+        infeasible = [trial.id for trial in self._search.trials if trial.state == "infeasible"]
         self._remove({*(behind + 1).tolist(), *infeasible} - busy)
         self._last = time.monotonic()
 
-    def at_the_end(self) -> None:
-        search = self._writer.search
-        unfinished = ("queued", "running")  # as after an evaluation of an interrupted search
-        self._remove({each.id for each in search.trials if each.state not in unfinished} - search.front)
+    def finish(self) -> None:
+        """At the end: all but the front's. Trials are unfinished if an interrupted search was evaluated."""
+        ended = {trial.id for trial in self._search.trials if trial.state not in ("queued", "running")}
+        self._remove(ended - self._search.front)
 
     def _remove(self, ids: set[int]) -> None:
         if self._checkpoints is None:
@@ -49,11 +42,15 @@ class CheckpointCleaner:
         self._writer.require_lease()
         try:
             stored = set(self._checkpoints.names())
-            for trial in self._writer.search.trials:
-                wanted = any(
-                    each.outcome.state == "failed" or each.outcome.interval for each in trial.readings
-                )
-                if trial.id in ids and trial.shape.id in stored and not (trial.baseline or wanted):
+            for trial in self._search.trials:
+                if trial.id in ids and trial.shape.id in stored and not self._always_kept(trial):
                     self._checkpoints.remove(trial.shape.id)
         except OSError as error:
             logger.warning("could not delete old checkpoints in %s: %s", self._checkpoints, error)
+
+    def _always_kept(self, trial: TrialRecord) -> bool:
+        """The baseline's files and the ladder's stay, and those that may explain a failure."""
+        return trial.baseline or any(
+            reading.outcome.state == "failed" or self._search.metrics[reading.metric].kind == "derived"
+            for reading in trial.readings
+        )

@@ -1,22 +1,92 @@
-"""Turning an agenda's work into jobs for the pool, and their outcomes into stored readings."""
+"""Turning a scheduler's work into assignments for the pool, and their outcomes into stored readings."""
 
-import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import NamedTuple, Protocol
 
-from nas.engine.events import Notify, Progress, describe
+from nas.engine.events import Notify, Progress
+from nas.engine.fidelity import Fidelity
 from nas.engine.measure.request import BoundObjective, Request
+from nas.engine.plan.candidates import FAILURES_TO_STOP, CandidateFilter
 from nas.engine.plan.plan import Plan
 from nas.engine.search.cleanup import CheckpointCleaner
-from nas.engine.search.scheduler import Scheduler
-from nas.engine.search.stages import Work
-from nas.engine.search.stopping import FAILURES_TO_STOP
+from nas.engine.search.derived import DerivedMetric, DerivedMetrics
 from nas.errors import NasError
-from nas.plugins.outcome import Outcome
-from nas.shape import Shape
-from nas.store import Reading, SearchRecord, SearchWriter
+from nas.plugins.metric import Outcome
+from nas.shape.summary import summary
+from nas.store import Estimator, Reading, SearchRecord, SearchWriter, TrialRecord
+from nas.store.records import Verdict
+from nas.units import format_count, format_quantity
+
+FIRST_SECONDS, LEAST_SECONDS, MARGIN = 24 * 3600, 1800, 20
+_LENGTH_UNITS = {"tokens": "tokens", "flops": "tokens' FLOPs", "time": "tokens' time"}
+
+
+class Work(NamedTuple):
+    """One measurement of a trial."""
+
+    trial: TrialRecord
+    objective: BoundObjective
+    fidelity: Fidelity
+    seed: int
+
+    @property
+    def tokens(self) -> int | None:
+        """The tokens in its key. Only an expensive measurement has any."""
+        return self.fidelity.tokens if self.objective.metric.cost == "expensive" else None
+
+    @property
+    def key(self) -> tuple[int, str, int | None, int]:
+        return self.trial.id, self.objective.name, self.tokens, self.seed
+
+    @property
+    def done(self) -> bool:
+        wanted = self.key[1:]
+        return any(
+            (reading.metric, reading.tokens, reading.seed) == wanted for reading in self.trial.readings
+        )
+
+    def reading(self, outcome: Outcome) -> Reading:
+        return Reading(self.objective.name, self.tokens, self.seed, outcome)
+
+
+def first_run(pending: Sequence[Work]) -> list[Work]:
+    """The first measurement, with all others that share its training run."""
+    first = pending[0]
+    if first.objective.needs != "trained":
+        return [first]
+    return [
+        work
+        for work in pending
+        if work.objective.needs == "trained"
+        and (work.trial.id, work.fidelity, work.seed) == (first.trial.id, first.fidelity, first.seed)
+    ]
+
+
+class Scheduler(Protocol):
+    """Decides what to measure next, and which metrics are `derived` from the results."""
+
+    derived: Sequence[DerivedMetric]
+
+    @property
+    def phase(self) -> str:
+        """What progress events call the current work."""
+
+    def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
+        """The work for one worker, given that which is under way. If both are empty, the run is over."""
+
+    def runs_alone(self, work: Sequence[Work]) -> bool:
+        """Whether nothing else may run meanwhile."""
+
+    def verdict(self, trial: TrialRecord, running: bool) -> Verdict:
+        """The state that the trial's readings give it."""
+
+    def progress(self) -> tuple[int, int]:
+        """How many of the phase's steps are done, and how many it has."""
+
+    def finish(self) -> str | None:
+        """Settle what is left, and say why the search ended early, if it did."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +95,7 @@ class Assignment:
 
     work: Sequence[Work]
     requests: Sequence[Request]
-    resources: Mapping[str, float]
+    resources: dict[str, float]
     alone: bool
 
     def split(self) -> tuple["Assignment", "Assignment"]:
@@ -42,144 +112,162 @@ class Dispatcher:
         plan: Plan,
         writer: SearchWriter,
         scheduler: Scheduler,
-        instant: Callable[[BoundObjective, Shape], Outcome],
+        candidates: CandidateFilter,
         notify: Notify,
-        cleaner: CheckpointCleaner,
     ) -> None:
-        self._plan, self._writer, self._scheduler = plan, writer, scheduler
-        self._instant, self._notify, self._cleaner = instant, notify, cleaner
+        self._plan, self._writer, self._search = plan, writer, writer.search
+        self._scheduler, self._candidates, self._notify = scheduler, candidates, notify
+        self._cleaner = CheckpointCleaner(writer, plan.context.checkpoints)
+        self._derived = DerivedMetrics(writer, scheduler.derived)
         self._deadlines = Deadlines(plan.spec.run.timeout, writer.search)
         self._busy: dict[object, Work] = {}
 
-    def next_job(self) -> Assignment | None:
-        """The next job that needs a worker. Work that needs none is done on the way."""
-        while work := self._scheduler.next_work(list(self._busy.values())):
-            known = [(each, self._without_worker(each)) for each in work]
-            if left := [each for each, reading in known if reading is None]:
-                self._busy |= {each.key: each for each in left}
-            self._record([(each, reading) for each, reading in known if reading is not None])
-            if left:
-                return self._job(left)
+    def next_assignment(self) -> Assignment | None:
+        """The next work that needs a worker. Work that needs none is done on the way."""
+        while batch := self._scheduler.next_work(list(self._busy.values())):
+            results = [(work, self._without_worker(work)) for work in batch]
+            pending = [work for work, reading in results if reading is None]
+            self._busy |= {work.key: work for work in pending}
+            self._record([(work, reading) for work, reading in results if reading is not None])
+            if pending:
+                return self._assign(pending)
         return None
 
-    def finish(self, work: Work, outcome: Outcome) -> None:
+    def complete(self, work: Work, outcome: Outcome) -> None:
         del self._busy[work.key]
-        self._record([(work, _reading(work, outcome))])
-        self._cleaner.now_and_then({each.trial.id for each in self._busy.values()})
+        self._record([(work, work.reading(outcome))])
+        self._cleaner.clean_if_due({other.trial.id for other in self._busy.values()})
 
-    def _alike(self, reading: Reading) -> Reading:
-        """Ratios to a reference and plain values cannot be averaged."""
-        stats = self._writer.search.stats
-        referenced = reading.metric in stats.references
-        if reading.ok and reading.metric in stats.valued and referenced != bool(reading.outcome.reference):
+    def finish(self) -> str | None:
+        """Call it when no work is left. Returns why the search ended early, if it did."""
+        reason = self._scheduler.finish()
+        self._derived.finish()
+        self._cleaner.finish()
+        return reason
+
+    def report(self, line: str | None = None) -> None:
+        """Send a progress event, with any message."""
+        running = len({(work.trial.id, work.seed) for work in self._busy.values()})
+        done, total = self._scheduler.progress()
+        self._notify(Progress(self._scheduler.phase, done, total, running, len(self._search.front), line))
+
+    def _assign(self, batch: Sequence[Work]) -> Assignment:
+        requests, resources = [], dict[str, float]()
+        for work in batch:
+            if work.trial.state == "queued":
+                self._writer.commit(work.trial, self._scheduler.verdict(work.trial, running=True))
+            for key, amount in work.objective.resources.items():
+                resources[key] = max(amount, resources.get(key, 0))
+            deadline = self._deadlines.of(work.objective.name, work.tokens, work.objective.needs == "trained")
+            requests.append(
+                self._plan.request(work.objective, work.trial.shape, work.seed, work.fidelity, deadline)
+            )
+        self.report()
+        alone = self._scheduler.runs_alone(batch) or any(work.objective.alone for work in batch)
+        # On a cluster, a timing's resources already keep its device free.
+        return Assignment(batch, requests, resources, alone and not self._plan.capacity.address)
+
+    def _without_worker(self, work: Work) -> Reading | None:
+        """The reading, if it comes from a timings file or the database, or is instant."""
+        objective, shape = work.objective, work.trial.shape
+        if (timings := self._plan.timings.get(objective.name)) is not None:
+            return work.reading(timings.outcome(shape, work.seed - self._plan.spec.seed))
+        if not self._search.fresh:
+            stored = self._writer.store.find(objective.metric, shape, work.tokens, work.seed)
+            if stored is not None and objective.required <= stored.outcome.metrics.keys():
+                own = any(reading.id == stored.id and not reading.reused for reading in work.trial.readings)
+                return replace(stored, reused=not own)
+        if objective.metric.cost == "instant":
+            return work.reading(self._candidates.outcome(objective, shape))
+        return None
+
+    def _record(self, results: Sequence[tuple[Work, Reading]]) -> None:
+        for trial in {work.trial.id: work.trial for work, _ in results}.values():
+            readings = [self._checked(reading) for work, reading in results if work.trial is trial]
+            running = any(work.trial is trial for work in self._busy.values())
+            self._writer.stage(trial, readings)
+            self._writer.commit(trial, self._scheduler.verdict(trial, running))
+            self._deadlines.learn(readings)
+            self.report(_describe(self._search, trial, readings))
+        self._derived.update({reading.metric for _, reading in results})
+        for name in {reading.metric for _, reading in results if reading.outcome.state == "failed"}:
+            self._stop_if_broken(name)
+
+    def _checked(self, reading: Reading) -> Reading:
+        """Ratios to a reference cannot be averaged with plain values, so a metric must give only one kind."""
+        stats = self._search.stats
+        has_references = reading.metric in stats.references
+        if (
+            reading.ok
+            and reading.metric in stats.valued
+            and has_references != bool(reading.outcome.reference)
+        ):
             error = "returned a reference with some values, and none with others"
             return replace(reading, outcome=Outcome("failed", error=error), reused=False, id=None)
         return reading
 
-    def _job(self, work: Sequence[Work]) -> Assignment:
-        for trial in {each.trial.id: each.trial for each in work if each.trial.state == "queued"}.values():
-            self._writer.record(trial, [], partial(self._scheduler.verdict, running=True))
-        resources: dict[str, float] = {}
-        for key, amount in itertools.chain.from_iterable(each.instrument.resources.items() for each in work):
-            resources[key] = max(amount, resources.get(key, 0))
-        requests = [
-            self._plan.request(
-                each.instrument,
-                each.trial.shape,
-                each.tokens,
-                each.seed,
-                self._deadlines.of(each.instrument.name, each.tokens, each.instrument.needs == "trained"),
-            )
-            for each in work
-        ]
-        self.say()
-        alone = self._scheduler.alone(work) or any(each.instrument.alone for each in work)
-        # On a cluster, a timing's resources keep its device free.
-        return Assignment(work, requests, resources, alone and not self._plan.capacity.address)
-
-    def _without_worker(self, work: Work) -> Reading | None:
-        instrument, shape = work.instrument, work.trial.shape
-        if (timings := self._plan.timings.get(instrument.name)) is not None:
-            outcomes, repeat = timings.outcomes.get(shape.id, ()), work.seed - self._plan.spec.seed
-            missing = Outcome(
-                "infeasible",
-                error=f"not among the shapes in {timings.path.name}; `nas evaluate` on that device times it",
-            )
-            return _reading(work, outcomes[repeat] if repeat < len(outcomes) else missing)
-        if not self._writer.search.fresh:
-            stored = self._writer.store.find(instrument.metric, shape, work.tokens, work.seed)
-            if stored is not None and instrument.required <= stored.outcome.metrics.keys():
-                own = any(each.id == stored.id and not each.reused for each in work.trial.readings)
-                return replace(stored, reused=not own)
-        return (
-            _reading(work, self._instant(instrument, shape)) if instrument.metric.cost == "instant" else None
-        )
-
-    def _record(self, results: Sequence[tuple[Work, Reading]]) -> None:
-        for trial in {work.trial.id: work.trial for work, _ in results}.values():
-            readings = [self._alike(reading) for work, reading in results if work.trial is trial]
-            running = any(work.trial is trial for work in self._busy.values())
-            self._writer.record(trial, readings, partial(self._scheduler.verdict, running=running))
-            self._deadlines.learn(readings)
-            self.say(describe(self._writer.search, trial, readings))
-        for name in {reading.metric for _, reading in results if reading.outcome.state == "failed"}:
-            self._stop_if_broken(name)
-
-    def say(self, line: str | None = None) -> None:
-        """Report the progress, with any news."""
-        running = len({(work.trial.id, work.seed) for work in self._busy.values()})
-        done, total = self._scheduler.progress()
-        self._notify(
-            Progress(self._scheduler.phase, done, total, running, len(self._writer.search.front), line)
-        )
-
     def _stop_if_broken(self, name: str) -> None:
         """Stop when an objective has only ever failed, and always in the same way."""
-        if name not in self._plan.instruments or self._writer.search.has_values(name):
-            return  # a ladder does without a step
-        outcomes = [
-            each.outcome
-            for trial in self._writer.search.trials
-            for each in trial.readings
-            if each.metric == name
-        ]
-        kinds = {(each.state, re.sub(r"\d+", "", each.error or "")) for each in outcomes}
+        if self._search.metrics[name].kind == "step" or self._search.has_values(name):
+            return  # a ladder can do without one of its sizes
+        outcomes = [reading.outcome for found in self._search.readings_of(name).values() for reading in found]
+        kinds = {(outcome.state, re.sub(r"\d+", "", outcome.error or "")) for outcome in outcomes}
         if len(outcomes) >= FAILURES_TO_STOP and len(kinds) == 1:
             first = outcomes[0]
+            details = f"\n\n{first.traceback.rstrip()}" if first.traceback else ""
             raise NasError(
                 f"stopped, as the first {len(outcomes)} measurements of {name} all failed "
-                f"alike: {first.error}" + (f"\n\n{first.traceback.rstrip()}" if first.traceback else "")
+                f"alike: {first.error}{details}"
             )
-
-
-def _reading(work: Work, outcome: Outcome) -> Reading:
-    return Reading(work.instrument.name, work.tokens, work.seed, outcome)
-
-
-FIRST_SECONDS, LEAST_SECONDS, MARGIN = 24 * 3600, 1800, 20
 
 
 class Deadlines:
-    """Unless the spec states a time: a day, and once a metric has a run, many times its slowest pace."""
+    """How long a measurement may take before it counts as hung.
 
-    def __init__(self, stated: float | None, search: SearchRecord) -> None:
-        self._stated = stated
-        self._paces: dict[str, float] = {}
+    Unless the spec sets `run.timeout`, a metric's first run gets a day. Later ones get `MARGIN` times what
+    the slowest run so far took per token.
+    """
+
+    def __init__(self, timeout: float | None, search: SearchRecord) -> None:
+        self._timeout = timeout
+        self._seconds_per_token: dict[str, float] = {}
         self.learn(reading for trial in search.trials for reading in trial.readings)
 
     def learn(self, readings: Iterable[Reading]) -> None:
-        for each in readings:
-            if each.ok and each.tokens:
-                pace = each.outcome.seconds / each.tokens
-                self._paces[each.metric] = max(pace, self._paces.get(each.metric, 0))
+        slowest = self._seconds_per_token
+        for reading in readings:
+            if reading.ok and reading.tokens:
+                pace = reading.outcome.seconds / reading.tokens
+                slowest[reading.metric] = max(pace, slowest.get(reading.metric, 0))
 
-    def of(self, metric: str, tokens: int | None, trains: bool) -> float:
-        """A metric that `trains` may have to train the proxy that another one paid for last time."""
-        if self._stated is not None:
-            return self._stated
+    def of(self, metric: str, tokens: int | None, needs_proxy: bool) -> float:
+        """A metric that `needs_proxy` may have to train it, though another metric did so last time."""
+        if self._timeout is not None:
+            return self._timeout
         if not tokens:
             return LEAST_SECONDS
-        if metric not in self._paces:
+        if metric not in self._seconds_per_token:
             return FIRST_SECONDS
-        pace = max(self._paces.values()) if trains else self._paces[metric]
+        pace = max(self._seconds_per_token.values()) if needs_proxy else self._seconds_per_token[metric]
         return max(LEAST_SECONDS, round(MARGIN * pace * tokens))
+
+
+def _describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Reading]) -> str | None:
+    """A progress line about new readings. Cheap ones get none, unless they failed."""
+    start = f"trial {trial.id}  {summary(trial.shape)}"
+    if trial.state in ("failed", "infeasible"):
+        return f"{start}  {trial.state}: {trial.reason}"
+    if bad := [reading for reading in readings if not reading.ok]:
+        return f"{start}  {bad[0].metric} {bad[0].outcome.state}: {bad[0].outcome.error}"
+    if not (expensive := [reading for reading in readings if reading.tokens is not None]):
+        return None
+    estimator, first, values = Estimator(search), expensive[0], []
+    for reading in expensive:
+        value = estimator.value_of(reading, reading.metric)
+        values.append(f"{reading.metric} {format_quantity(value, estimator.unit(reading.metric))}")
+    line = f"{start}  {', '.join(values)}"
+    if search.metrics[first.metric].by_tokens:
+        line += f" at {format_count(first.tokens or 0)} {_LENGTH_UNITS[search.spec.proxy.equal]}"
+    if first.seed != search.spec.seed:
+        line += f", seed {first.seed}"
+    return f"{line} (reused)" if first.reused else line

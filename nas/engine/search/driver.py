@@ -1,172 +1,194 @@
 """The driver: the one process that runs a search and writes its results.
 
-It is a process of its own, since Ray allows one Tuner in a process and needs its environment changed.
+It is a process of its own, since Ray allows one Tuner per process and needs its environment changed.
+Planning and scheduling take seconds to import, so they are imported only once the lease is being renewed.
 """
 
+import logging
 import traceback
-from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.checkpoints import Checkpoints
-from nas.engine.measure.sandbox import Sandbox
-from nas.engine.plan.candidates import CandidateFilter
-from nas.engine.plan.plan import Plan
-from nas.engine.ray.cluster import attached_ray, embedded_ray
-from nas.engine.search.cleanup import CheckpointCleaner
-from nas.engine.search.dispatcher import Assignment, Dispatcher
-from nas.engine.search.scheduler import EvaluationScheduler, Scheduler, SearchScheduler
-from nas.engine.search.tasks import RunRequest
-from nas.engine.search.tracker import AssignmentTracker
+from nas.engine.process import ChildProcess
 from nas.errors import NasError
-from nas.plugins.metric import Metric
-from nas.store import SearchWriter, Store, TrialRecord, queue
+from nas.logs import start_logging
+from nas.store import SearchWriter, Store, queue
+
+if TYPE_CHECKING:
+    from nas.engine.plan.plan import Plan
+    from nas.engine.search.dispatcher import Dispatcher
+    from nas.engine.search.tasks import RunRequest
+
+_GRACE_SECONDS = 20
+
+logger = logging.getLogger(__name__)
 
 
-def drive(database: str, name: str, order: RunRequest, notify: Notify) -> None:
-    carry_out(SearchWriter(Store(database, pooled=True), name), lambda _: order, notify)
+def start_driver(
+    database: str, name: str, request: "RunRequest | None" = None, owner: str | None = None
+) -> ChildProcess:
+    """Start a driver, either for a `request` or for the search's queued job, whose lease `owner` holds."""
+    driver = ChildProcess(__name__, _GRACE_SECONDS)
+    with suppress(ConnectionError):  # it is dead already, which the caller will notice
+        driver.connection.send((database, name, request, owner))  # arguments would show others a password
+    return driver
 
 
-def carry_out(writer: SearchWriter, make_order: Callable[[Notify], RunRequest], watcher: Notify) -> None:
-    """Close the journal whatever happens. A search that has run before keeps its state until it goes on."""
-    search = writer.search
-    searching = not search.inputs
+def run_driver(database: str, name: str, request: "RunRequest", notify: Notify) -> None:
+    """Start a driver, and pass on its progress until it ends. On Ctrl-C, it finishes its last write."""
+    driver, ended = start_driver(database, name, request), False
+    try:
+        while isinstance(message := driver.receive(), Progress):
+            notify(message)
+        ended = True
+    except EOFError as error:
+        ended, message = True, error
+    finally:
+        driver.stop(interrupt=not ended)
+    if isinstance(message, EOFError):
+        raise NasError(
+            f"the driver {driver.ending}; finished trials are kept, and `nas resume` goes on from them"
+        )
+    if isinstance(message, NasError):
+        raise message
+
+
+def serve(connection: Connection) -> None:
+    """The driver's process. It reports to its parent or, for a queued job, to the log."""
+    database, name, request, owner = connection.recv()
+
+    def send(message: object) -> None:
+        with suppress(ConnectionError):  # the parent is gone, and the interruption is on its way
+            connection.send(message)
+
+    def log(message: object) -> None:
+        if isinstance(message, Progress) and message.line:
+            facts = {"search": name, "event": "progress", "done": message.done, "total": message.total}
+            logger.info("%r: %s", name, message.line, extra=facts)
+        elif isinstance(message, NasError):
+            logger.warning("%r: %s", name, message, extra={"search": name, "event": "error"})
+
+    if owner is not None:
+        start_logging()
+    report = send if owner is None else log
+    try:
+        drive(database, name, request, report, owner)
+    except Exception as error:
+        report(_as_nas_error(error))
+    else:
+        report(None)
+
+
+def drive(
+    database: str, name: str, request: "RunRequest | None", report: Notify, owner: str | None = None
+) -> None:
+    """Hold the lease while the work runs, and store how it ended, whatever happens."""
+    writer = SearchWriter(Store(database, pooled=True), name, owner)
+    # An evaluation leaves the search's state alone, and so does a resumption that is refused.
+    sets_state = not writer.search.inputs
 
     def notify(event: Progress) -> None:
         writer.progress = {key: value for key, value in vars(event).items() if key != "line"}
-        watcher(event)
+        report(event)
 
     try:
-        order = make_order(notify)
-        searching = not order.evaluate
-        order = replace(order, plan=_settled(order, writer))
-        with closing(Sandbox()) as sandbox:
-            screen = CandidateFilter(
-                order.plan, sandbox, order.trials or search.trials_wanted or order.plan.trials
-            )
-            reason = (_search if searching else _evaluate)(order, writer, screen, notify)
+        if request is None:
+            from nas.engine.search.tasks import make_request
+
+            assert writer.search.job is not None
+            request = make_request(writer.search, writer.search.job.task, notify)
+        sets_state = not request.evaluate
+        reason = _run(request, writer, notify)
     except Exception as failure:
-        error = failure if isinstance(failure, NasError) else NasError(traceback.format_exc())
-        writer.close("failed" if searching else None, str(error), error)
+        error = _as_nas_error(failure)
+        writer.close("failed" if sets_state else None, str(error), error)
         raise
     except BaseException:
         if not writer.cancelled:
-            writer.close("interrupted" if searching else None, None, over=False)
+            writer.close("interrupted" if sets_state else None, None, over=False)
             raise
-        writer.close("cancelled" if searching else None, None, queue.cancellation(search.name))
-        raise queue.cancellation(search.name) from None
-    writer.close("finished" if searching else None, reason)
+        writer.close("cancelled" if sets_state else None, None, queue.cancellation(name))
+        raise queue.cancellation(name) from None
+    writer.close("finished" if sets_state else None, reason)
 
 
-def _settled(order: RunRequest, writer: SearchWriter) -> Plan:
+def _as_nas_error(error: Exception) -> NasError:
+    return error if isinstance(error, NasError) else NasError(traceback.format_exc())
+
+
+def _run(request: "RunRequest", writer: SearchWriter, notify: Notify) -> str | None:
+    """Returns why the search ended early, if it did."""
+    from nas.engine.measure.sandbox import Sandbox
+    from nas.engine.plan.candidates import CandidateFilter
+    from nas.engine.search.dispatcher import Dispatcher
+    from nas.engine.search.evaluate import EvaluationScheduler
+    from nas.engine.search.scheduler import SearchScheduler
+
+    plan = _with_checkpoints(request, writer)
+    with closing(Sandbox()) as sandbox:
+        candidates = CandidateFilter(plan, sandbox, request.trials or writer.search.trials_wanted)
+        if request.evaluate:
+            evaluation = EvaluationScheduler(plan, writer, request.all_trials)
+            with evaluation.defining_metrics():
+                return _dispatch(Dispatcher(plan, writer, evaluation, candidates, notify), plan)
+        _open_search(request, plan, writer)
+        scheduler = SearchScheduler(plan, writer, candidates)
+        return _dispatch(Dispatcher(plan, writer, scheduler, candidates, notify), plan)
+
+
+def _with_checkpoints(request: "RunRequest", writer: SearchWriter) -> "Plan":
     """The plan, with the search's own place for checkpoints. A cluster has none unless one is named."""
-    plan, search = order.plan, writer.search
+    plan, search = request.plan, writer.search
     stored = search.inputs.get("checkpoints")
-    location = (stored or plan.checkpoints) if order.evaluate else (plan.checkpoints or stored)
-    files, bucket = None if plan.capacity.address else writer.store.files(search), None
+    location = (stored or plan.checkpoints) if request.evaluate else (plan.checkpoints or stored)
+    files, bucket = None, None
     if location is not None:
         place = Checkpoints(location) / search.uid
         files, bucket = place.folder, None if place.folder else str(place)
-    setting = replace(plan.setting, files=files, bucket=bucket, fresh=search.fresh)
-    return replace(plan, setting=setting, checkpoints=location)
+    elif not plan.capacity.address:
+        files = writer.store.files(search)
+    context = replace(plan.context, files=files, bucket=bucket, fresh=search.fresh)
+    return replace(plan, context=context, checkpoints=location)
 
 
-def _search(order: RunRequest, writer: SearchWriter, screen: CandidateFilter, notify: Notify) -> str | None:
-    plan, search, corpus = order.plan, writer.search, order.plan.setting.corpus
+def _open_search(request: "RunRequest", plan: "Plan", writer: SearchWriter) -> None:
+    """Store what the plan has worked out, and mark the search as running."""
+    search, corpus = writer.search, plan.context.corpus
     if not search.trials:
         writer.update(
             trials_wanted=search.trials_wanted or plan.trials,
             environment=plan.capacity.environment,
-            notes=list(corpus.notes) if corpus else [],
             tokenizer=corpus.tokenizer_json() if corpus else None,
         )
-    for instrument in plan.everything:
-        if order.retry or not search.has_values(instrument.name):
-            _redefine(writer, instrument.metric, retried=search.trials)
+    for objective in plan.all_objectives:
+        if request.retry or not search.has_values(objective.name):
+            writer.redefine(objective.metric, retried={trial.id for trial in search.trials})
     # A job that starts again after a crash has had its time renewed already.
-    if order.trials is not None and (order.trials != search.trials_wanted or writer.was_finished):
-        writer.update(trials_wanted=order.trials, seconds=0.0, compute=0.0)
+    if request.trials is not None and (request.trials != search.trials_wanted or writer.was_finished):
+        writer.update(trials_wanted=request.trials, seconds=0.0, compute=0.0)
     writer.update(
         state="running",
         reason=None,
         spec=plan.spec.changed({"name": search.name}),
         inputs=plan.inputs,
-        folder=str(plan.setting.folder),
+        folder=str(plan.context.folder),
+        notes=list(corpus.notes) if corpus else [],
     )
-    return _work_through(SearchScheduler(plan, writer, screen), plan, writer, screen, notify)
 
 
-def _evaluate(order: RunRequest, writer: SearchWriter, screen: CandidateFilter, notify: Notify) -> None:
-    """Values that are being replaced come back unless new ones take their place."""
-    plan, search = order.plan, writer.search
-    scheduler = EvaluationScheduler(plan, search, order.everything)
-    replaced = [
-        (search.metrics[name], search.readings_of(name))
-        for name, each in plan.instruments.items()
-        if search.has_values(name) and search.metrics[name].setup != each.metric.setup
-    ]
-    try:
-        for instrument in plan.instruments.values():
-            _redefine(writer, instrument.metric, retried=scheduler.trials)
-        _work_through(scheduler, plan, writer, screen, notify)
-        for metric, _ in replaced:
-            if not search.has_values(metric.name):
-                raise NasError(f"every new measurement of {metric.name} failed, so its old values stay")
-    except BaseException:
-        for metric, readings in replaced:
-            writer.define(metric, readings)
-        raise
+def _dispatch(dispatcher: "Dispatcher", plan: "Plan") -> str | None:
+    from nas.engine.search import tracker
 
-
-def _redefine(writer: SearchWriter, metric: Metric, retried: Sequence[TrialRecord]) -> None:
-    """Let go of another setup's readings, and these trials' failed ones, so that they are taken again."""
-    old, again = writer.search.metrics.get(metric.name), {trial.id for trial in retried}
-    stored = writer.search.readings_of(metric.name) if old and old.setup == metric.setup else {}
-    kept = {
-        trial: [each for each in readings if each.outcome.state != "failed" or trial not in again]
-        for trial, readings in stored.items()
-    }
-    writer.define(metric, kept)
-
-
-def _work_through(
-    scheduler: Scheduler, plan: Plan, writer: SearchWriter, screen: CandidateFilter, notify: Notify
-) -> str | None:
-    place = plan.setting.bucket or plan.setting.files
-    cleaner = CheckpointCleaner(writer, Checkpoints(str(place)) if place else None)
-    dispatcher = Dispatcher(plan, writer, scheduler, screen.outcome, notify, cleaner)
-    if (first := dispatcher.next_job()) is not None:  # many searches need no worker, and so no Ray
-        if not place and plan.of_cost("expensive"):
-            dispatcher.say("No checkpoints are kept, so each rung and retry starts anew; set run.checkpoints")
-        if plan.capacity.address and plan.of_cost("expensive") and plan.spec.run.gpus_per_trial is None:
-            dispatcher.say(f"Training on {plan.setting.proxy.device}; run.gpus_per_trial decides that")
-        run_on_pool(dispatcher, plan, first)
-    reason = scheduler.finish()
-    cleaner.at_the_end()
-    return reason
-
-
-def run_on_pool(dispatcher: Dispatcher, plan: Plan, first: Assignment) -> None:
-    capacity = plan.capacity
-    with attached_ray(capacity.address) if capacity.address else embedded_ray(capacity.nodes[0]) as scratch:
-        from nas.engine.ray.files import FileBundle
-        from nas.engine.ray.tune import run_jobs
-
-        bundle = FileBundle.pack(plan.setting, plan.everything) if capacity.address else None
-        run_jobs(AssignmentTracker(dispatcher, capacity, first), bundle, scratch)
-
-
-def serve(connection: Connection) -> None:
-    def notify(message: object) -> None:
-        with suppress(ConnectionError):  # the watcher is gone, and the interruption is on its way
-            connection.send(message)
-
-    try:
-        database, name, order = connection.recv()
-        drive(database, name, order, notify)
-    except Exception as error:
-        notify(error if isinstance(error, NasError) else NasError(traceback.format_exc()))
-    else:
-        notify(None)
+    if (first := dispatcher.next_assignment()) is not None:  # many searches need no worker, and so no Ray
+        if plan.of_cost("expensive") and plan.context.checkpoints is None:
+            dispatcher.report(
+                "No checkpoints are kept, so each rung and retry starts anew; set run.checkpoints"
+            )
+        if plan.of_cost("expensive") and plan.capacity.address and plan.spec.run.gpus_per_trial is None:
+            dispatcher.report(f"Training on {plan.context.proxy.device}; run.gpus_per_trial decides that")
+        tracker.run_on_pool(dispatcher, plan, first)
+    return dispatcher.finish()

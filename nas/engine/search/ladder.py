@@ -1,132 +1,141 @@
-"""Training the front and the runners-up at several sizes and lengths, to predict their loss at full size."""
+"""The ladder: training the best shapes at several sizes and lengths, to predict their loss at full size."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from nas.engine.plan.plan import Plan
-from nas.engine.search.stages import Work
+from nas.engine.search.dispatcher import Work
 from nas.errors import BadInput
-from nas.metric_names import TARGET
+from nas.metric_names import TARGET_PROFILE, MetricName
 from nas.pareto.dominance import ranked
 from nas.pareto.estimate import NORMAL_REACH
-from nas.plugins.outcome import Outcome
+from nas.plugins.metric import Metric, Outcome
 from nas.scaling import Point, Target, extrapolate_ladder
-from nas.store import Reading, SearchWriter, TrialRecord
-
-_NO_PREDICTION = "No loss is predicted at full size: "
-_SHORT = "The ladder was cut short, after "
+from nas.store import SearchWriter, TrialRecord
 
 
 class Ladder:
-    """Its members are those of the moment when it is made."""
+    """Schedules the ladder's measurements, and is the derived metric that is extrapolated from them.
+
+    Its members are fixed at first use, which must come after the front is confirmed.
+    """
 
     def __init__(self, plan: Plan, writer: SearchWriter) -> None:
-        assert plan.spec.ladder is not None
-        self._plan, self._writer, self._members = (
-            plan,
-            writer,
-            _members(writer, plan.spec.ladder.runners_up),
-        )
-        # Small sizes come first, so that a ladder which runs out of time is still one for all.
-        self._work = [
-            Work(trial, each, tokens, plan.spec.seed + repeat)
-            for each in plan.steps
-            for repeat in range(each.metric.repeats)
-            for tokens in (plan.spec.ladder.tokens if each.fidelity else [each.metric.tokens])
+        assert plan.spec.ladder is not None and plan.spec.budget.tokens is not None
+        self._plan, self._writer = plan, writer
+        self._spec, self._target_tokens = plan.spec.ladder, plan.spec.budget.tokens
+        self._steps = [step for step in plan.steps if step.metric.role == "quality"]
+        self._quality = plan.objectives[MetricName.parse(self._steps[0].name).objective]
+        self.inputs: Collection[str] = [step.name for step in self._steps]
+
+    @cached_property
+    def _members(self) -> list[TrialRecord]:
+        """The front, the baseline, and the runners-up: the best in quality on the next-best fronts."""
+        search, table, quality = self._writer.search, self._writer.table(), self._quality.name
+        objectives = table.estimator.objectives
+        (rows,) = table.eligible([*objectives, quality]).nonzero()
+        ranks = ranked(table.points(rows, objectives), self._spec.runners_up + 1)
+        order = np.lexsort((table.points(rows, [quality])[:, 0], ranks))
+        behind = [search.trials[rows[index]] for index in order if ranks[index] > 1]
+        runners_up = [trial.id for trial in behind if not trial.baseline][: self._spec.runners_up]
+        return [
+            trial
+            for trial in search.trials
+            if trial.id in {*search.front, *runners_up} or (trial.baseline and trial.state == "complete")
+        ]
+
+    @cached_property
+    def _work(self) -> list[Work]:
+        """Small sizes come first, so that a ladder which runs out of time still covers every member."""
+        return [
+            Work(trial, step, fidelity, self._plan.spec.seed + repeat)
+            for step in self._plan.steps
+            for repeat in range(step.metric.repeats)
+            for fidelity in step.fidelities
             for trial in self._members
         ]
 
     def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
-        """A longer run waits for the shorter one, from whose checkpoint it goes on. Timings go together."""
+        """A longer run waits for the shorter one, whose checkpoint it continues. Timings go together."""
 
-        def run(work: Work) -> tuple[int, str, int]:
-            return work.trial.id, work.instrument.name, work.seed
+        def run_of(work: Work) -> tuple[int, str, int]:
+            return work.trial.id, work.objective.name, work.seed
 
-        taken = set(map(run, busy))
-        left = [work for work in self._work if not work.done and run(work) not in taken]
-        if timings := [work for work in left if work.instrument.metric.cost == "timed"]:
-            return timings
-        return left[:1]
+        running = set(map(run_of, busy))
+        pending = [work for work in self._work if not work.done and run_of(work) not in running]
+        return [work for work in pending if work.objective.metric.cost == "timed"] or pending[:1]
 
     def progress(self) -> tuple[int, int]:
         runs = [work for work in self._work if work.tokens]
         return sum(work.done for work in runs), len(runs)
 
-    def predict(self) -> None:
-        """Store each member's loss at full size and `budget.tokens`, in place of any earlier prediction."""
-        plan, writer, tokens = self._plan, self._writer, self._plan.spec.budget.tokens
-        assert tokens is not None and plan.spec.ladder is not None
-        loss = plan.instruments["loss"].metric
-        conditions = loss.conditions | {"tokens": tokens, "ladder": plan.spec.ladder.given()}
+    def compute(self) -> tuple[Metric, dict[int, Outcome]]:
+        """Each member's quality at full size, after `budget.tokens`."""
+        notes, outcomes = [], {}
+        done, total = self.progress()
+        if done < total:
+            wanted = self._writer.search.trials_wanted
+            notes.append(
+                f"The ladder was cut short, after {done} of its {total} runs. "
+                f"`nas resume --trials {wanted}` renews the time, and takes the rest."
+            )
+        try:
+            outcomes = self._extrapolate()
+        except BadInput as error:
+            notes.append(f"No {self._quality.name} is predicted at full size: {error}.")
+
+        conditions = self._quality.metric.conditions | {
+            "tokens": self._target_tokens,
+            "ladder": self._spec.given(),
+        }
         conditions.pop("shrinking", None)
         metric = replace(
-            loss,
-            name=TARGET,
+            self._quality.metric,
+            name=str(MetricName(self._quality.name, profile=TARGET_PROFILE)),
             kind="derived",
             conditions=conditions,
             tokens=None,
             noisy=False,
             repeats=1,
             fields={},
+            notes=notes,
         )
-        writer.define(metric, {})
-        notes = [each for each in writer.search.notes if not each.startswith((_NO_PREDICTION, _SHORT))]
-        done, total = self.progress()
-        if done < total:
-            again = f"`nas resume --trials {writer.search.trials_wanted}` renews the time, and takes the rest"
-            notes.append(f"{_SHORT}{done} of its {total} runs. {again}.")
+        return metric, outcomes
 
+    def _extrapolate(self) -> dict[int, Outcome]:
         points = {trial.id: self._points(trial) for trial in self._members}
-        climbed = [trial for trial in self._members if len({each.params for each in points[trial.id]}) > 1]
-        targets = {trial.id: Target(trial.shape.params.non_embedding, tokens) for trial in climbed}
-        try:
-            if not climbed:
-                raise BadInput("no shape was trained at two sizes")
-            reference = max(climbed, key=lambda trial: trial.baseline)
-            found = extrapolate_ladder((each for id in targets for each in points[id]), targets, reference.id)
-        except BadInput as error:
-            writer.update(notes=[*notes, f"{_NO_PREDICTION}{error}."])
-            return
-        writer.update(notes=notes)
-        for trial in climbed:
-            each = found.candidates[trial.id]
-            own = (each.change_high - each.change_low) / 2 / NORMAL_REACH
-            outcome = Outcome(
-                "ok",
-                each.loss,
-                source="predicted",
-                warnings=found.warnings,
-                interval=[each.low, each.high, own],
+        usable = [trial for trial in self._members if len({point.params for point in points[trial.id]}) > 1]
+        if not usable:
+            raise BadInput("no shape was trained at two sizes")
+        targets = {
+            trial.id: Target(trial.shape.params.non_embedding, self._target_tokens) for trial in usable
+        }
+        reference = max(usable, key=lambda trial: trial.baseline)
+        result = extrapolate_ladder((point for id in targets for point in points[id]), targets, reference.id)
+        outcomes = {}
+        for id in targets:
+            prediction = result.candidates[id]
+            standard_error = (prediction.change_high - prediction.change_low) / 2 / NORMAL_REACH
+            interval = [prediction.low, prediction.high, standard_error]
+            outcomes[id] = Outcome(
+                "ok", prediction.loss, source="predicted", warnings=result.warnings, interval=interval
             )
-            writer.record(
-                trial, [Reading(TARGET, None, plan.spec.seed, outcome)], lambda it: (it.state, it.reason)
-            )
+        return outcomes
 
     def _points(self, trial: TrialRecord) -> list[Point[int]]:
-        """Its runs on the ladder, and the search's own. One that is both counts once."""
-        losses = [self._plan.instruments["loss"], *(each for each in self._plan.steps if each.fidelity)]
+        """The trial's runs on the ladder and in the search itself. A run that is both counts once."""
         sizes = {
-            each.name: self._plan.setting_of(each).proxy_shape(trial.shape).params.non_embedding
-            for each in losses
+            objective.name: objective.full_fidelity.proxy_shape(trial.shape).params.non_embedding
+            for objective in (self._quality, *self._steps)
         }
         runs = {
-            (sizes[each.metric], each.tokens, each.seed): each.outcome.value
-            for each in trial.readings
-            if each.metric in sizes
+            (sizes[reading.metric], reading.tokens, reading.seed): reading.outcome.value
+            for reading in trial.readings
+            if reading.metric in sizes
         }
         return [
             Point(trial.id, size, tokens, loss) for (size, tokens, _), loss in runs.items() if tokens and loss
         ]
-
-
-def _members(writer: SearchWriter, runners_up: int) -> list[TrialRecord]:
-    """The front, the baseline, and those of the next-best fronts that have the least loss."""
-    search, table = writer.search, writer.table()
-    (rows,) = table.eligible([*(objectives := table.estimator.objectives), "loss"]).nonzero()
-    ranks = ranked(table.points(rows, objectives), runners_up + 1)
-    order = np.lexsort((table.points(rows, ["loss"])[:, 0], ranks))
-    behind = [search.trials[rows[at]] for at in order if ranks[at] > 1]
-    ids = search.front | set([each.id for each in behind if not each.baseline][:runners_up])
-    return [each for each in search.trials if each.id in ids or (each.baseline and each.state == "complete")]

@@ -1,4 +1,4 @@
-"""The job runner: it claims jobs from the queue, and runs each in a process of its own."""
+"""The job runner: it claims jobs from the queue, and starts a driver for each."""
 
 import logging
 import os
@@ -8,13 +8,13 @@ import sys
 import threading
 from contextlib import suppress
 
-from nas.engine.process import Child
+from nas.engine.process import ChildProcess
+from nas.engine.search.driver import start_driver
 from nas.errors import NasError
 from nas.logs import start_logging
 from nas.store import SearchRecord, Store, queue
 
 POLL_SECONDS = 0.5
-_GRACE_SECONDS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +24,12 @@ class Runner:
 
     def __init__(self, store: Store, slots: int, only: str | None = None) -> None:
         self._store, self._slots, self._only = store, slots, only
-        self._children: dict[queue.Claim, Child] = {}
+        self._children: dict[queue.Claim, ChildProcess] = {}
         self.stopping = threading.Event()
 
     def run(self) -> None:
         """Until `stopping` is set. Jobs that it interrupts stay in the queue."""
-        trouble = None
+        last_error = None
         try:
             while True:
                 try:
@@ -37,12 +37,12 @@ class Runner:
                     self._start()
                     if self._only and not self._children and not self._store.head(self._only).active:
                         return
-                    trouble = None
+                    last_error = None
                 except (NasError, OSError) as error:
                     if self._only and not self._children:
                         raise
-                    if str(error) != trouble:
-                        logger.warning("%s; trying again", trouble := str(error))
+                    if str(error) != last_error:
+                        logger.warning("%s; trying again", last_error := str(error))
                 if self.stopping.wait(POLL_SECONDS):
                     return
         finally:
@@ -51,36 +51,34 @@ class Runner:
             for claim, child in self._children.items():
                 child.stop()
                 with suppress(NasError):
-                    queue.release(self._store.database, claim, blameless=True)
+                    queue.release(self._store.database, claim, interrupted=True)
                 _log(claim, child, "interrupted", "interrupted, and left in the queue")
 
     def run_until_signalled(self) -> None:
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, lambda *_: self.stopping.set())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self.stopping.set())
         self.run()
 
     def _start(self) -> None:
         while len(self._children) < self._slots:
-            running = [each.name for each in self._children]
+            running = [held.name for held in self._children]
             if (claim := queue.claim(self._store.database, running, self._only)) is None:
                 return
-            child = self._children[claim] = Child("nas.engine.search.job_process", _GRACE_SECONDS)
-            with suppress(ConnectionError):  # it is dead already, and will be reaped
-                child.connection.send((self._store.location, claim))
+            child = self._children[claim] = start_driver(self._store.location, claim.name, owner=claim.owner)
             _log(claim, child, "started", f"started in process {child.process.pid}")
 
     def _reap(self) -> None:
         for claim, child in list(self._children.items()):
             if child.process.poll() is not None:
                 child.stop(interrupt=False)
-                queue.release(self._store.database, claim, blameless=False)
+                queue.release(self._store.database, claim, interrupted=False)
                 del self._children[claim]
                 _log(claim, child, "ended", f"its process {child.ending}")
 
 
-def _log(claim: queue.Claim, child: Child, event: str, words: str) -> None:
+def _log(claim: queue.Claim, child: ChildProcess, event: str, message: str) -> None:
     facts = {"search": claim.name, "event": event, "pid": child.process.pid}
-    logger.info("%r: %s", claim.name, words, extra=facts)
+    logger.info("%r: %s", claim.name, message, extra=facts)
 
 
 def run_in_background(store: Store, search: SearchRecord) -> None:

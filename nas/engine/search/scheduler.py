@@ -1,122 +1,187 @@
-"""What a search does next: carry on with a trial, start or promote one, or confirm the front."""
+"""What a search does next: continue, start or promote a trial, confirm the front, or train the ladder."""
 
-from collections.abc import Collection, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from nas.engine.measure.request import BoundObjective
 from nas.engine.plan.candidates import CandidateFilter
 from nas.engine.plan.plan import Plan
-from nas.engine.search.confirm import Confirmation, is_repeated
+from nas.engine.search.confirm import Confirmation
+from nas.engine.search.derived import DerivedMetric
+from nas.engine.search.dispatcher import Work, first_run
 from nas.engine.search.history import History
 from nas.engine.search.ladder import Ladder
-from nas.engine.search.stages import Stages, Work, one_job
-from nas.engine.search.stopping import Stopping
-from nas.sampler import Strategy
-from nas.sampler.problem import Promote
-from nas.store import SearchRecord, SearchWriter, TrialRecord
-from nas.store.write import Verdict
+from nas.metric_names import MetricName
+from nas.pareto.dominance import hypervolume_gain
+from nas.sampler import Observed, Promote, Strategy
+from nas.store import Estimator, SearchWriter, TrialRecord, columns
+from nas.store.records import Verdict
 from nas.units import format_count
 
-
-class Scheduler(Protocol):
-    """Decides what to measure. `busy` is the work that is under way."""
-
-    phase: str
-
-    def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
-        """The next job's work. Nothing, with nothing busy, is the end."""
-
-    def alone(self, work: Sequence[Work]) -> bool: ...
-
-    def verdict(self, trial: TrialRecord, running: bool) -> Verdict: ...
-
-    def progress(self) -> tuple[int, int]: ...
-
-    def finish(self) -> str | None:
-        """Settle what is left, and say why the search ended early, if it did."""
+# New shapes start only in this share of the time or compute. The rest finishes them and confirms the front.
+STARTING_SHARE = 0.6
+# With `run.patience`, the share of hypervolume that the latest trials must add.
+MIN_GAIN = 0.005
+# A search gives up when this many shapes, and ten for each wanted trial, were ruled out before training.
+MIN_RULED_OUT = 100
 
 
 class SearchScheduler:
-    def __init__(self, plan: Plan, writer: SearchWriter, screen: CandidateFilter) -> None:
+    """Measures each trial in stages: instant objectives, then timed ones, then one rung after another.
+
+    The stages before training have the rung index -1.
+    """
+
+    def __init__(self, plan: Plan, writer: SearchWriter, candidates: CandidateFilter) -> None:
         self._plan, self._writer, self._search = plan, writer, writer.search
-        self._screen, self._stages = screen, Stages(plan, self._search)
+        self._candidates, self._last_rung = candidates, len(plan.rungs) - 1
+        self._criteria = {MetricName.parse(name).base for name in plan.criteria}
+        self._cheap_limits = [limit for limit in plan.limits if plan.cost(limit.name) != "expensive"]
         self._stopping = Stopping(plan, writer)
         self._confirmation = Confirmation(plan, self._search)
-        self._history = History(plan, writer, self._stages)
-        problem = screen.problem()
+        self._ladder = Ladder(plan, writer) if plan.steps else None
+        self._history = History(plan, writer)
+        problem = candidates.problem()
         self._strategy = Strategy(problem, plan.spec.run.sampler, plan.spec.seed)
-        self._total = screen.most_trials(
-            [each.shape for each in problem.candidates], self._search.trials_wanted
+        self._total = candidates.possible_trials(
+            [draw.shape for draw in problem.candidates], self._search.trials_wanted
         )
-        self._promoted: dict[int, int] = {}
+        self._promoted_to: dict[int, int] = {}
         self._exhausted = False
-        self._ladder: Ladder | None = None
-        self.phase = "Searching"
+        # What schedules the work once the sampler has none: the confirmation, and then the ladder.
+        self._follow_up: Confirmation | Ladder | None = None
+        self.derived: Sequence[DerivedMetric] = [self._ladder] if self._ladder else []
 
         for trial in self._search.trials:
             if trial.state != "infeasible" and (verdict := self.verdict(trial, False))[0] != trial.state:
-                self._settle(trial, verdict)
-        if not self._search.trials and plan.domain.baseline is not None:
-            writer.add_trial(plan.domain.baseline, None, baseline=True)
+                writer.commit(trial, verdict)
+        if not self._search.trials and plan.space.baseline is not None:
+            writer.add_trial(plan.space.baseline, None, baseline=True)
+
+    @property
+    def phase(self) -> str:
+        if self._follow_up is None:
+            return "Searching"
+        return "Training the ladder" if self._follow_up is self._ladder else "Confirming the front"
 
     def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
         if self._stopping.must_end():
             return []
-        if self._ladder is not None:
-            return self._ladder.next_work(busy)
-        work = self._carry_on(busy)
-        if not work and any(self._disrupts(each.instrument) for each in busy):
+        if isinstance(self._follow_up, Ladder):
+            return self._follow_up.next_work(busy)
+        work = self._continue_trials(busy)
+        if not work and any(self._is_batched(running.objective) for running in busy):
             return []  # a batch of new shapes is being timed, and will fill the pool
-        while not work and self._step():
-            work = self._carry_on(busy)
-        if work:
+        while not work and self._ask_sampler():
+            work = self._continue_trials(busy)
+        if work or (self._starts_left() and busy):
             return work
-        if self._starts_left() and busy:
-            return []
-        self.phase = "Confirming the front"
-        if (repeats := self._confirmation.next_work(busy)) or busy or not self._plan.steps:
+        self._follow_up = self._confirmation
+        if (repeats := self._confirmation.next_work(busy)) or busy or self._ladder is None:
             return repeats
-        self.phase, self._ladder = "Training the ladder", Ladder(self._plan, self._writer)
+        self._follow_up = self._ladder
         return self._ladder.next_work(busy)
 
-    def alone(self, work: Sequence[Work]) -> bool:
-        return self._confirmation.is_sitting(work)
+    def runs_alone(self, work: Sequence[Work]) -> bool:
+        return self._confirmation.is_retiming(work)
 
     def verdict(self, trial: TrialRecord, running: bool) -> Verdict:
-        return self._stages.verdict(trial, running)
+        for reading in trial.readings:
+            if reading.ok or reading.metric not in self._criteria:
+                continue
+            # A repeat that only fails leaves the trial unconfirmed. One that diverges makes it infeasible.
+            if reading.outcome.state == "infeasible":
+                return "infeasible", f"{reading.metric}: {reading.outcome.error}"
+            if reading.seed == self._plan.spec.seed:
+                return "failed", f"{reading.metric}: {reading.outcome.error}"
+        if not (trial.baseline or trial.state == "complete" or _reached_expensive(trial)):
+            estimator = Estimator(self._search)
+            if broken := estimator.broken(trial, self._cheap_limits):
+                return "infeasible", f"ruled out by a limit: {estimator.describe_miss(trial, broken[0])}"
+        if self._next_rung(trial) > self._last_rung:
+            return "complete", None
+        return "running" if running else "queued", None
 
-    def _settle(self, trial: TrialRecord, verdict: Verdict) -> None:
-        self._writer.record(trial, [], lambda _: verdict)
+    def progress(self) -> tuple[int, int]:
+        if self._follow_up is not None:
+            return self._follow_up.progress()
+        counted = filter(self._counts, self._search.trials)
+        done = sum(_reached_expensive(trial) or not self._under_way(trial) for trial in counted)
+        return done, max(done, self._total)
+
+    def finish(self) -> str | None:
+        for trial in self._search.trials:
+            if trial.state == "queued":
+                rung = self._next_rung(trial)
+                when = (
+                    f"after {format_count(self._plan.rungs[rung - 1].tokens)} tokens"
+                    if rung > 0
+                    else "untrained"
+                )
+                why = self._stopping.ended or "unlikely to reach the front"
+                self._writer.commit(trial, ("stopped", f"{when}: {why}"))
+        if self._exhausted and not self._candidates.exhausted:
+            return "an objective is too slow to screen more shapes with; mark it expensive"
+        count_was_set = self._plan.spec.run.trials or self._search.trials_wanted != self._plan.trials
+        if self._exhausted and count_was_set and not self._plan.space.listed:
+            return f"the space ran out after {len(self._search.trials)} shapes"
+        return self._stopping.ended or self._stopping.reason
+
+    def _stages(self, trial: TrialRecord) -> Iterator[tuple[int, list[Work]]]:
+        plan, seed = self._plan, self._plan.spec.seed
+        for cheap in (plan.of_cost("instant"), plan.of_cost("timed")):
+            yield -1, [Work(trial, objective, objective.full_fidelity, seed) for objective in cheap]
+        for index, rung in enumerate(plan.rungs):
+            due = [objective for objective in plan.of_cost("expensive") if rung in objective.fidelities]
+            yield index, [Work(trial, objective, rung, seed) for objective in due]
+
+    def _next_stage(self, trial: TrialRecord) -> tuple[int, list[Work]]:
+        """The first rung with work left, and that work. With none left, the index past the last rung."""
+        for rung, stage in self._stages(trial):
+            if pending := [work for work in stage if not work.done]:
+                return rung, pending
+        return self._last_rung + 1, []
+
+    def _next_rung(self, trial: TrialRecord) -> int:
+        return self._next_stage(trial)[0]
 
     def _under_way(self, trial: TrialRecord) -> bool:
-        """Whether the trial has work left at the rung that it was sent to."""
-        target = self._stages.last if trial.baseline else self._promoted.get(trial.id, 0)
-        return trial.state in ("queued", "running") and self._stages.next_stage(trial)[0] <= target
+        """Whether the trial has work left up to the rung that it was promoted to."""
+        target = self._last_rung if trial.baseline else self._promoted_to.get(trial.id, 0)
+        return trial.state in ("queued", "running") and self._next_rung(trial) <= target
 
-    def _carry_on(self, busy: Collection[Work]) -> list[Work]:
-        taken = {work.trial.id for work in busy}
-        free = (trial for trial in self._search.trials if trial.id not in taken and self._under_way(trial))
-        stages = sorted((self._stages.next_stage(trial) for trial in free), key=lambda stage: stage[0] >= 0)
-        if not stages:
+    def _counts(self, trial: TrialRecord) -> bool:
+        """Whether the trial uses up one of `run.trials`. One that a cheap objective ended does not."""
+        if self._plan.of_cost("expensive"):
+            return _reached_expensive(trial) or trial.state not in ("infeasible", "failed")
+        return trial.state != "infeasible"
+
+    def _continue_trials(self, busy: Collection[Work]) -> list[Work]:
+        """The next stage of a trial that is under way and has no worker. Cheap stages go first."""
+        running = {work.trial.id for work in busy}
+        idle = [trial for trial in self._search.trials if trial.id not in running and self._under_way(trial)]
+        if not (stages := sorted(map(self._next_stage, idle), key=lambda stage: stage[0] >= 0)):
             return []
-        job = one_job(stages[0][1])
-        if self._disrupts(job[0].instrument):
-            return [work for _, stage in stages for work in stage if work.instrument is job[0].instrument]
-        return job
+        run = first_run(stages[0][1])
+        if self._is_batched(run[0].objective):
+            return [work for _, stage in stages for work in stage if work.objective is run[0].objective]
+        return run
 
-    def _disrupts(self, instrument: BoundObjective) -> bool:
-        """Whether a timing makes workers wait or start anew, so that it is better done in batches."""
-        unlike = any(each.resources != instrument.resources for each in self._plan.of_cost("expensive"))
-        return (
-            instrument.metric.cost == "timed" and bool(instrument.resources) and (instrument.alone or unlike)
-        )
+    def _is_batched(self, objective: BoundObjective) -> bool:
+        """A timing that makes workers wait or restart is taken for several trials at once."""
+        if objective.metric.cost != "timed" or not objective.resources:
+            return False
+        expensive = self._plan.of_cost("expensive")
+        return objective.alone or any(other.resources != objective.resources for other in expensive)
 
-    def _step(self) -> bool:
-        """Let the strategy start or promote trials. False if it has nothing to do now."""
-        batched = any(map(self._disrupts, self._plan.instruments.values()))
+    def _ask_sampler(self) -> bool:
+        """Let the sampler start or promote trials. False if it has nothing to do for now."""
+        batched = any(map(self._is_batched, self._plan.objectives.values()))
         for count in range(self._plan.capacity.workers if batched else 1):
             starts_left = self._starts_left()
-            step = self._strategy.step(self._history.observed(self._under_way), starts_left)
+            step = self._strategy.step(self._observed(), starts_left)
             if step is None:
                 searching = any(map(self._under_way, self._search.trials))
                 if starts_left and not searching and not self._exhausted:
@@ -124,78 +189,75 @@ class SearchScheduler:
                     return True  # ask again, now that only promotions are left
                 return count > 0
             if isinstance(step, Promote):
-                trial = self._search.trials[step.trial - 1]
-                self._promoted[trial.id] = self._stages.next_stage(trial)[0]
+                self._promoted_to[step.trial] = self._next_rung(self._search.trials[step.trial - 1])
             else:
                 self._writer.add_trial(step.shape, dict(step.values))
-        self.phase = "Searching"
+        self._follow_up = None
         return True
 
+    def _observed(self) -> list[Observed]:
+        """The trials as the sampler sees them, followed by other searches' shapes."""
+        estimator, observed = Estimator(self._search), []
+        for trial in self._search.trials:
+            if trial.baseline and self._plan.space.baseline_objection:
+                continue
+            state: Any = trial.state
+            if state in ("queued", "running", "stopped"):
+                state = "running" if self._under_way(trial) else "waiting"
+            rung, readings = max(self._next_rung(trial) - 1, -1), self._history.readings(estimator, trial)
+            observed.append(Observed(trial.id, trial.shape, trial.values, state, rung, readings))
+        return observed + self._history.borrowed()
+
     def _starts_left(self) -> int:
-        counted = sum(map(self._stages.counts, self._search.trials))
+        counted = sum(map(self._counts, self._search.trials))
         left = self._search.trials_wanted - counted
         if left <= 0 or self._exhausted or self._stopping.stop_starting(len(self._search.trials) - counted):
             return 0
         return left
 
-    def progress(self) -> tuple[int, int]:
-        if self.phase != "Searching":
-            return (self._ladder or self._confirmation).progress()
-        tried = (trial for trial in self._search.trials if self._stages.counts(trial))
-        done = sum(self._stages.reached_expensive(trial) or not self._under_way(trial) for trial in tried)
-        return done, max(done, self._total)
 
-    def finish(self) -> str | None:
-        for trial in self._search.trials:
-            if trial.state == "queued":
-                rung = self._stages.next_stage(trial)[0]
-                reason = self._stopping.ended or "unlikely to reach the front"
-                after = (
-                    f"after {format_count(self._plan.rungs[rung - 1])} tokens" if rung > 0 else "untrained"
-                )
-                self._settle(trial, ("stopped", f"{after}: {reason}"))
-        if self._plan.steps:
-            (self._ladder or Ladder(self._plan, self._writer)).predict()
-        if self._exhausted and not self._screen.ran_out:
-            return "an objective is too slow to screen more shapes with; mark it expensive"
-        asked = self._plan.spec.run.trials or self._search.trials_wanted != self._plan.trials
-        if self._exhausted and asked and not self._plan.domain.listed:
-            return f"the space ran out after {len(self._search.trials)} shapes"
-        return self._stopping.ended or self._stopping.reason
+def _reached_expensive(trial: TrialRecord) -> bool:
+    return any(reading.tokens is not None for reading in trial.readings)
 
 
-class EvaluationScheduler:
-    """Cheap objectives go to every complete trial; expensive ones to those that are repeated, or to all."""
+class Stopping:
+    """The rules that end a search early: time, compute, and a front that has stopped improving.
 
-    phase = "Measuring"
+    `reason` says why no more shapes start, and `ended` why no more work of any kind does.
+    """
 
-    def __init__(self, plan: Plan, search: SearchRecord, everything: bool) -> None:
-        complete = [trial for trial in search.trials if trial.state == "complete"]
-        self._work = []
-        for each in plan.instruments.values():
-            cheap = each.metric.cost != "expensive"
-            for repeat in range(each.metric.repeats):
-                for trial in complete:
-                    if cheap or is_repeated(trial, search) or (everything and not repeat):
-                        self._work.append(Work(trial, each, each.metric.tokens, plan.spec.seed + repeat))
+    def __init__(self, plan: Plan, writer: SearchWriter) -> None:
+        self._run, self._writer = plan.spec.run, writer
+        self._earlier_rows = {trial.id - 1 for trial in writer.search.trials if trial.state == "complete"}
+        self.reason: str | None = None
+        self.ended: str | None = None
 
-    @property
-    def trials(self) -> list[TrialRecord]:
-        return [work.trial for work in self._work]
+    def must_end(self) -> bool:
+        self.ended = self.ended or self._spent(1.0)
+        return self.ended is not None
 
-    def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
-        taken = {work.key for work in busy}
-        left = [work for work in self._work if work.key not in taken and not work.done]
-        return one_job(left) if left else []
+    def stop_starting(self, ruled_out: int) -> bool:
+        """`ruled_out` is how many shapes were infeasible, or failed, before they reached training."""
+        self.reason = self.reason or self._spent(STARTING_SHARE) or self._stalled()
+        if self.reason is None and ruled_out >= max(MIN_RULED_OUT, 10 * self._writer.search.trials_wanted):
+            self.reason = f"{ruled_out} shapes were ruled out before training; loosen the limits"
+        return self.reason is not None
 
-    def alone(self, work: Sequence[Work]) -> bool:
-        return work[0].instrument.metric.cost == "timed"
-
-    def verdict(self, trial: TrialRecord, running: bool) -> Verdict:
-        return trial.state, trial.reason
-
-    def progress(self) -> tuple[int, int]:
-        return sum(work.done for work in self._work), len(self._work)
-
-    def finish(self) -> None:
+    def _spent(self, share: float) -> str | None:
+        for key, used in (("time", self._writer.seconds), ("compute", self._writer.search.compute)):
+            if (limit := getattr(self._run, key)) is not None and used >= share * limit:
+                return f"run.{key} was used up" if share == 1 else f"run.{key} left room for no more shapes"
         return None
+
+    def _stalled(self) -> str | None:
+        if (patience := self._run.patience) is None:
+            return None
+        table = self._writer.table()
+        (rows,) = table.eligible(table.estimator.objectives).nonzero()
+        # In order of completion: a trial that is promoted late is a new result, however early it started.
+        rows = rows[np.argsort(table.column(columns.COMPLETED)[rows], kind="stable")]
+        if len(rows) <= patience or self._earlier_rows & set(rows[-patience:].tolist()):
+            return None
+        if hypervolume_gain(table.points(rows, table.estimator.objectives), patience) >= MIN_GAIN:
+            return None
+        return f"the last {patience} complete trials added under {MIN_GAIN:.1%} to the hypervolume"

@@ -1,12 +1,12 @@
-"""From what a user asks of a stored search to a checked plan for a driver.
+"""Checking what a user asks of a stored search, and planning it for a driver.
 
-A task is JSON, so that it can wait in the queue. It is `{"evaluate": {...}}`, or else goes on with the
-search and may have `trials`, `retry`, and a mended `spec`.
+A task is JSON, so that it can wait in the queue. It is `{"evaluate": {...}}`, or else continues the
+search and may have `trials`, `retry`, and a corrected `spec`.
 """
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,13 @@ from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidates import CandidateFilter
 from nas.engine.plan.plan import Plan, make_plan
 from nas.engine.plan.resources import cluster_address
-from nas.engine.search.changes import require_unchanged
 from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.shape import Shape
 from nas.spec import Spec, validate
 from nas.store import SearchRecord
+
+_INPUTS = {"data": "the corpus", "space": "the space's code or files", "baseline": "the baseline"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,11 @@ class RunRequest:
     trials: int | None = None
     retry: bool = False
     evaluate: bool = False
-    everything: bool = False
+    all_trials: bool = False
 
 
 def plan_search(spec: Spec, folder: Path, notify: Notify, local: bool = False) -> Plan:
+    """The plan, if at least one shape can be proposed."""
     plan = make_plan(spec, folder, notify, local=local)
     if plan.limits or plan.timings:
         with closing(Sandbox()) as sandbox:
@@ -42,7 +44,7 @@ def plan_search(spec: Spec, folder: Path, notify: Notify, local: bool = False) -
     return plan
 
 
-def make_order(
+def make_request(
     search: SearchRecord, task: Mapping[str, Any], notify: Notify, plan: Plan | None = None
 ) -> RunRequest:
     """`plan` is that of the search, if the caller has made it already."""
@@ -54,42 +56,68 @@ def make_order(
     return RunRequest(plan, task.get("trials"), task.get("retry", False))
 
 
-def evaluation_spec(search: SearchRecord, asked: Mapping[str, Any]) -> Spec:
+def require_unchanged(plan: Plan, search: SearchRecord, any_machine: bool = False) -> None:
+    """Refuse to add measurements that could not be compared with the stored ones.
+
+    An objective that has never given a value may change. With `any_machine`, so may any conditions.
+    """
+    if not search.stats.trials:
+        return
+    changes = [
+        f"{what} has changed" for key, what in _INPUTS.items() if plan.inputs[key] != search.inputs[key]
+    ]
+    if changes := changes or _metric_changes(plan, search, any_machine):
+        raise BadInput(
+            f"{search.name!r} cannot go on, as new results would not compare with its own: "
+            f"{'; '.join(changes[:3])}. "
+            "Undo the change, or start a search under another name, which reuses whatever still holds"
+        )
+
+
+def _metric_changes(plan: Plan, search: SearchRecord, any_machine: bool = False) -> list[str]:
+    changes = []
+    for name, objective in plan.objectives.items():
+        if search.has_values(name):
+            old, new = search.metrics[name], objective.metric
+            changes += (replace(new, conditions=old.conditions) if any_machine else new).changes_since(old)
+    return changes
+
+
+def evaluation_spec(search: SearchRecord, evaluation: Mapping[str, Any]) -> Spec:
     """The search's spec, with the plug-ins, options and profiles of an evaluation."""
     if not search.stats.counts.get("complete"):
         raise BadInput(f"the search {search.name!r} has no complete trial to measure; `nas resume` it first")
     table = search.spec.given()
     # The search's own plug-in files need not be here: the database may have come from another machine.
     table["plugins"] = [path for path in search.spec.plugins if Path(search.folder, path).is_file()]
-    table["plugins"] += asked["plugins"]
-    table["objective"] |= asked.get("tables", {})
+    table["plugins"] += evaluation["plugins"]
+    table["objective"] |= evaluation.get("tables", {})
     local = cluster_address(search.spec.run) is None
     if local:
         table["run"].pop("node", None)
     for settings in (table["serving"], *table["profile"].values()):
-        for key in ("timings", "node") if local else ("timings",):  # the pool is what is to be timed
-            settings.pop(key, None)
-    for each in map(MetricName.parse, asked["objectives"]):
-        if asked["options"]:
-            table["objective"].setdefault(each.objective, {}).update(asked["options"])
-        if asked["serving"] and each.profile is None:
-            raise BadInput(f"other serving settings need a name of their own, such as {each}@laptop")
-        if asked["serving"]:
-            table["profile"].setdefault(each.profile, {}).update(asked["serving"])
+        settings.pop("timings", None)  # an evaluation times the pool itself
+        if local:
+            settings.pop("node", None)
+    for name in map(MetricName.parse, evaluation["objectives"]):
+        if evaluation["options"]:
+            table["objective"].setdefault(name.objective, {}).update(evaluation["options"])
+        if evaluation["serving"]:
+            if name.profile is None:
+                raise BadInput(f"other serving settings need a name of their own, such as {name}@laptop")
+            table["profile"].setdefault(name.profile, {}).update(evaluation["serving"])
     return validate(Spec, table)
 
 
-def _evaluation(search: SearchRecord, asked: Mapping[str, Any], notify: Notify) -> RunRequest:
-    spec = evaluation_spec(search, asked)
-    reference = Shape.from_dict(search.inputs["reference"])
-    plan = make_plan(spec, Path(search.folder), notify, only=asked["objectives"], reference=reference)
+def _evaluation(search: SearchRecord, evaluation: Mapping[str, Any], notify: Notify) -> RunRequest:
+    spec, reference = evaluation_spec(search, evaluation), Shape.from_dict(search.inputs["reference"])
+    plan = make_plan(spec, Path(search.folder), notify, only=evaluation["objectives"], reference=reference)
     if plan.inputs["data"] and search.inputs["data"] not in (None, plan.inputs["data"]):
         raise BadInput(f"the corpus has changed since {search.name!r} ran; restore it, or start a new search")
-    measured = (each.metric for each in plan.instruments.values() if search.has_values(each.name))
-    changes = [change for new in measured for change in new.changes_since(search.metrics[new.name])]
-    if changes and not asked["replace"]:
+    changes = _metric_changes(plan, search)
+    if changes and not evaluation["replace"]:
         raise BadInput(
             f"{search.name!r} has values that new ones would not compare with ({'; '.join(changes[:3])}). "
             "Measure under another name, such as latency@laptop, or drop the old values with --replace"
         )
-    return RunRequest(plan, evaluate=True, everything=asked["all_trials"] or bool(changes))
+    return RunRequest(plan, evaluate=True, all_trials=evaluation["all_trials"] or bool(changes))

@@ -1,113 +1,131 @@
-"""Which job goes to the pool next, and what follows when one is lost. Nothing here loads Ray."""
+"""Submitting assignments to the pool, and retrying those whose worker is lost. Importing it loads no Ray."""
 
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from nas.engine.plan.resources import Capacity, Resources, fits, in_words
+from nas.engine.plan.plan import Plan
+from nas.engine.plan.resources import Capacity, Resources, fits, format_resources
+from nas.engine.ray.cluster import attached_ray, embedded_ray
 from nas.engine.search.dispatcher import Assignment, Dispatcher
 from nas.errors import NasError
-from nas.plugins.outcome import Killed, Outcome
+from nas.plugins.metric import Killed, Outcome
 
+# After so long with nothing running, the user is told what the search is waiting for.
 _QUIET_SECONDS = 60
 
 
-@dataclass
-class _Sent:
-    """A job that Ray has, with the work that is left of it. `possible` is when a node last could run it."""
+def run_on_pool(dispatcher: Dispatcher, plan: Plan, first: Assignment) -> None:
+    """Start or join Ray, and run assignments until the dispatcher has none left."""
+    capacity = plan.capacity
+    with attached_ray(capacity.address) if capacity.address else embedded_ray(capacity.nodes[0]) as scratch:
+        # Ray reads its settings as it is imported, so these come after it is connected.
+        from nas.engine.ray.files import FileBundle
+        from nas.engine.ray.tune import run_trials
 
-    job: Assignment
+        bundle = FileBundle.pack(plan.context, plan.all_objectives) if capacity.address else None
+        run_trials(AssignmentTracker(dispatcher, capacity, first), bundle, scratch)
+
+
+@dataclass
+class _Submitted:
+    """What is left of an assignment that Ray has. `last_runnable` is when a node last had its resources."""
+
+    assignment: Assignment
     started: bool = False
-    told: bool = False
-    since: float = field(default_factory=time.monotonic)
-    possible: float = field(default_factory=time.monotonic)
+    reported: bool = False
+    submitted: float = field(default_factory=time.monotonic)
+    last_runnable: float = field(default_factory=time.monotonic)
 
 
 class AssignmentTracker:
+    """The `Tracker` of `nas.engine.ray.tune`, which documents the methods. Assignments go out in order."""
+
     def __init__(self, dispatcher: Dispatcher, capacity: Capacity, first: Assignment) -> None:
         self._dispatcher, self._capacity = dispatcher, capacity
         self._nodes, self._workers = capacity.nodes, capacity.workers
         self._waiting = deque([first])
-        self._sent: dict[str, _Sent] = {}
-        self._deaths: Counter[object] = Counter()
-        self._news = True
+        self._submitted: dict[str, _Submitted] = {}
+        self._kills: Counter[object] = Counter()
+        # Tune asks for work all the time, and only a new result can change the dispatcher's answer.
+        self._may_have_more = True
 
     @property
-    def over(self) -> bool:
-        return not (self._sent or self._waiting or self._news)
+    def finished(self) -> bool:
+        return not (self._submitted or self._waiting or self._may_have_more)
 
-    def send(self, id: str) -> Assignment | None:
-        """The job to run under this id, if there is one and room for it. Jobs go in order."""
-        if len(self._sent) >= self._workers or any(each.job.alone for each in self._sent.values()):
+    def submit(self, id: str) -> Assignment | None:
+        submitted = self._submitted.values()
+        if len(submitted) >= self._workers or any(other.assignment.alone for other in submitted):
             return None
-        if not self._waiting and self._news:  # Tune asks all the time, and only results change the answer
-            job = self._dispatcher.next_job()
-            self._news = job is not None
-            self._waiting.extend([job] if job else [])
+        if not self._waiting and self._may_have_more:
+            if assignment := self._dispatcher.next_assignment():
+                self._waiting.append(assignment)
+            self._may_have_more = assignment is not None
         if not self._waiting or self._must_wait(self._waiting[0]):
             return None
-        sent = self._sent[id] = _Sent(self._waiting.popleft())
-        return sent.job
+        self._submitted[id] = _Submitted(self._waiting.popleft())
+        return self._submitted[id].assignment
 
-    def _must_wait(self, job: Assignment) -> bool:
-        """Ray keeps nothing free for a large request, so small ones would overtake it for ever."""
-        if job.alone:
-            return bool(self._sent)
-        unlike = (
-            each.job.resources
-            for each in self._sent.values()
-            if not each.started and each.job.resources != job.resources
+    def _must_wait(self, assignment: Assignment) -> bool:
+        """Ray reserves nothing for a large request, so small ones would overtake it for ever."""
+        if assignment.alone:
+            return bool(self._submitted)
+        pending = [other.assignment.resources for other in self._submitted.values() if not other.started]
+        return any(
+            asked != assignment.resources and fits(asked, node) and fits(assignment.resources, node)
+            for asked in pending
+            for node in self._nodes
         )
-        return any(fits(each, node) and fits(job.resources, node) for each in unlike for node in self._nodes)
 
     def started(self, id: str) -> None:
-        self._sent[id].started = True
+        self._submitted[id].started = True
 
     def measured(self, id: str, outcome: Outcome) -> None:
-        """The job's next measurement has ended."""
-        sent, self._news = self._sent[id], True
-        first, sent.job = sent.job.split()
-        self._deaths[key := first.work[0].key] += isinstance(outcome, Killed)
-        if isinstance(outcome, Killed) and self._deaths[key] <= self._capacity.retries:
-            self._dispatcher.say(f"trial {first.work[0].trial.id}  {outcome.error}; trying again")
+        submitted, self._may_have_more = self._submitted[id], True
+        first, submitted.assignment = submitted.assignment.split()
+        work, killed = first.work[0], isinstance(outcome, Killed)
+        self._kills[work.key] += killed
+        if killed and self._kills[work.key] <= self._capacity.retries:
+            self._dispatcher.report(f"trial {work.trial.id}  {outcome.error}; trying again")
             self._waiting.appendleft(first)
         else:
-            tries = self._deaths.pop(key)
-            if isinstance(outcome, Killed) and tries > 1:
-                outcome = replace(outcome, error=f"{outcome.error}, {tries} times")
-            self._dispatcher.finish(first.work[0], outcome)
-        if not sent.job.work:
-            del self._sent[id]
+            kills = self._kills.pop(work.key)
+            if killed and kills > 1:
+                outcome = replace(outcome, error=f"{outcome.error}, {kills} times")
+            self._dispatcher.complete(work, outcome)
+        if not submitted.assignment.work:
+            del self._submitted[id]
 
     def lost(self, id: str, outcome: Outcome) -> None:
-        """The job's worker is gone, and this is what became of the measurement that it was taking."""
-        if id in self._sent:
+        if id in self._submitted:
             self.measured(id, outcome)
-        if (rest := self._sent.pop(id, None)) is not None:
-            self._waiting.append(rest.job)
+        if (rest := self._submitted.pop(id, None)) is not None:
+            self._waiting.append(rest.assignment)
 
-    def see(self, nodes: Sequence[Resources]) -> None:
-        """Take note of the nodes that there are now. Raises NasError if one is missed for too long."""
+    def update_nodes(self, nodes: Sequence[Resources]) -> None:
         if self._capacity.address:
             if len(nodes) != len(self._nodes):
-                self._dispatcher.say(f"the cluster has {len(nodes)} node{'s' * (len(nodes) != 1)} now")
+                noun = "node" if len(nodes) == 1 else "nodes"
+                self._dispatcher.report(f"the cluster has {len(nodes)} {noun} now")
             self._nodes, self._workers = nodes, self._capacity.workers_on(nodes)
-        now, possible = time.monotonic(), {}
-        for sent in (each for each in self._sent.values() if not each.started):
-            asked = in_words(sent.job.resources)
-            if asked not in possible:
-                possible[asked] = any(fits(sent.job.resources, node) for node in self._nodes)
-            if possible[asked]:
-                sent.possible = now
-            elif now - sent.possible > self._capacity.wait:
+        now, runnable = time.monotonic(), {}
+        for pending in self._submitted.values():
+            if pending.started:
+                continue
+            asked = format_resources(pending.assignment.resources)
+            if asked not in runnable:
+                runnable[asked] = any(fits(pending.assignment.resources, node) for node in self._nodes)
+            if runnable[asked]:
+                pending.last_runnable = now
+            elif now - pending.last_runnable > self._capacity.wait:
                 raise NasError(
                     f"no node has had {asked} for {self._capacity.wait:g} s (run.wait); "
                     "finished trials are kept, and `nas resume` goes on when there is one"
                 )
-            idle = not any(each.started or each.told for each in self._sent.values())
-            if idle and now - sent.since > _QUIET_SECONDS:
-                sent.told = True
-                self._dispatcher.say(
-                    f"waiting for {asked}, which {'others use' if possible[asked] else 'no node has'}"
-                )
+            silent = not any(other.started or other.reported for other in self._submitted.values())
+            if silent and now - pending.submitted > _QUIET_SECONDS:
+                pending.reported = True
+                cause = "others use" if runnable[asked] else "no node has"
+                self._dispatcher.report(f"waiting for {asked}, which {cause}")

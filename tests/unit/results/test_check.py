@@ -92,7 +92,8 @@ def test_a_slower_machine_is_no_regression(here):
     for name, reference in (("old", 1), ("new", 1.5)):
         writer = opened(name, ["latency"])
         timings = [reading("latency", 2 * reference, seed, reference) for seed in (0, 1)]
-        writer.record(add(writer, "queued"), timings, lambda _: ("complete", None))
+        writer.stage(trial := add(writer, "queued"), timings)
+        writer.commit(trial, ("complete", None))
         writer.close("finished", None)
     assert status("new", "--against", "old") == 0
     assert [each.metrics["latency"].value for each in nas.load("new").front(joint="old")] == [2.5]

@@ -10,7 +10,7 @@ import pytest
 from searching import cli, cli_json, run
 
 import nas
-from nas.engine.plan.space import make_domain
+from nas.engine.plan.space import make_space
 from nas.plugins.registry import Registry
 from nas.scaling.form import Form
 from nas.spec import load_spec
@@ -54,7 +54,7 @@ def test_it_loads_neither_torch_nor_ray(here):
 def test_the_spec_starts_a_search_around_the_front(here, flags):
     advice = cli_json("advise", *flags, "--to", "spec.toml")
     spec = load_spec(Path("spec.toml"))
-    shape = make_domain(spec, here, Registry.of([], here), 256).reference
+    shape = make_space(spec, here, Registry.of([], here), 256).reference
     assert shape.params.total <= advice["conditions"]["budget"] == spec.budget.params
     assert (shape.vocab, shape.tied) == (advice["fixed"]["vocab"], advice["fixed"]["tied"])
     assert list(spec.limits) == advice["conditions"]["where"]

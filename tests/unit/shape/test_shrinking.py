@@ -120,9 +120,9 @@ def test_a_7b_search_fits_a_24_gb_machine(here, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 16)
     spec = {"budget": {"params": "7B"}, "model": {"vocab": 128_256}, "objectives": ["latency", "kv_cache"]}
     plan = make_plan(nas.Spec(**spec), here)
-    allowed = plan.instruments["latency"].allowance
-    assert plan.capacity.workers * plan.capacity.job_memory < 20 * 10**9
-    for _, shape in draw_shapes(WidthSchedule(), plan.domain.budget, 30, seed=0):
+    allowed = plan.objectives["latency"].allowance
+    assert plan.capacity.workers * plan.capacity.tensor_memory < 20 * 10**9
+    for _, shape in draw_shapes(WidthSchedule(), plan.space.budget, 30, seed=0):
         part = stand_in(shape, CPU, allowed)
         assert STACK_BYTES / 2.2 < served_bytes(part, CPU) < allowed and set(part.layers) <= set(shape.layers)
 

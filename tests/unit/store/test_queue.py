@@ -66,7 +66,7 @@ def test_a_job_that_keeps_dying_is_given_up_unless_it_gets_somewhere(store):
             writer.define(METRICS["loss"], {})
             add(writer, loss=[1])
             writer.close("interrupted", None, over=False)
-        queue.release(store.database, claim, blameless=False)
+        queue.release(store.database, claim, interrupted=False)
         assert nas.load("job").state == "queued"
     assert queue.claim(store.database) is None
     with pytest.raises(nas.NasError, match="died 5 times"):
@@ -79,7 +79,7 @@ def test_a_cancelled_job_does_not_start_until_it_is_resumed(store):
     Local(store).push("job", {})
     claim = queue.claim(store.database)
     queue.cancel(store.database, "job")
-    queue.release(store.database, claim, blameless=False)  # its process died before it heard of that
+    queue.release(store.database, claim, interrupted=False)  # its process died before it heard of that
     assert queue.claim(store.database) is None and search.state == "cancelled"
 
 
@@ -116,6 +116,6 @@ def test_a_resumption_is_not_lost_to_a_cancellation(store):
     local.cancel("job")
     with pytest.raises(Busy, match="being cancelled"):
         local.push("job", {})
-    queue.release(store.database, claim, blameless=False)
+    queue.release(store.database, claim, interrupted=False)
     local.push("job", {})
     assert queue.claim(store.database) and search.summary()["active"]

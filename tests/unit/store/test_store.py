@@ -100,7 +100,8 @@ def test_a_result_and_its_front_are_one_transaction(database):
         breaking(engine, "before_cursor_execute", lambda *each: "INTO nas_front" in each[2], KeyError()),
         pytest.raises(KeyError),
     ):
-        writer.record(trial, [reading("loss", 1), reading("latency", 1)], lambda _: ("complete", None))
+        writer.stage(trial, [reading("loss", 1), reading("latency", 1)])
+        writer.commit(trial, ("complete", None))
     assert nas.load("toy").trials() == before
     assert execute(database, "SELECT count(*) FROM nas_measurements") == [(2,)]
     writer.close("failed", None)
@@ -122,7 +123,8 @@ def test_a_write_that_loses_its_connection_is_stored_once(database, monkeypatch,
 
     monkeypatch.setattr("nas.store.write.HEARTBEAT_SECONDS", 60)
     monkeypatch.setattr(writer.store.database, "writing", faulty)
-    writer.record(trial, [reading("loss", 1), reading("latency", 1)], lambda _: ("complete", None))
+    writer.stage(trial, [reading("loss", 1), reading("latency", 1)])
+    writer.commit(trial, ("complete", None))
     writer.close("finished", None)
     assert not faults and execute(database, "SELECT count(*) FROM nas_measurements") == [(2,)]
     assert Store().load("toy").trials == [trial] and nas.load("toy").summary()["front"] == [1]
@@ -149,7 +151,8 @@ def test_what_is_kept_in_step_equals_what_is_worked_out_anew(database, monkeypat
             else reading(name, rng.randint(1, 4), step)
             for name in names
         ]
-        writer.record(trial, new, lambda _: (rng.choices(["complete", "infeasible"], [9, 1])[0], None))
+        writer.stage(trial, new)
+        writer.commit(trial, (rng.choices(["complete", "infeasible"], [9, 1])[0], None))
 
         stored = Store().load("toy")
         scale = median(

@@ -1,0 +1,54 @@
+"""Fidelity: the size of a proxy and the length of its training. Rungs and ladders are lists of these."""
+
+from dataclasses import dataclass, replace
+
+from nas.errors import BadInput, about
+from nas.shape import Shape
+from nas.shape.shrinking import Shrinking
+from nas.spec.schema import LadderSpec
+
+RUNG_FACTOR = 4
+DEFAULT_RUNGS = 3
+# Shorter runs than this say too little about the final loss to be worth a rung.
+MIN_RUNG_BATCHES = 32
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """What is trained in a shape's place, and on how many tokens.
+
+    Without `shrinking`, the proxy has the shape's own layers. It has the tokenizer's `vocab`, if known.
+    """
+
+    tokens: int
+    vocab: int | None
+    shrinking: Shrinking | None = None
+
+    def proxy_shape(self, shape: Shape) -> Shape:
+        if self.shrinking is not None:
+            return self.shrinking(shape)
+        return shape if self.vocab is None else replace(shape, vocab=self.vocab)
+
+    def resized(self, params: int, reference: Shape, context: int) -> "Fidelity":
+        """The same length, at the size that gives the reference's proxy about `params` parameters."""
+        shrinking = Shrinking.to(params, reference, self.vocab or reference.vocab, context)
+        return replace(self, shrinking=shrinking)
+
+
+def make_rungs(full: Fidelity, count: int | None, batch_tokens: int) -> list[Fidelity]:
+    """The rungs of successive halving, shortest first. Without a `count`, very short ones are left out."""
+    lengths = [full.tokens // RUNG_FACTOR**power for power in reversed(range(count or DEFAULT_RUNGS))]
+    if count is None:
+        lengths = [tokens for tokens in lengths if tokens >= MIN_RUNG_BATCHES * batch_tokens] or lengths[-1:]
+    elif not lengths[0]:
+        raise BadInput(f"proxy.rungs: {full.tokens} tokens are too few for {count} rungs")
+    return [replace(full, tokens=tokens) for tokens in lengths]
+
+
+def make_ladder(spec: LadderSpec, full: Fidelity, reference: Shape, context: int) -> list[list[Fidelity]]:
+    """For each of the ladder's sizes, its lengths. Both go from small to large."""
+    with about("ladder.params"):
+        sizes = [full.resized(params, reference, context) for params in spec.params]
+    if len({size.proxy_shape(reference) for size in sizes}) < len(sizes):
+        raise BadInput("ladder.params: two sizes give the same proxy; spread them by a factor of 2 or more")
+    return [[replace(size, tokens=tokens) for tokens in spec.tokens] for size in sizes]
