@@ -16,7 +16,7 @@ from nas.data import prepare
 from nas.engine.ray.cluster import embedded_ray
 from nas.hardware import machine
 from nas.plugins.spaces import build_valid, draw_shapes, resolve_knobs
-from nas.sampler.distributions import distribution
+from nas.sampler.sampler import distribution
 
 SPACE, BUDGET, METRICS = WidthSchedule(), Budget(100_000), ["loss", "latency", "kv_cache"]
 
