@@ -8,7 +8,7 @@ from nas.errors import BadInput
 from nas.model.attention import Attention, KVCache, LayerCache, Rotation, rotation
 from nas.model.feed_forward import Experts, FeedForward
 from nas.model.norm import Norm
-from nas.model.roles import Role
+from nas.model.roles import Kind, Role
 from nas.shape import Layer, Shape
 from nas.shape.parts.attention import AttentionPart
 from nas.shape.parts.base import Part, Site
@@ -66,19 +66,17 @@ class Decoder(nn.Module):
             for layer, site in zip(shape.layers, shape.sites, strict=True)
         )
         # A tied embedding is too large to be a head as it is, so the last gain takes on the head's scale.
-        self.norm = Norm(
-            shape.d_model, shape.d_model, shape.family == "gpt2", "tied_gain" if shape.tied else "gain"
-        )
+        gain: Kind = "tied_gain" if shape.tied else "gain"
+        self.norm = Norm(shape.d_model, shape.d_model, centred=shape.family == "gpt2", kind=gain)
         self.head = None if shape.tied else nn.Linear(shape.d_model, shape.vocab, bias=False)
         self.roles = {
             "embedding.weight": Role("embedding"),
             "positions.weight": Role("embedding"),
             "head.weight": Role("head"),
         }
-        self._rope_heads = max(layer.attention.rope_heads for layer in shape.layers)
-        self._rope_dims = (
-            () if shape.positions else sorted({layer.attention.rope_dim for layer in shape.layers})
-        )
+        attentions = [layer.attention for layer in shape.layers]
+        self._rope_heads = max(part.rope_heads for part in attentions)
+        self._rope_dims = () if shape.positions else sorted({part.rope_dim for part in attentions})
 
     @property
     def unembedding(self) -> Tensor:

@@ -15,17 +15,21 @@ class Role(NamedTuple):
 
 
 def parameter_roles(model: nn.Module) -> dict[str, Role]:
-    """Each parameter's role by name, in the order of `named_parameters`.
+    """The role of each of a Decoder's parameters by name, in the order of `named_parameters`.
 
-    A module declares them in `roles`, by names relative to itself. A parameter that none declares is a
-    bias if it is a vector, and otherwise an input matrix.
+    A module declares them in `roles`, by names relative to itself. An undeclared vector is a bias, and an
+    undeclared matrix is an input inside the blocks and an embedding outside them.
     """
     declared = {
         f"{path}.{name}" if path else name: role
         for path, module in model.named_modules()
         for name, role in getattr(module, "roles", {}).items()
     }
-    return {
-        name: declared.get(name, Role("input" if weight.ndim > 1 else "bias"))
-        for name, weight in model.named_parameters()
-    }
+    in_blocks = set(model.get_submodule("blocks").parameters())
+
+    def default(weight: nn.Parameter) -> Role:
+        if weight.ndim < 2:
+            return Role("bias")
+        return Role("input" if weight in in_blocks else "embedding")
+
+    return {name: declared.get(name) or default(weight) for name, weight in model.named_parameters()}

@@ -6,7 +6,6 @@ from typing import Any
 from nas.errors import BadInput
 from nas.shape.families import FAMILIES, STOCK_FAMILIES
 from nas.shape.families.base import Config, ImportedFamily
-from nas.shape.families.custom import Custom
 from nas.shape.layer import check_size
 from nas.shape.shape import Shape
 
@@ -36,7 +35,9 @@ def hf_config(shape: Shape, context: int = 1024) -> dict[str, Any]:
     `context` is the longest sequence that the config declares; a gpt2 shape declares its own `positions`.
     """
     check_size("context", context)
-    family = FAMILIES[shape.stock_type or Custom.model_type]
+    family = next((family for family in FAMILIES.values() if family.holds(shape)), None)
+    if family is None:
+        raise BadInput("cannot export this shape: no transformers model implements the parts of its layers")
     return {
         "model_type": family.model_type,
         "architectures": [family.class_name],

@@ -34,6 +34,8 @@ class Layer:
     experts: int = 1
     active_experts: int = 1
     window: int | None = None
+    # A further field needs repr=False, because plug-ins' fingerprints include the repr of their constants.
+
     # Each instance has its own parts. ClassVar only keeps them out of the dataclass's fields.
     attention: ClassVar[AttentionPart]
     feed_forward: ClassVar[FeedForwardPart]

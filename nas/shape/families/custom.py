@@ -3,10 +3,13 @@
 from typing import Any
 
 from nas.shape.families.base import Config, ImportedFamily, ShapeFields
+from nas.shape.parts.attention import AttentionPart
 from nas.shape.parts.base import EPSILON
-from nas.shape.parts.experts import BALANCE_WEIGHT
+from nas.shape.parts.experts import BALANCE_WEIGHT, ExpertsPart
+from nas.shape.parts.feed_forward import FeedForwardPart
 
 MODELING_MODULE = "modeling_aspect"
+_PARTS = {AttentionPart, FeedForwardPart, ExpertsPart}  # those that the modelling file implements
 _SHAPE_KEYS = ("family", "positions", "rope_base", "qkv_bias", "qk_norm", "resize")
 # These are written even at their defaults.
 _LAYER_KEYS = ("width", "d_ff", "heads", "kv_heads", "head_dim", "experts", "active_experts", "window")
@@ -40,3 +43,6 @@ class Custom(ImportedFamily):
             "router_aux_loss_coef": BALANCE_WEIGHT,
             "layers": layers,
         }
+
+    def holds(self, shape: ShapeFields) -> bool:
+        return all({type(layer.attention), type(layer.feed_forward)} <= _PARTS for layer in shape.layers)

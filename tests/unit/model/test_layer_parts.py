@@ -6,9 +6,11 @@ from shapes import random_shape
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from nas.errors import BadInput
 from nas.model import Decoder, KVCache
 from nas.model.roles import Role, parameter_roles
-from nas.shape import Layer, Shape
+from nas.shape import Layer, Shape, hf_config
+from nas.shape.parts.feed_forward import FeedForwardPart
 
 SEEDS = range(20)
 
@@ -72,6 +74,7 @@ def test_modules_declare_their_roles_and_added_parameters_get_the_default():
     layer = Layer(8, 6, 2, 1, experts=3)
     model = Decoder(Shape(vocab=9, d_model=8, tied=True, layers=(layer,)))
     model.probe = torch.nn.Linear(8, 2)
+    model.blocks[0].adapter = torch.nn.Linear(8, 2, bias=False)
     assert parameter_roles(model) == {
         "embedding.weight": Role("embedding"),
         "blocks.0.attention_norm.weight": Role("gain"),
@@ -82,6 +85,24 @@ def test_modules_declare_their_roles_and_added_parameters_get_the_default():
         "blocks.0.ff.up": Role("input", (6, 6)),
         "blocks.0.ff.down": Role("output"),
         "norm.weight": Role("tied_gain"),
-        "probe.weight": Role("input"),
+        "blocks.0.adapter.weight": Role("input"),
+        "probe.weight": Role("embedding"),
         "probe.bias": Role("bias"),
     }
+
+
+def test_a_part_that_no_exported_model_implements_is_refused():
+    class OtherPart(FeedForwardPart):
+        pass
+
+    layer = Layer(8, 6, 2)
+    vars(layer)["feed_forward"] = OtherPart(6)
+    shape = Shape(vocab=9, d_model=8, layers=(layer,))
+    assert not shape.stock
+    with pytest.raises(BadInput, match="no transformers model implements"):
+        hf_config(shape)
+
+
+def test_the_repr_of_a_layer_is_the_one_in_stored_fingerprints():
+    sizes = "width=8, d_ff=6, heads=2, kv_heads=2, head_dim=4, experts=1, active_experts=1, window=None"
+    assert repr(Layer(8, 6, 2)) == f"Layer({sizes})"

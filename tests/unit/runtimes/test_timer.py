@@ -34,7 +34,7 @@ def test_the_step_is_what_is_served(phase, tokens, start, dtype, kv_dtype):
 
     def note(block, arguments):
         stream, _, cache, position = arguments
-        seen.add((stream.shape[:2], stream.dtype, cache.keys_BHSD.dtype, position, torch.get_num_threads()))
+        seen.add((stream.shape[:2], stream.dtype, cache.tensors[0].dtype, position, torch.get_num_threads()))
 
     for block in model.blocks:
         block.register_forward_pre_hook(note)
