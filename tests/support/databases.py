@@ -1,18 +1,21 @@
 """Empty databases of either kind, and searches that are written into them by hand."""
 
 import os
+import shutil
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
 from shapes import uniform
 
 from nas import Spec
 from nas.client.enrolment import create_search
 from nas.plugins.metric import Metric, Outcome
-from nas.store import Reading, SearchWriter, Store
+from nas.store import Reading, SearchWriter, Store, tables
 from nas.store.database import database_url
 
 METRICS = {
@@ -42,6 +45,28 @@ def execute(location, statement):
     with engine.connect() as connection:
         result = connection.exec_driver_sql(statement)
         return [tuple(row) for row in result] if result.returns_rows else None
+
+
+def restore(file, database):
+    """The file's rows in this database, in the tables of the file's own format."""
+    if "://" not in database:
+        shutil.copy(file, database)
+        return
+    source = sa.create_engine(f"sqlite:///file:{file}?immutable=1&uri=true", poolclass=sa.NullPool)
+    target = sa.create_engine(database_url(database), poolclass=sa.NullPool)
+    with source.connect() as old, target.begin() as new:
+        config = Config(attributes={"connection": new})
+        config.set_main_option("script_location", "nas.store:migrations")
+        command.upgrade(config, old.scalar(sa.text(f"SELECT version_num FROM {tables.VERSION_TABLE}")))
+        new.exec_driver_sql("SET LOCAL timezone = 'UTC'")
+        (theirs := sa.MetaData()).reflect(old)
+        (ours := sa.MetaData()).reflect(new)
+        for table in (table for table in ours.sorted_tables if table.name != tables.VERSION_TABLE):
+            for row in old.execute(sa.select(theirs.tables[table.name])).mappings():
+                new.execute(table.insert(), {key: cell for key, cell in row.items() if cell is not None})
+            if table.autoincrement_column is not None:
+                sequence = f"pg_get_serial_sequence('{table.name}', 'id')"
+                new.exec_driver_sql(f"SELECT setval({sequence}, max(id)) FROM {table.name}")
 
 
 def opened(name, objectives=("loss", "latency"), **keys):
