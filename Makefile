@@ -1,14 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+PYTEST = $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: search test lint
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: search test test-system lint
 
 search: $(VENV)/.installed
 	$(VENV)/bin/nas search
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) tests/integration tests/unit
+
+test-system: $(VENV)/.installed-dev
+	$(PYTEST) tests/system
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

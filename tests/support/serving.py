@@ -8,7 +8,10 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
+import httpx
 from searching import NAS
+
+TOKEN = "the token of this service"
 
 # An objective that holds a search at the trial whose number is in the file `gate`, and needs no Ray.
 GATE = """
@@ -83,3 +86,8 @@ def service(folder, *arguments, env=None):
         assert process.poll() is None, log.read_text()
         process.url, process.log = found[1], log
         yield process
+
+
+def client_of(url, token=TOKEN):
+    headers = {"Authorization": f"Bearer {token}"}
+    return httpx.Client(base_url=f"{url}/api/v1", headers=headers, timeout=120, trust_env=False)

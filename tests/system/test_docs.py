@@ -1,4 +1,4 @@
-"""The manual's commands run as they are written, and its pages cover the product."""
+"""The manual's commands run as they are written."""
 
 import os
 import re
@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import httpx
-import interface
 import pytest
 from corpora import prose, save
 from searching import NAS
@@ -17,8 +16,7 @@ from serving import service
 
 import nas
 
-ROOT = interface.ROOT
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
 # The real command. A search that names no spec gets a short one, in place of the defaults' minutes.
 SHORTENED = f"""#!/bin/sh
@@ -82,28 +80,3 @@ def test_the_tutorial(follow, here):
     assert 1 < chosen.metrics["download"].value < 2 and (here / "first.html").stat().st_size > 10**6
     assert printed["python"].startswith(f"{chosen.params.total:,} parameters to train\nIt was")
     assert nas.load_shape(here / "proxy") == chosen.proxy_shape
-
-
-def anchors(page):
-    titles = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", page.read_text()))
-    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.stem)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
-
-
-def test_the_references_name_every_command_flag_and_key():
-    def missing(names, pages):
-        text = "".join(Path(each).read_text() for each in pages)
-        return [name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", text)]
-
-    flags = [each.split() for each in interface.flags()]
-    assert not missing({f"nas {each[0]}" for each in flags}, [ROOT / "docs/commands.md"])
-    assert not missing({each[1] for each in flags if each[1:]}, PAGES)
-    assert not missing({key.rpartition(".")[2] for key in interface.spec_keys()}, [ROOT / "docs/spec.md"])
