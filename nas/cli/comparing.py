@@ -9,6 +9,7 @@ import nas
 from nas.cli.options import Db, Format, FormatOption, Name, Server, TrialId
 from nas.cli.output import print_csv, print_json, print_table
 from nas.cli.tables import interval, print_notes
+from nas.metric_names import MetricName
 from nas.shape.summary import summary
 from nas.units import format_quantity
 
@@ -63,7 +64,8 @@ def savings(
     format: FormatOption = Format.table,
 ) -> None:
     """Show what one kind of shape saves over another at equal loss, from a search's ladder."""
-    found = nas.load(name, db=db, server=server).savings(trial, against, loss)
+    search = nas.load(name, db=db, server=server)
+    found = search.savings(trial, against, loss)
     rows = [{"metric": metric, "loss": found.loss} | each._asdict() for metric, each in found.costs.items()]
     if format is Format.json:
         print_json({"search": name, "loss": found.loss, "savings": rows, "warnings": found.warnings})
@@ -71,7 +73,8 @@ def savings(
     if format is Format.csv:
         print_csv(rows)
     else:
-        units = {"flops": "FLOPs", "kv_cache": "bytes", "latency": "ms"}
+        metrics = search.summary()["metrics"].values()
+        units = {MetricName.parse(metric["name"]).objective: metric["unit"] for metric in metrics}
         table = [
             [
                 metric,

@@ -81,8 +81,7 @@ def trials(name: Name, db: Db = None, server: Server = None, format: FormatOptio
     elif format is Format.csv:
         print_csv([trial.to_row() for trial in found])
     else:
-        spec = search.spec
-        print_trials(found, [*spec.objectives, *spec.track])
+        print_trials(found, search)
 
 
 def front(
@@ -100,8 +99,10 @@ def front(
     format: FormatOption = Format.table,
 ) -> None:
     """Show the Pareto front."""
-    found = nas.load(name, db=db, server=server).front(where, objectives, ranks=ranks, joint=joint)
-    print_front(found, format, [*_repeated("--where", where), *_repeated("--with", joint)])
+    search = nas.load(name, db=db, server=server)
+    found = search.front(where, objectives, ranks=ranks, joint=joint)
+    others = [nas.load(other, db=db, server=server) for other in joint or ()]
+    print_front(found, [search, *others], format, [*_repeated("--where", where), *_repeated("--with", joint)])
 
 
 def pick(

@@ -110,7 +110,8 @@ def evaluate(
     format: FormatOption = Format.table,
 ) -> None:
     """Add a measurement to a stored search, and print the front with it included."""
-    front = nas.load(name, db=db, server=server).evaluate(
+    search = nas.load(name, db=db, server=server)
+    front = search.evaluate(
         objective,
         plugins=plugin or (),
         options=pairs("--option", option or (), "hops=3"),
@@ -118,7 +119,7 @@ def evaluate(
         all_trials=all_trials,
         replace=replace,
     )
-    print_front(front, format)
+    print_front(front, [search], format)
 
 
 def time_shapes(
@@ -137,7 +138,7 @@ def time_shapes(
 
 def _print_result(search: "nas.Search", format: Format) -> None:
     try:
-        print_front(search.front(), format)
+        print_front(search.front(), [search], format)
     except nas.NoMatch as error:
         counts = search.summary()["counts"]
         if counts["failed"] and not counts["complete"]:

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, TextIO
 from nas.cli.options import Format
 from nas.cli.output import print_csv, print_json, print_table
 from nas.errors import NoMatch
-from nas.metric_names import TARGET, MetricName
+from nas.metric_names import MetricName
 from nas.shape.summary import summary
 from nas.units import format_count, format_quantity
 
 if TYPE_CHECKING:
-    from nas import Estimate, Trial, Trials
+    from nas import Estimate, Search, Trial, Trials
 
 
-def print_front(front: "Trials", format: Format, query: Sequence[str] = ()) -> None:
-    """Raises NoMatch, after printing, if the front is empty.
+def print_front(
+    front: "Trials", searches: Sequence["Search"], format: Format, query: Sequence[str] = ()
+) -> None:
+    """Print the front of these searches. Raises NoMatch, after printing, if it is empty.
 
     `query` is the flags that narrowed or joined it, which a further command must repeat.
     """
@@ -28,19 +30,26 @@ def print_front(front: "Trials", format: Format, query: Sequence[str] = ()) -> N
         print_csv([trial.to_row() for trial in front])
         print_notes(front.warnings if front else (), sys.stderr)
     elif front.recommended is not None:
-        _print_front(front, front.recommended, query)
+        _print_front(front, front.recommended, _metrics_of_kind("derived", searches), query)
     if not front:
         raise NoMatch("\n".join(front.warnings))
 
 
-def print_trials(trials: "Trials", asked: Sequence[str]) -> None:
-    """Further values are shown only if `asked` names them, and then in place of their objective's own."""
+def _metrics_of_kind(kind: str, searches: Sequence["Search"]) -> list[str]:
+    metrics = (metric for search in searches for metric in search.summary()["metrics"].values())
+    return [metric["name"] for metric in metrics if metric["kind"] == kind]
+
+
+def print_trials(trials: "Trials", search: "Search") -> None:
+    """Further values are shown only if the spec names them, and then in place of their objective's own."""
+    spec = search.spec
+    asked, steps = [*spec.objectives, *spec.track], _metrics_of_kind("step", [search])
     found = map(MetricName.parse, dict.fromkeys(name for trial in trials for name in trial.metrics))
     replaced = {MetricName.parse(name).base for name in asked}
     names = [
         str(each)
         for each in found
-        if str(each) in asked or not (each.field or each.on_step or each.base in replaced)
+        if str(each) in asked or not (each.field or each.base in steps or each.base in replaced)
     ]
     rows = []
     for trial in trials:
@@ -91,9 +100,9 @@ def print_trial(trial: "Trial") -> None:
         print(f"\n{failure['metric']}, seed {failure['seed']}: {story.rstrip()}")
 
 
-def _print_front(front: "Trials", recommended: "Trial", query: Sequence[str]) -> None:
+def _print_front(front: "Trials", recommended: "Trial", derived: Sequence[str], query: Sequence[str]) -> None:
     searched = [objective["name"] for objective in front.objectives]
-    names = list(dict.fromkeys([*searched, *({TARGET} & recommended.metrics.keys())]))
+    names = list(dict.fromkeys([*searched, *(name for name in derived if name in recommended.metrics)]))
     others = {
         _label(each, front): each for each in (front.best_stock, front.baseline) if each and not each.rank
     }

@@ -19,6 +19,7 @@ from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
 from nas.shape import Shape
 from nas.spec import Spec
+from nas.store.migrations.definitions import with_role_and_kind
 from nas.store.records import TrialState
 
 # Every request is safe to repeat, and is tried again after so many seconds.
@@ -52,7 +53,10 @@ class Remote:
         return dict(self._json("GET", "/searches", {"cursor": cursor, "limit": limit}))
 
     def summary(self, name: str) -> dict[str, Any]:
-        return dict(self._json("GET", _at(name)))
+        summary = dict(self._json("GET", _at(name)))
+        # An older service sends no roles or kinds.
+        summary["metrics"] = {key: with_role_and_kind(metric) for key, metric in summary["metrics"].items()}
+        return summary
 
     def trials(self, name: str, cursor: str | None, limit: int, states: Sequence[TrialState]) -> Trials:
         asked = {"cursor": cursor, "limit": limit, "state": list(states)}

@@ -128,7 +128,7 @@ class Search:
         """
         from nas.results.savings import savings
 
-        return savings(*self._pair(trial, against), self.measurements, loss)
+        return savings(*self._pair(trial, against), self.summary()["metrics"], self.measurements, loss)
 
     def wait(self, timeout: float | str | None = None, *, progress: Watcher = True) -> "Search":
         """Return once the search is finished, or raise why it is not. After `timeout`, StillRunning."""

@@ -44,11 +44,13 @@ def overview(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _curves(snapshot: Snapshot, answer: Answer, ids: Sequence[int]) -> dict[str, Any]:
-    """By trial, the learning curve of its longest run."""
+    """By trial, the learning curve of its longest run, preferring the search's own quality metric."""
+    metrics = snapshot.search.metrics.values()
+    quality = {metric.name for metric in metrics if metric.role == "quality" and metric.kind == "direct"}
     longest = {}
     for entry in answer.entries([(0, id) for id in ids]):
         if runs := [each for each in entry.record.readings if each.ok and each.tokens]:
-            longest[entry.record.id] = max(runs, key=lambda each: (each.metric == "loss", each.tokens))
+            longest[entry.record.id] = max(runs, key=lambda each: (each.metric in quality, each.tokens))
     details = zip(longest, snapshot.details(list(longest.values())), strict=True)
     return {str(id): each["curve"] for id, each in details if _is_curve(each.get("curve"))}
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
-from nas.metric_names import TARGET
 from nas.pareto.estimate import Difference, Estimate, tied
 from nas.pareto.where import Condition
 from nas.results.types import Trial
@@ -45,7 +44,9 @@ class Presenter:
     def trials(self, entries: Sequence[Entry]) -> list[Trial]:
         ties: dict[tuple[str, int], dict[str, list[int | str]]] = {each.key: {} for each in entries}
         changes: dict[tuple[str, int], dict[str, Difference]] = {each.key: {} for each in entries}
-        for name in dict.fromkeys([*self._objectives, TARGET]):
+        metrics = (metric for entry in entries for metric in entry.estimator.search.metrics.values())
+        derived = [metric.name for metric in metrics if metric.kind == "derived"]
+        for name in dict.fromkeys([*self._objectives, *derived]):
             having = [each for each in entries if each.record.state == "complete" and name in each.metrics]
             for entry, others in self._ties(
                 name, [each for each in having if each.metrics[name].low is not None]

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from nas.metric_names import MetricName
 from nas.pareto.where import Condition
 from nas.results.presenter import Entry
 from nas.store import Snapshot, columns
@@ -54,10 +53,8 @@ def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
         if stats.measured.get(name, 0) < stats.counts.get("complete", 0):
             lacking = np.flatnonzero(snapshot.table.measured([]) & ~snapshot.table.measured([name])) + 1
             ids = _ids(lacking.tolist())
-            on_ladder = MetricName.parse(name).on_ladder
-            cure = (
-                "They were not trained on the ladder" if on_ladder else "`nas evaluate --all` measures them"
-            )
+            direct = snapshot.estimator.metric(name).kind == "direct"
+            cure = "`nas evaluate --all` measures them" if direct else "They were not trained on the ladder"
             yield f"Left out for want of {name}: {ids}. {cure}."
     for name, group in stats.failures.items():
         yield f"{name} failed on {_group(group)}: {group['text']}"

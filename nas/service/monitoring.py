@@ -61,7 +61,7 @@ def _gauges(searches: list[SearchRecord]) -> Iterator[GaugeMetricFamily]:
     yield family("search_trials", "An active search's trials.", "search state", trials)
     for name, meaning, field in (
         ("trials_wanted", "The trials that it is to have.", "trials_wanted"),
-        ("measurements", "Its stored measurements.", "tally.measurements"),
+        ("measurements", "Its stored measurements.", "stats.measurements"),
         ("compute_seconds", "Its workers' time.", "compute"),
     ):
         values = {(each.name,): attrgetter(field)(each) for each in active}

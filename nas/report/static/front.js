@@ -122,14 +122,15 @@ function legend({ objectives, baseline }, { front }) {
   const intervals = objectives
     .map(({ name }) => [name, front[0]?.metrics[name].interval])
     .filter(([, kind]) => kind)
-    .map((each) => each.join(": "));
+    .map((pair) => pair.join(": "));
+  const drifts = objectives
+    .map(({ name }) => front[0]?.metrics[name])
+    .some((estimate) => estimate?.interval && "reference_value" in estimate.conditions);
   return note(
     intervals.length > 0 && `± and error bars are 90% intervals (${intervals.join("; ")}). `,
     baseline?.state === "complete" && "Percentages are against the baseline. ",
     "Two shapes tie when their difference is within its own 90% interval",
-    intervals.some((each) => each.endsWith("drift"))
-      ? ", which leaves drift out, since that moves all timings alike."
-      : ".",
+    drifts ? ", which leaves drift out, since that moves all timings alike." : ".",
   );
 }
 

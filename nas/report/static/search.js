@@ -23,16 +23,16 @@ function searchOf({ trials: page, ...rest }) {
   };
 }
 
-function notices({ summary, warnings, trials }) {
+function notices({ summary, objectives, warnings, trials }) {
   const all = Object.values(summary.counts).reduce((sum, n) => sum + n, 0);
   const sampled =
     trials.length < all &&
     `This page holds ${trials.length.toLocaleString("en")} of ${all.toLocaleString("en")} trials: the front, the baseline, ` +
       "some failures and an even sample of the rest. nas pick sees them all, so its choice can differ.";
   const problem = problemOf(summary);
-  const lines = [!warnings.some((each) => each.includes(problem)) && problem, ...warnings, sampled].filter(
-    Boolean,
-  );
+  // The warnings give the reason of a search that has finished, or that never started.
+  const told = problem === summary.reason && (summary.state === "finished" || objectives.length === 0);
+  const lines = [!told && problem, ...warnings, sampled].filter(Boolean);
   return (
     lines.length > 0 &&
     h(
