@@ -283,11 +283,10 @@ class Surrogate:
         if criterion.cost == "instant":
             if (key := observed.shape.id) not in self._facts:
                 self._facts[key] = self._problem.facts(observed.shape)
-            means = {self._last: float(self._facts[key][criterion.name])}
-        else:
-            by_rung = observed.readings.get(criterion.name, {})
-            means = {rung: fmean(values) for rung, values in by_rung.items() if values}
-        return {rung: mean for rung, mean in means.items() if math.isfinite(mean)}
+            value = float(self._facts[key][criterion.name])
+            return {self._last: value} if math.isfinite(value) else {}
+        by_rung = observed.readings.get(criterion.name, {}).items()
+        return {rung: mean for rung, values in by_rung if values and math.isfinite(mean := fmean(values))}
 
     def _pareto_ranks(self, trials: Sequence[Observed]) -> Array:
         """Return each trial's non-domination rank among the feasible trials at the same rung."""
