@@ -55,20 +55,14 @@ class RungKernel(Kernel):  # type: ignore[misc]
     An input row holds a shape's features, then its rung's shortfall: log(last rung's tokens / its tokens).
     """
 
-    def __init__(self, logs: Array) -> None:
-        self.logs = logs
+    theta: Array = np.empty(0)  # the log hyperparameters, in place of the base class's property
 
-    @property
-    def theta(self) -> Array:
-        return self.logs
-
-    @theta.setter
-    def theta(self, logs: Array) -> None:
-        self.logs = logs
+    def __init__(self, theta: Array) -> None:
+        self.theta = theta
 
     @property
     def bounds(self) -> Array:
-        mean, sd = hyperprior(len(self.logs) - len(PRIORS))
+        mean, sd = hyperprior(len(self.theta) - len(PRIORS))
         return np.column_stack([mean - 5 * sd, mean + 4 * sd])
 
     def is_stationary(self) -> bool:
@@ -79,7 +73,7 @@ class RungKernel(Kernel):  # type: ignore[misc]
 
     def between_rungs(self, features: Array, one: Array | float, other: Array | float) -> Array:
         """Return the covariance of each shape with itself at two shortfalls, without the rung means."""
-        linear, amplitude, _, nugget, noise, decay, growth, *relevance = np.exp(self.logs)
+        linear, amplitude, _, nugget, noise, decay, growth, *relevance = np.exp(self.theta)
         shapes = linear * np.square(features * relevance).sum(axis=1) + amplitude + nugget
         shapes += noise * (one == other)
         return np.asarray(shapes * growth ** (one + other) * np.exp(-decay * np.abs(one - other)))
@@ -87,7 +81,7 @@ class RungKernel(Kernel):  # type: ignore[misc]
     def __call__(
         self, rows: Array, others: Array | None = None, eval_gradient: bool = False
     ) -> Array | tuple[Array, Array]:
-        linear, amplitude, lengthscale, nugget, noise, decay, growth, *relevance = np.exp(self.logs)
+        linear, amplitude, lengthscale, nugget, noise, decay, growth, *relevance = np.exp(self.theta)
         columns = rows if others is None else others
         x, y = rows[:, :-1] * relevance, columns[:, :-1] * relevance
         apart, summed = np.abs(rows[:, -1:] - columns[:, -1]), rows[:, -1:] + columns[:, -1]

@@ -1,15 +1,13 @@
 """Scaling laws: from runs of small models to the loss of large ones. Nothing here trains or stores."""
 
 from nas.scaling.fitting import fit
-from nas.scaling.ladder import Extrapolation, Point, Prediction, Target, extrapolate_ladder
+from nas.scaling.ladder import Point, Target, extrapolate_ladder
 from nas.scaling.law import Law, predict
 from nas.scaling.savings import Saving, Savings, Size, savings_at_equal_loss
 
 __all__ = [
-    "Extrapolation",
     "Law",
     "Point",
-    "Prediction",
     "Saving",
     "Savings",
     "Size",

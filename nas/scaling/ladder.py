@@ -1,7 +1,7 @@
-"""The loss of full-size candidates, from a few small and short runs of each.
+"""Extrapolating the loss of full-size candidates from a few small, short runs of each.
 
-All candidates share a floor and two power laws, in size and in tokens. Each has its own factors on these, and
-exponents that may stray a little from the shared ones.
+The model is hierarchical. All candidates share an irreducible loss and two power laws, in size and in tokens.
+Each has its own factors and exponents, with priors that keep them near the shared ones.
 """
 
 import math
@@ -13,24 +13,24 @@ import numpy as np
 
 from nas.errors import BadInput
 from nas.pareto.estimate import NORMAL_REACH, Noise
-from nas.scaling.solver import Array, Problem, interval
+from nas.scaling.form import VARIED
+from nas.scaling.solver import Array, LeastSquares, interval
 
 Id = TypeVar("Id", bound=Hashable)
 
 MIN_POINTS = 4
 FAR = 30
 _DRAWS = 200
-_VARIED = math.log(1.25)
 _NOISE = Noise(0.004, 2)
-# Means and standard deviations: the logarithms of the floor, of both factors and of both exponents.
+# Prior means and deviations of the logarithms of the irreducible loss, both factors and both exponents.
 _SHARED = [
     (math.log(median), sd) for median, sd in ((0.45, 0.6), (0.25, 1), (0.25, 1), (0.3, 0.5), (0.35, 0.5))
 ]
 # The standard deviations of a candidate's departures from the last four.
 _OWN = (0.12, 0.2, 0.08, 0.08)
-# A misfit that all candidates share, as bumps on a grid. Taken for noise, it would blur their differences.
+# A residual that all candidates share, as Gaussian bumps on a grid. As noise, it would blur their gaps.
 _BUMPS, _BUMP_SD = 3, 0.006
-# How far log loss may leave the curves for each e-fold beyond the ladder: all together, and one from another.
+# The error of log loss per e-fold beyond the ladder: that which candidates share, and each one's own.
 _DRIFT, _OWN_DRIFT = 0.012, 0.002
 
 
@@ -70,26 +70,24 @@ class Extrapolation(Generic[Id]):
 def extrapolate_ladder(
     points: Iterable[Point[Id]], targets: Mapping[Id, Target], reference: Id
 ) -> Extrapolation[Id]:
-    """Each candidate's loss at its target, and how that differs from the reference's at its own target.
+    """Predict each candidate's loss at its target, and its difference from the reference's.
 
-    Points of candidates without a target still inform what is shared.
+    Points of candidates without a target still inform the shared constants.
     """
     points = list(points)
     _check(points, targets, reference)
     names = list(dict.fromkeys(point[0] for point in points))
     logs, asked = np.log([point[1:] for point in points]), np.log(list(targets.values()))
-    places, level = logs[:, :2], logs[:, 2].mean()
-    owners = [names.index(point[0]) for point in points]
-    ladder, goal = (
-        _Curves(where, who, len(names), places)
-        for where, who in ((places, owners), (asked, list(map(names.index, targets))))
-    )
+    inputs, level = logs[:, :2], logs[:, 2].mean()
+    ladder = _Curves(inputs, [names.index(point[0]) for point in points], len(names), inputs)
+    goal = _Curves(asked, [names.index(name) for name in targets], len(names), inputs)
     prior = np.array([*_SHARED, *[(0, sd) for sd in _OWN for _ in names], *[(0, _BUMP_SD)] * _BUMPS**2]).T
-    problem = Problem(ladder, logs[:, 2] - level, np.ones(len(points)), *prior)
-    best, noise = problem.settle(_NOISE)
-    fits = goal(np.vstack([best, problem.simulate(best, noise, _DRAWS, np.random.default_rng(0))]))[0] + level
+    problem = LeastSquares(ladder, logs[:, 2] - level, np.ones(len(points)), *prior)
+    best, noise = problem.fit(_NOISE)
+    draws = problem.sample_posterior(best, noise, _DRAWS, np.random.default_rng(0))
+    fits = goal(np.vstack([best, draws]))[0] + level
 
-    beyond = np.maximum(np.maximum(asked - places.max(0), places.min(0) - asked), 0)
+    beyond = np.maximum(np.maximum(asked - inputs.max(0), inputs.min(0) - asked), 0)
     distance, base = np.linalg.norm(beyond, axis=1), list(targets).index(reference)
     low, high = np.exp(interval(fits[0], fits[1:], np.hypot(NORMAL_REACH * _DRIFT * distance, noise.reach)))
     losses = np.exp(fits)
@@ -98,33 +96,33 @@ def extrapolate_ladder(
         _OWN_DRIFT * np.maximum(distance, distance[base]),
         _DRIFT * np.linalg.norm(beyond - beyond[base], axis=1),
     )
-    reach = NORMAL_REACH * losses[0] * apart * (np.arange(len(targets)) != base)
-    figures = np.column_stack([losses[0], low, high, changes[0], *interval(changes[0], changes[1:], reach)])
+    margin = NORMAL_REACH * losses[0] * apart * (np.arange(len(targets)) != base)
+    figures = np.column_stack([losses[0], low, high, changes[0], *interval(changes[0], changes[1:], margin)])
     return Extrapolation(
         {name: Prediction(*row) for name, row in zip(targets, figures.tolist(), strict=True)},
-        list(_warnings(places, asked, beyond.max(0), noise)),
+        list(_warnings(inputs, asked, beyond.max(0), noise)),
     )
 
 
 class _Curves:
-    """Log loss and its gradients at some places (log size and log tokens), each of one candidate."""
+    """Log loss and its gradients at rows of log size and log tokens. `owners` gives each row's candidate."""
 
-    def __init__(self, places: Array, owners: Sequence[int], candidates: int, ladder: Array) -> None:
-        self.offsets, self.own = places - ladder.mean(0), np.eye(candidates)[list(owners)]
-        steps = (places - ladder.min(0)) / np.maximum(np.ptp(ladder, axis=0), 1) * (_BUMPS - 1)
+    def __init__(self, inputs: Array, owners: Sequence[int], candidates: int, ladder: Array) -> None:
+        self.offsets, self.own = inputs - ladder.mean(0), np.eye(candidates)[list(owners)]
+        steps = (inputs - ladder.min(0)) / np.maximum(np.ptp(ladder, axis=0), 1) * (_BUMPS - 1)
         size, tokens = np.exp(-((steps.T[..., None] - np.arange(_BUMPS)) ** 2))
-        self.bumps = (size[:, :, None] * tokens[:, None]).reshape(len(places), -1)
+        self.bumps = (size[:, :, None] * tokens[:, None]).reshape(len(inputs), -1)
 
     def __call__(self, constants: Array) -> tuple[Array, Array]:
         fits, (rows, candidates) = len(constants), self.own.shape
         shared, own, bumps = np.split(constants, [len(_SHARED), -(_BUMPS**2)], axis=1)
-        each = shared[:, None, 1:] + self.own @ own.reshape(fits, len(_OWN), candidates).mT
-        powers = -np.exp(each[..., 2:]) * self.offsets
-        floor, terms = np.exp(shared[:, None, :1]), np.exp(each[..., :2] + powers)
-        total = floor + terms.sum(-1, keepdims=True)
+        by_row = shared[:, None, 1:] + self.own @ own.reshape(fits, len(_OWN), candidates).mT
+        powers = -np.exp(by_row[..., 2:]) * self.offsets
+        irreducible, terms = np.exp(shared[:, None, :1]), np.exp(by_row[..., :2] + powers)
+        total = irreducible + terms.sum(-1, keepdims=True)
         slopes = np.concatenate([terms, terms * powers], axis=-1) / total
         gradients = [
-            floor / total,
+            irreducible / total,
             slopes,
             (slopes[..., None] * self.own[:, None]).reshape(fits, rows, -1),
             np.broadcast_to(self.bumps, (fits, *self.bumps.shape)),
@@ -143,14 +141,14 @@ def _check(points: Sequence[Point[Id]], targets: Mapping[Id, Target], reference:
         sizes.setdefault(name, []).append(math.log(params))
     if untrained := [name for name in targets if name not in sizes]:
         raise BadInput(f"candidate {untrained[0]!r} has a target but no run; train it, or leave it out")
-    if len({point[:3] for point in points}) < MIN_POINTS or max(map(np.ptp, sizes.values())) < _VARIED:
+    if len({point[:3] for point in points}) < MIN_POINTS or max(map(np.ptp, sizes.values())) < VARIED:
         raise BadInput(
             f"too little data: a ladder needs at least {MIN_POINTS} distinct runs, and a candidate that was "
             "trained at two sizes"
         )
 
 
-def _warnings(places: Array, asked: Array, beyond: Array, noise: Noise) -> Iterator[str]:
+def _warnings(inputs: Array, asked: Array, beyond: Array, noise: Noise) -> Iterator[str]:
     far = [
         f"{math.exp(log):,.0f} times in {name}"
         for name, log in zip(("size", "tokens"), beyond, strict=True)
@@ -161,14 +159,14 @@ def _warnings(places: Array, asked: Array, beyond: Array, noise: Noise) -> Itera
             f"The target is far beyond the ladder ({' and '.join(far)}). So far out, the losses are rough "
             "guesses, and the order may change."
         )
-    ratios, wanted = np.exp(places @ [-1, 1]), math.exp(np.median(asked @ [-1, 1]))
+    ratios, wanted = np.exp(inputs @ [-1, 1]), math.exp(np.median(asked @ [-1, 1]))
     if not ratios.min() / 3 <= wanted <= ratios.max() * 3:
         yield (
             f"The target trains on {wanted:,.4g} tokens a parameter, and the ladder on {ratios.min():,.4g} "
             f"to {ratios.max():,.4g}. Short runs flatter wide, shallow shapes."
         )
-    basis = np.vander(places[:, 0] - places[:, 0].mean(), 2)
-    if np.ptp(places[:, 1] - basis @ np.linalg.lstsq(basis, places[:, 1])[0]) < _VARIED:
+    basis = np.vander(inputs[:, 0] - inputs[:, 0].mean(), 2)
+    if np.ptp(inputs[:, 1] - basis @ np.linalg.lstsq(basis, inputs[:, 1])[0]) < VARIED:
         yield "The ladder has one length at each size, so what more tokens bring is assumed, not measured."
     if noise.sd > 0.02:
         yield f"The runs lie {noise.sd:.1%} off the curves; look for one that diverged, or train longer."

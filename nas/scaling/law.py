@@ -1,8 +1,9 @@
-"""A fitted law: its predictions, their intervals, and its file."""
+"""A fitted scaling law: its predictions with their intervals, the range that it covers, and its file."""
 
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,16 +12,19 @@ import numpy as np
 
 from nas.errors import BadInput, about
 from nas.pareto.estimate import NORMAL_REACH, Noise
-from nas.scaling.coverage import Coverage, Span
-from nas.scaling.form import VARIABLES, Form
+from nas.scaling.form import VARIABLES, VARIED, Form
 from nas.scaling.runs import Source, load_rows
 from nas.scaling.solver import Array, interval
 from nas.text import read_json
+from nas.units import format_count
 
 FORMAT, VERSION = "aspect-nas law", 1
 DEFAULT = Path(__file__).with_name("gemstones.json")
-# How far log loss may move with the logarithm of a variable that the law ignores, going by published laws.
+# The slope of log loss against the logarithm of a variable that the law ignores, going by published laws.
 _IGNORED_SLOPE = {"depth": 0.02, "width": 0.02, "params": 0.08, "tokens": 0.06}
+# A row is warned of if it is this factor outside the runs.
+_FAR = {"depth": 2, "width": 2, "params": 3, "tokens": 3}
+_DEPTH, _WIDTH, _PARAMS, _TOKENS = range(4)
 _BLOCK = 4096
 
 
@@ -32,6 +36,92 @@ class Band(NamedTuple):
     high: Array
 
 
+class Span(NamedTuple):
+    """A variable's range, the slope of its logarithm against log size, and the range of the residuals."""
+
+    least: float
+    most: float
+    slope: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The region that a law's runs cover.
+
+    `typical` holds geometric means, of the loss too. `aspect` is the range of width over depth.
+    """
+
+    typical: Mapping[str, float]
+    spans: Mapping[str, Span]
+    aspect: tuple[float, float]
+
+    @classmethod
+    def of(cls, values: Array, losses: Array) -> "Coverage":
+        logs = np.log(values)
+        typical = dict(zip(VARIABLES, np.exp(logs.mean(0)).tolist(), strict=True))
+        logs -= logs.mean(0)
+        size, spans = logs[:, _PARAMS], {}
+        for name, column, log in zip(VARIABLES, values.T, logs.T, strict=True):
+            slope = float(log @ size / (size @ size)) if np.ptp(size) >= VARIED and name != "params" else 0.0
+            residuals = log - slope * size
+            bounds = (column.min(), column.max(), slope, residuals.min(), residuals.max())
+            spans[name] = Span(*map(float, bounds))
+        aspects = values[:, _WIDTH] / values[:, _DEPTH]
+        typical["loss"] = float(np.exp(np.log(losses).mean()))
+        return cls(typical, spans, (float(aspects.min()), float(aspects.max())))
+
+    def centred(self, values: Array) -> Array:
+        return np.asarray(np.log(values / [self.typical[name] for name in VARIABLES]))
+
+    def beyond(self, values: Array) -> Array:
+        """Return the logarithm of the factor by which each value is outside its variable's range."""
+        least, most = np.array([self.spans[name][:2] for name in VARIABLES]).T
+        return np.asarray(np.log(np.maximum(np.maximum(least / values, values / most), 1)))
+
+    def off_trend(self, values: Array) -> Array:
+        """Like `beyond`, for the range that the runs' trend gives at the row's size."""
+        slope, low, high = np.array([self.spans[name][2:] for name in VARIABLES]).T
+        logs = self.centred(values)
+        residuals = logs - slope * logs[:, _PARAMS, None]
+        return np.asarray(np.maximum(np.maximum(low - residuals, residuals - high), 0))
+
+    def warnings(self, values: Array, ranked: Sequence[str]) -> list[dict[str, str]]:
+        """Return each row's warnings by variable: it is far outside the runs, or they did not vary it."""
+        return [
+            dict(self._warnings(*row, ranked))
+            for row in zip(values, self.beyond(values), self.off_trend(values), strict=True)
+        ]
+
+    def range(self, name: str) -> str:
+        return " to ".join(dict.fromkeys(map(_format_value, self.spans[name][:2])))
+
+    def _warnings(
+        self, row: Array, beyond: Array, off_trend: Array, ranked: Sequence[str]
+    ) -> Iterator[tuple[str, str]]:
+        for name, value, out, off in zip(VARIABLES, row, beyond, off_trend, strict=True):
+            subject = f"{name} {_format_value(value)}"
+            if name not in ranked:
+                # A trend is itself less certain beyond the runs' sizes.
+                slack = 0.1 * beyond[_PARAMS] if abs(self.spans[name].slope) > 0.05 else 0
+                if off > VARIED + slack:
+                    runs = "what the runs had" if name == "params" else "what the runs had for such a size"
+                    yield name, f"{subject} is {_times(off)} off {runs}, and the law ignores {name}"
+            elif out > math.log(_FAR[name]):
+                yield name, f"{subject} is far outside the runs ({self.range(name)}): {_times(out)} beyond"
+            elif name in ("depth", "width") and off > math.log(_FAR[name]):
+                yield name, f"{subject} is far outside the runs for such a size: {_times(off)} beyond"
+
+
+def _format_value(value: float) -> str:
+    return f"{value:,.0f}" if value < 1e5 else format_count(value)
+
+
+def _times(log: float) -> str:
+    return f"{math.exp(log):,.{1 if log < 2.3 else 0}f} times"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Law:
     """Loss as a function of depth, width, parameters and tokens.
@@ -41,10 +131,10 @@ class Law:
 
     form: Form
     constants: Array
-    draws: Array  # the constants of fits to resampled models
+    draws: Array  # the constants of the bootstrap fits
     domain: Coverage
-    misfit: Array  # token counts, each with the standard deviation of an unseen model's log loss
-    drift: float  # the growth of that for each e-fold beyond the runs
+    misfit: Array  # rows of a token count and the standard deviation of a held-out model's log loss
+    drift: float  # the growth of that deviation per e-fold beyond the runs
     error: float
     models: int
     rows: int
@@ -72,45 +162,51 @@ class Law:
         figures = zip(*(part.tolist() for part in band), warnings, strict=True)
         return [
             {("observed" if key == "loss" else key): value for key, value in row.items()}
-            | {"loss": loss, "low": low, "high": high, "source": "predicted", "warnings": notes}
+            | {
+                "loss": loss,
+                "low": low,
+                "high": high,
+                "source": "predicted",
+                "warnings": list(notes.values()),
+            }
             for row, (loss, low, high, notes) in zip(table.rows, figures, strict=True)
         ]
 
     def losses(self, values: Array) -> Band:
-        """For rows of depth, width, params and tokens."""
+        """Predict the loss of rows of depth, width, params and tokens."""
         parts = []
         for block in np.split(values, range(_BLOCK, len(values), _BLOCK)):
             best, draws = self._logs(block)
-            parts.append([best, *interval(best, draws, np.hypot(*self._reaches(block)))])
+            parts.append([best, *interval(best, draws, np.hypot(*self._margins(block)))])
         return Band(*self.domain.typical["loss"] * np.exp(np.concatenate(parts, axis=1)))
 
     def changes(self, values: Array, reference: Array) -> Band:
-        """Each row's loss over that of `reference` (one row, or one for each), less 1."""
+        """Predict each row's relative change in loss from `reference`: one row, or one for each."""
         reference = np.atleast_2d(reference)
         (best, draws), (base, base_draws) = self._logs(values), self._logs(reference)
-        (misfit, drift), (base_misfit, base_drift) = self._reaches(values), self._reaches(reference)
-        # Like models err alike, and half of the drift is taken to be common to all.
-        unlike = np.minimum(np.linalg.norm(np.log(values / reference), axis=1), 1)
-        reach = unlike * np.hypot(np.hypot(misfit, base_misfit), np.maximum(drift, base_drift) / 2)
-        return Band(*np.expm1([best - base, *interval(best - base, draws - base_draws, reach)]))
+        (misfit, drift), (base_misfit, base_drift) = self._margins(values), self._margins(reference)
+        # The errors of similar models cancel, and half of the drift is taken to be common to all.
+        distance = np.minimum(np.linalg.norm(np.log(values / reference), axis=1), 1)
+        margin = distance * np.hypot(np.hypot(misfit, base_misfit), np.maximum(drift, base_drift) / 2)
+        return Band(*np.expm1([best - base, *interval(best - base, draws - base_draws, margin)]))
 
     def _logs(self, values: Array) -> tuple[Array, Array]:
         logs = self.form.log_loss(np.vstack([self.constants, self.draws]), self.domain.centred(values))
         return logs[0], logs[1:]
 
-    def _reaches(self, values: Array) -> tuple[Array, Array]:
-        """What no choice of constants explains: among the runs, and from leaving them."""
+    def _margins(self, values: Array) -> tuple[Array, Array]:
+        """Return the 90% half-widths of the form's own error: within the runs, and from extrapolating."""
         misfit = np.interp(np.log(values[:, -1]), np.log(self.misfit[:, 0]), self.misfit[:, 1])
         ranked = np.isin(VARIABLES, self.ranks)
-        astray = self.domain.astray(values)
+        off_trend = self.domain.off_trend(values)
         # Depth and width grow with size, and that must not count as leaving the runs three times over.
-        distance = np.where(np.equal(VARIABLES, "tokens"), self.domain.beyond(values), astray)
+        distance = np.where(np.equal(VARIABLES, "tokens"), self.domain.beyond(values), off_trend)
         slopes = [_IGNORED_SLOPE[name] for name in VARIABLES]
-        drift = np.linalg.norm(np.where(ranked, self.drift * distance, slopes * astray), axis=1)
+        drift = np.linalg.norm(np.where(ranked, self.drift * distance, slopes * off_trend), axis=1)
         return Noise(1, self.models - 1).reach * misfit, NORMAL_REACH * drift
 
     def summary(self) -> dict[str, Any]:
-        """What a person wants to know of the law."""
+        """The law's formula, error, range and notes."""
         return {
             "formula": self.formula,
             "ranks": list(self.ranks),
@@ -153,7 +249,7 @@ class Law:
         try:
             law = cls._read(data)
             with np.errstate(all="ignore"):
-                sound = np.isfinite(law.losses(np.array([[law.domain.typical[each] for each in VARIABLES]])))
+                sound = np.isfinite(law.losses(np.array([[law.domain.typical[name] for name in VARIABLES]])))
             shaped = law.constants.shape == law.form.prior()[0].shape == law.draws.shape[1:]
             if shaped and sound.all() and law.formula and law.models > 1:
                 return law

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from nas.errors import BadInput
 from nas.pareto.estimate import Noise, pooled, relative
-from nas.scaling.solver import Array, Problem, interval
+from nas.scaling.solver import Array, LeastSquares, interval
 
 _DRAWS = 400
-# Of log loss, where no seed was repeated: about that of the built-in trainer's short runs.
+# The noise of log loss if no seed was repeated: about that of the built-in trainer's short runs.
 _NOISE = Noise(0.005, 1)
-# Means and standard deviations of logarithms: the floor, the second family's over it, and each family's
-# factor and exponent. Given enough of a cost, both families should end near one floor.
+# Prior means and deviations of logarithms: the irreducible loss, the ratio of the reference's to it (near 1),
+# and each family's factor and exponent.
 _PRIOR = np.array(
     [(math.log(0.5), 0.7), (0, 0.05), *[(math.log(0.4), 1.5), (math.log(0.3), 1.0)] * 2],
 ).T
@@ -55,50 +55,48 @@ class Savings:
 def savings_at_equal_loss(
     family: Sequence[Size], reference: Sequence[Size], loss: float | None = None
 ) -> Savings:
-    """The share of each cost that `family` saves over `reference`; a negative one costs more.
+    """Return the share of each cost that `family` saves over `reference`, negative if it costs more.
 
-    Each ladder's loss is fitted as a floor plus a power of the cost, so a ladder should climb along one
+    Each ladder's loss is fitted as a constant plus a power of the cost, so a ladder should scale along one
     path, not fill a grid. `loss` defaults to the middle of the range that both reached. One outside that
     range is refused.
     """
     ladders = {"the family": family, "the reference": reference}
     for name, ladder in ladders.items():
         _check(name, ladder)
-    means = [np.array([fmean(rung.losses) for rung in ladder]) for ladder in ladders.values()]
-    low, high = float(max(each.min() for each in means)), float(min(each.max() for each in means))
+    means = [np.array([fmean(size.losses) for size in ladder]) for ladder in ladders.values()]
+    low, high = float(max(map(np.min, means))), float(min(map(np.max, means)))
     loss = math.sqrt(low * high) if loss is None else loss
     if not 0 < loss < math.inf:
         raise BadInput(f"the loss to compare at must be above zero, not {loss}")
     warnings = []
     if not low <= loss <= high:
-        reached = " and ".join(f"{each.min():.4g} to {each.max():.4g}" for each in means)
+        reached = " and ".join(f"{mean.min():.4g} to {mean.max():.4g}" for mean in means)
         problem = f"the ladders reached losses of {reached}, so not both cover {loss:.4g}"
         raise BadInput(f"{problem}; extend a ladder, or compare at a loss that both reached")
 
-    rungs = [*family, *reference]
-    seeds = pooled(relative(rung.losses) for rung in rungs)
+    sizes = [*family, *reference]
+    seeds = pooled(relative(size.losses) for size in sizes)
     if not seeds.dof:
         warnings.append("No seed was repeated, so the noise is judged by the scatter around the curves.")
-    # Seeds show only part of the scatter, so however many there are, they must not drown the residuals.
+    # Seeds show only part of the scatter, so their degrees of freedom are capped to let the residuals count.
     guess = Noise(max(seeds.sd, 1e-4), min(seeds.dof, 3)) if seeds.dof else _NOISE
-    second = np.arange(len(rungs)) >= len(family)
-    losses, counts = (
-        np.log(np.concatenate(means) / loss),
-        np.array([len(each.losses) for each in rungs], float),
-    )
+    second = np.arange(len(sizes)) >= len(family)
+    losses = np.log(np.concatenate(means) / loss)
+    counts = np.array([len(size.losses) for size in sizes], float)
 
     found = {}
-    for name in dict.fromkeys(name for rung in rungs for name in rung.costs):
-        if not all(name in rung.costs for rung in rungs):
+    for name in dict.fromkeys(name for size in sizes for name in size.costs):
+        if not all(name in size.costs for size in sizes):
             warnings.append(f"{name} is left out: not every rung has it.")
             continue
-        costs = np.log([rung.costs[name] for rung in rungs])
+        costs = np.log([size.costs[name] for size in sizes])
         sides = [(costs[side], losses[side]) for side in (~second, second)]
         if all(np.ptp(cost) < _FLAT for cost, _ in sides):
             ours, theirs = family[0].costs[name], reference[0].costs[name]
             share = 1 - ours / theirs
             found[name] = Saving(share, share, share, ours, theirs)
-        elif any(np.ptp(cost) < _FLAT or np.cov(cost, each)[0, 1] >= 0 for cost, each in sides):
+        elif any(np.ptp(cost) < _FLAT or np.cov(cost, logs)[0, 1] >= 0 for cost, logs in sides):
             warnings.append(f"{name} is left out: loss does not fall as it grows, in one ladder or both.")
         elif (saving := _saving(costs, losses, counts, second.astype(np.intp), guess)) is None:
             warnings.append(f"{name} is left out: a fitted curve never reaches a loss of {loss:.4g}.")
@@ -112,36 +110,38 @@ def savings_at_equal_loss(
 def _check(name: str, ladder: Sequence[Size]) -> None:
     if len(ladder) < 2:
         raise BadInput(f"{name} has {len(ladder)} of the 2 rungs that a curve needs; train more sizes")
-    for number, rung in enumerate(ladder, 1):
-        if not len(rung.losses) or not all(0 < x < math.inf for x in (*rung.losses, *rung.costs.values())):
+    for number, size in enumerate(ladder, 1):
+        if not len(size.losses) or not all(0 < x < math.inf for x in (*size.losses, *size.costs.values())):
             raise BadInput(f"{name}, rung {number}: it needs a loss, and losses and costs must be above zero")
 
 
 def _saving(
     costs: Array, losses: Array, counts: Array, side: NDArray[np.intp], guess: Noise
 ) -> Saving | None:
-    """`costs` and `losses` are logarithms, the latter over the loss to compare at."""
-    centres = np.array([costs[side == each].mean() for each in (0, 1)])
+    """Fit both curves to log costs and log(loss / loss to compare at). `side` is 1 for the reference."""
+    centres = np.array([costs[side == index].mean() for index in (0, 1)])
     own, offsets = np.eye(2)[side], costs - centres[side]
 
     def curve(constants: Array) -> tuple[Array, Array]:
-        floor = np.exp(constants[:, :1] + constants[:, 1:2] * side)
+        irreducible = np.exp(constants[:, :1] + constants[:, 1:2] * side)
         power = -np.exp(constants[:, 3::2] @ own.T) * offsets
         term = np.exp(constants[:, 2::2] @ own.T + power)
-        parts = [floor, floor * side, *(each * mask for mask in own.T for each in (term, term * power))]
-        return np.log(floor + term), np.stack(parts, axis=-1) / (floor + term)[..., None]
+        parts = [irreducible, irreducible * side]
+        for mask in own.T:
+            parts += [term * mask, term * power * mask]
+        return np.log(irreducible + term), np.stack(parts, axis=-1) / (irreducible + term)[..., None]
 
     def needed(constants: Array) -> Array:
-        """Each family's log cost at that loss; vast, where the loss is below its floor."""
+        """Return each family's log cost at that loss: huge, if the family never gets so low."""
         gap = np.maximum(1 - np.exp(constants[:, :1] + constants[:, 1:2] * [0, 1]), 1e-300)
         return np.asarray(centres + (constants[:, 2::2] - np.log(gap)) / np.exp(constants[:, 3::2]))
 
-    problem = Problem(curve, losses, np.minimum(counts / counts.min(), 10), *_PRIOR)
-    best, noise = problem.settle(guess.of_mean(int(counts.min())))
+    problem = LeastSquares(curve, losses, np.minimum(counts / counts.min(), 10), *_PRIOR)
+    best, noise = problem.fit(guess.of_mean(int(counts.min())))
     ours, theirs = at_best = needed(best[None])[0]
     if np.abs(at_best - centres).max() > np.ptp(costs) + _MOST_RATIO:
         return None
-    draws = needed(problem.simulate(best, noise, _DRAWS, np.random.default_rng(0))) @ [1, -1]
+    draws = needed(problem.sample_posterior(best, noise, _DRAWS, np.random.default_rng(0))) @ [1, -1]
     low, high = np.clip(interval(ours - theirs, draws, 0), -_MOST_RATIO, _MOST_RATIO)
-    share, least, most = (-math.expm1(each) for each in (ours - theirs, high, low))
-    return Saving(share, least, most, math.exp(ours), math.exp(theirs))
+    share = -math.expm1(ours - theirs)
+    return Saving(share, -math.expm1(high), -math.expm1(low), math.exp(ours), math.exp(theirs))

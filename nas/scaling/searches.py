@@ -31,7 +31,8 @@ def runs_of(searches: Sequence[StoredSearch]) -> Rows:
     several = len(searches) > 1
     rows: dict[object, dict[str, Any]] = {}
     for search, summary in zip(searches, summaries, strict=True):
-        metrics = _training_metrics(summary)
+        metrics = [_quality_metric(summary)["name"]]
+        metrics += [name for name, metric in summary["metrics"].items() if _is_quality(metric, "step")]
         for trial in search.trials():
             place = f"{search.name}:{trial.id}" if several else trial.id
             for run in search.measurements(trial.id):
@@ -47,23 +48,16 @@ def runs_of(searches: Sequence[StoredSearch]) -> Rows:
     return replace(found, unit="trial", places=[row["trial"] for row in found.rows])
 
 
+def _is_quality(metric: Mapping[str, Any], kind: str) -> bool:
+    return (metric["role"], metric["kind"]) == ("quality", kind)
+
+
 def _quality_metric(summary: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the definition of the search's own measure of quality, under no serving profile."""
     for name, metric in summary["metrics"].items():
-        if metric["role"] == "quality" and metric["kind"] == "direct" and not MetricName.parse(name).profile:
+        if _is_quality(metric, "direct") and not MetricName.parse(name).profile:
             return dict(metric)
     raise BadInput(f"the search {summary['name']!r} has measured no loss, so there is nothing to fit")
-
-
-def _training_metrics(summary: Mapping[str, Any]) -> set[str]:
-    """Return the names of the quality metric and of its counterparts on the ladder's steps."""
-    quality = _quality_metric(summary)
-    steps = {
-        name
-        for name, metric in summary["metrics"].items()
-        if metric["kind"] == "step" and metric["objective"] == quality["objective"]
-    }
-    return {quality["name"], *steps}
 
 
 def _trained_model(run: Mapping[str, Any], shape: Shape) -> dict[str, Any]:

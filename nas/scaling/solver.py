@@ -1,6 +1,6 @@
-"""Least squares under Gaussian priors, for many resamples at once.
+"""Nonlinear least squares with Gaussian priors, batched over many fits.
 
-SciPy's solvers take one problem a call, and a law needs hundreds; as one array they take a second.
+SciPy's solvers take one problem per call. A law's bootstrap has hundreds, which take a second as one batch.
 """
 
 from collections.abc import Callable
@@ -17,10 +17,10 @@ Curve = Callable[[Array], tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
-class Problem:
-    """`losses` (logarithms), `weights`, `prior` and `noise` may each have a leading axis of fits.
+class LeastSquares:
+    """A fit to log `losses`. These, `weights`, `prior` and `noise` may have a leading axis of fits.
 
-    With `tails`, residuals follow Student's t with so many degrees of freedom, and outliers lose their pull.
+    With `tails`, residuals follow Student's t with so many degrees of freedom, which down-weights outliers.
     """
 
     curve: Curve
@@ -32,15 +32,16 @@ class Problem:
     tails: float | None = None
 
     def solve(self, start: Array, steps: int = 60) -> Array:
-        """The most probable constants from each row of `start`, by Levenberg and Marquardt's method."""
+        """Return the MAP constants from each row of `start`, by Levenberg-Marquardt."""
         constants, damping = start.copy(), np.full(len(start), 1e-3)
         fitted, gradients = self.curve(constants)
         cost = self._cost(constants, fitted)
         for _ in range(steps):
-            pulls = gradients.mT * (self.trust(fitted) * self.weights / np.square(self.noise))[:, None]
-            slope = (pulls @ (self.losses - fitted)[..., None])[..., 0]
+            precision = self.robust_weights(fitted) * self.weights / np.square(self.noise)
+            weighted = gradients.mT * precision[:, None]
+            slope = (weighted @ (self.losses - fitted)[..., None])[..., 0]
             slope += (self.prior - constants) / self.prior_sd**2
-            curvature = pulls @ gradients + np.diag(self.prior_sd**-2) * (1 + damping[:, None, None])
+            curvature = weighted @ gradients + np.diag(self.prior_sd**-2) * (1 + damping[:, None, None])
             step = np.linalg.solve(curvature, slope[..., None])[..., 0]
             if (step * slope).sum(1).max() < 1e-3:
                 break
@@ -54,13 +55,13 @@ class Problem:
             damping = np.where(better, damping / 3, np.maximum(damping * 6, 1))
         return constants
 
-    def settle(self, guess: Noise) -> tuple[Array, Noise]:
-        """The constants of one fit, and its noise. `guess` weighs as much as its degrees of freedom."""
+    def fit(self, guess: Noise) -> tuple[Array, Noise]:
+        """Estimate the constants and the noise in turns. `guess` is the prior of the noise."""
         problem, constants = self, self.prior[None]
         for _ in range(25):
             constants = problem.solve(constants)
             fitted, gradients = self.curve(constants)
-            weights = problem.trust(fitted)[0] * self.weights
+            weights = problem.robust_weights(fitted)[0] * self.weights
             information = gradients[0].T * weights @ gradients[0] / np.square(problem.noise)
             used = np.trace(np.linalg.solve(information + np.diag(self.prior_sd**-2), information))
             dof = guess.dof + max(self.weights.sum() - used, 0)
@@ -70,19 +71,19 @@ class Problem:
                 break
         return problem.solve(constants)[0], Noise(float(problem.noise), max(round(dof), 1))
 
-    def simulate(self, best: Array, noise: Noise, count: int, rng: np.random.Generator) -> Array:
-        """Draws from the posterior: fits to losses and priors that are each shaken by their own spread."""
+    def sample_posterior(self, best: Array, noise: Noise, count: int, rng: np.random.Generator) -> Array:
+        """Draw constants by randomised MAP: refit with noise added to both the losses and the priors."""
         sd = noise.sd * np.sqrt(noise.dof / rng.chisquare(noise.dof, (count, 1)))
-        losses = self.losses + sd * _mirrored(rng, count, len(self.losses)) / np.sqrt(self.weights)
-        shaken = replace(self, losses=losses, prior=self.shaken_priors(count, rng), noise=sd)
-        return shaken.solve(np.tile(best, (count, 1)), steps=20)
+        losses = self.losses + sd * _antithetic(rng, count, len(self.losses)) / np.sqrt(self.weights)
+        perturbed = replace(self, losses=losses, prior=self.perturbed_priors(count, rng), noise=sd)
+        return perturbed.solve(np.tile(best, (count, 1)), steps=20)
 
-    def shaken_priors(self, count: int, rng: np.random.Generator) -> Array:
-        """With these, a constant that the data leave open varies among the fits as much as its prior does."""
-        return self.prior + self.prior_sd * _mirrored(rng, count, len(self.prior))
+    def perturbed_priors(self, count: int, rng: np.random.Generator) -> Array:
+        """Draw prior means, so that a constant which the data do not determine keeps its prior spread."""
+        return self.prior + self.prior_sd * _antithetic(rng, count, len(self.prior))
 
-    def trust(self, fitted: Array) -> Array:
-        """About 1 for an ordinary row, and near 0 for an outlier."""
+    def robust_weights(self, fitted: Array) -> Array:
+        """Return Student's t weights: about 1 for an ordinary row, and near 0 for an outlier."""
         if self.tails is None:
             return np.ones_like(fitted)
         return (self.tails + 1) / (self.tails + ((self.losses - fitted) / self.noise) ** 2)
@@ -96,13 +97,13 @@ class Problem:
         )
 
 
-def interval(best: Array, draws: Array, reach: Array | float) -> tuple[Array, Array]:
-    """The central 90% of the draws around `best`, widened by the `reach` of an independent error."""
+def interval(best: Array, draws: Array, margin: Array | float) -> tuple[Array, Array]:
+    """Return the central 90% of the draws around `best`, widened in quadrature by `margin`."""
     low, high = np.quantile(draws - best, [0.05, 0.95], axis=0)
-    return best - np.hypot(np.minimum(low, 0), reach), best + np.hypot(np.maximum(high, 0), reach)
+    return best - np.hypot(np.minimum(low, 0), margin), best + np.hypot(np.maximum(high, 0), margin)
 
 
-def _mirrored(rng: np.random.Generator, count: int, size: int) -> Array:
-    """Normal draws in opposite pairs, which steadies the quantiles of a few hundred."""
+def _antithetic(rng: np.random.Generator, count: int, size: int) -> Array:
+    """Return normal draws in opposite pairs, which reduces the variance of their quantiles."""
     half = rng.standard_normal((count - count // 2, size))
     return np.concatenate([half, -half])[:count]
