@@ -22,9 +22,9 @@ from nas.store import Store, tables
 
 def memory(process: psutil.Popen) -> int:
     total = 0
-    for each in [process, *process.children(recursive=True)]:
+    for member in [process, *process.children(recursive=True)]:
         with suppress(psutil.Error):
-            total += each.memory_full_info().pss
+            total += member.memory_full_info().pss
     return total
 
 

@@ -54,12 +54,16 @@ def main() -> None:
             "run": {"ray": pool.address, "trials": given.trials},
         }
         search = nas.search(spec, db=Path(folder, "nas.db"), progress=watch)
-        found = (each for trial in search.trials() for each in search.measurements(trial.id))
-        runs = [each["details"] for each in found if each["metric"] == "sleep" and each["state"] == "ok"]
+        found = (reading for trial in search.trials() for reading in search.measurements(trial.id))
+        runs = [
+            reading["details"]
+            for reading in found
+            if reading["metric"] == "sleep" and reading["state"] == "ok"
+        ]
 
-    starts, ends = (np.array([each[key] for each in runs]) for key in ("start", "end"))
-    gpus = {each["gpu"] for each in runs}
-    first, last = max(min(each["start"] for each in runs if each["gpu"] == gpu) for gpu in gpus), starts.max()
+    starts, ends = (np.array([run[key] for run in runs]) for key in ("start", "end"))
+    gpus = {run["gpu"] for run in runs}
+    first, last = max(min(run["start"] for run in runs if run["gpu"] == gpu) for gpu in gpus), starts.max()
     busy = (ends.clip(first, last) - starts.clip(first, last)).sum() / (last - first)
     count = np.count_nonzero((first < ends) & (ends <= last))
     (cost,) = np.diff(np.interp([first, last], *zip(*used, strict=True)))

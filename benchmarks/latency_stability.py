@@ -39,7 +39,7 @@ def compare(params: int, serving: Serving) -> None:
     raw = [deep.ms / shallow.ms for shallow, deep in timings]
     cells = [f"{params:,}", *map(summary, pair), f"{mean(ratios):.3f}"]
     cells += [
-        f"{max(abs(each / mean(values) - 1) for each in values):.1%} ({stdev(values) / mean(values):.1%})"
+        f"{max(abs(value / mean(values) - 1) for value in values):.1%} ({stdev(values) / mean(values):.1%})"
         for values in (ratios, raw)
     ]
     print("|", " | ".join(cells), "|", flush=True)

@@ -32,16 +32,16 @@ def ours(folder: Path, trials: int, data: Path | None) -> tuple[list[nas.Shape],
     search = nas.search(
         {"proxy": {"seeds": 1}}, trials=trials, data=data, db=folder / "nas.db", progress=False
     )
-    runs = (each for trial in search.trials() for each in search.measurements(trial.id))
+    runs = (run for trial in search.trials() for run in search.measurements(trial.id))
     # What a longer run takes over from a shorter one is counted twice.
-    return [trial.shape for trial in search.front()], sum(each["tokens"] or 0 for each in runs)
+    return [trial.shape for trial in search.front()], sum(run["tokens"] or 0 for run in runs)
 
 
 def plain(folder: Path, trials: int, data: Path | None) -> tuple[list[nas.Shape], int]:
     arguments = [folder / "plain.json", trials, TOKENS, *filter(None, [data])]
     subprocess.run([sys.executable, plain_tune.__file__, *map(str, arguments)], check=True, stdout=sys.stderr)
     found = json.loads(arguments[0].read_text())
-    front = undominated([each["point"] for each in found])
+    front = undominated([result["point"] for result in found])
     return [nas.Shape.from_dict(found[index]["shape"]) for index in front], len(found) * TOKENS
 
 
@@ -58,7 +58,7 @@ def main() -> None:
     shapes = list({shape for front, *_ in results.values() for shape in front})
     judge = partial(plain_tune.measure, tokens=TOKENS, seed=JUDGING_SEED, data=given.data)
     with ProcessPoolExecutor(machine.cores(), get_context("spawn")) as pool:
-        points = np.log([[each[name] for name in plain_tune.METRICS] for each in pool.map(judge, shapes)])
+        points = np.log([[result[name] for name in plain_tune.METRICS] for result in pool.map(judge, shapes)])
     joint = points[undominated(points)]
     scale = joint.min(0), np.ptp(joint, axis=0)
     print(f"{machine.cores()} cores of {machine.cpu().name}, {given.trials} shapes\n")

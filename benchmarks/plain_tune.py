@@ -26,7 +26,7 @@ def measure(shape: Shape, tokens: int, seed: int, data: Path | None) -> dict[str
     from nas.training import train
 
     serving = Serving()
-    models = (served_model(each, serving) for each in (shape, SPACE.baseline(BUDGET)))
+    models = (served_model(timed, serving) for timed in (shape, SPACE.baseline(BUDGET)))
     return {
         "latency": time_against(*models, serving).ratio,
         "loss": train(shape, prepare(data), Proxy(), tokens, seed)[1].loss,
@@ -74,8 +74,8 @@ def search(trials: int, tokens: int, data: Path | None) -> list[dict]:
             run_config=tune.RunConfig(storage_path=str(scratch / "tune"), verbose=0),
         ).fit()
         return [
-            {"shape": json.loads(each.config["shape"]), "point": [each.metrics[name] for name in METRICS]}
-            for each in results
+            {"shape": json.loads(result.config["shape"]), "point": [result.metrics[name] for name in METRICS]}
+            for result in results
         ]
 
 

@@ -71,7 +71,7 @@ def predicted(short, tokens: int, known: int):
     others = DRAWN[len(FIDELITY_SHAPES) :][:known]
     drawn = [shapes()[name].shape for name in FIDELITY_SHAPES + others]
     features, count = Features(drawn)(drawn), len(FIDELITY_SHAPES)
-    their_short, their_long = (measured("muon", each, [0], others)[0] for each in (tokens, FULL))
+    their_short, their_long = (measured("muon", length, [0], others)[0] for length in (tokens, FULL))
     expected = np.full_like(short, np.nan)
     if not np.isnan(short.sum() + their_short.sum() + their_long.sum()):
         # A seed moves all shapes alike. In a search, all have one seed, so here that shift is taken out.
@@ -79,9 +79,8 @@ def predicted(short, tokens: int, known: int):
         for seed, runs in enumerate(short):
             values = np.log(np.concatenate([runs - runs.mean() + table_level, their_short, their_long]))
             rows, rungs = np.vstack([features, features[count:]]), [0] * len(drawn) + [1] * len(others)
-            expected[seed] = (
-                GaussianProcess([tokens, FULL]).predict(rows, rungs, values, features[:count]).mean
-            )
+            process = GaussianProcess([tokens, FULL])
+            expected[seed] = process.predict(rows, rungs, values, features[:count]).mean
     return expected
 
 
@@ -125,7 +124,7 @@ def fidelity() -> None:
         truth, cells = runs.mean(0), ["not run"] * 3
         if not np.isnan(short.sum() + truth.sum()):
             statistics = [(rank_correlation, 2), (in_better_half, 2), (given_up, 3)]
-            cells = [with_interval(each, short, truth, digits) for each, digits in statistics]
+            cells = [with_interval(statistic, short, truth, digits) for statistic, digits in statistics]
         rows.append([name, target, *cells])
     header = ["Runs", "Judged by long runs of", "Rank correlation", "In the better half", "Loss given up"]
     print_table("Fidelity", header, rows)
@@ -140,7 +139,9 @@ def fidelity() -> None:
 def learning_rates() -> None:
     rows = []
     for recipe, name in product(("muon", "adamw"), SWEPT):
-        found = [LOSSES.get(Run(name, recipe, SWEEP_TOKENS, lr_scale=each), np.nan) for each in SWEEP_SCALES]
+        found = [
+            LOSSES.get(Run(name, recipe, SWEEP_TOKENS, lr_scale=factor), np.nan) for factor in SWEEP_SCALES
+        ]
         best = "not bracketed"
         if np.isfinite(found).all():
             square, linear, _ = np.polyfit(np.log(SWEEP_SCALES), found, 2)
@@ -150,17 +151,17 @@ def learning_rates() -> None:
             ):
                 best = f"{scale:.2f}"
         rows.append([recipe, name, *(f"{loss:.3f}" for loss in found), best])
-    header = ["Recipe", "Shape", *(f"x {each:g}" for each in SWEEP_SCALES), "Best scale, by a parabola"]
+    header = ["Recipe", "Shape", *(f"x {factor:g}" for factor in SWEEP_SCALES), "Best scale, by a parabola"]
     print_table("Learning rates", header, rows)
 
 
 def efficiency() -> None:
     rows = []
     for name in SMALL_SWEPT:
-        plain = [LOSSES.get(Run(name, "plain", FULL, lr_scale=each), np.nan) for each in PLAIN_SCALES]
+        plain = [LOSSES.get(Run(name, "plain", FULL, lr_scale=factor), np.nan) for factor in PLAIN_SCALES]
         muon = [LOSSES.get(Run(name, "muon", tokens), np.nan) for tokens in EFFICIENCY_TOKENS]
         rows.append([name, *(f"{loss:.3f}" for loss in plain + muon)])
-    header = [f"plain, rate x {each:g}" for each in PLAIN_SCALES]
+    header = [f"plain, rate x {factor:g}" for factor in PLAIN_SCALES]
     header += [f"muon, 1/{FULL // tokens}" for tokens in EFFICIENCY_TOKENS]
     print_table("Token efficiency", ["Shape", *header], rows)
 
@@ -171,7 +172,7 @@ def scale() -> None:
     statistics, rows = [(rank_correlation, 2), (in_better_half, 2), (given_up, 3)], []
     for tokens in SMALL_TOKENS:
         short = measured("muon", tokens, SMALL_SEEDS, small)
-        cells = (with_interval(each, short, truth, digits) for each, digits in statistics)
+        cells = (with_interval(statistic, short, truth, digits) for statistic, digits in statistics)
         rows.append([f"{tokens / 1e6:.1f}M tokens", *cells])
     print_table("Scale", ["Proxies of 50k", "Rank correlation", "In the better half", "Loss given up"], rows)
     print(

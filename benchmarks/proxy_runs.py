@@ -98,7 +98,7 @@ def scale() -> Iterator[Run]:
 
 
 EXPERIMENTS: dict[str, Callable[[], Iterator[Run]]] = {
-    each.__name__: each for each in (rates, efficiency, table, fidelity, scale)
+    experiment.__name__: experiment for experiment in (rates, efficiency, table, fidelity, scale)
 }
 
 
@@ -107,7 +107,7 @@ def shapes() -> dict[str, Draw]:
     """Knob values and shape by name. They are drawn once and kept, in case the space changes."""
     if not SHAPES.exists():
         rows = (
-            {"name": name, "values": each.values, "shape": each.shape.to_dict()} for name, each in _draw()
+            {"name": name, "values": draw.values, "shape": draw.shape.to_dict()} for name, draw in _draw()
         )
         SHAPES.write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
     stored = map(json.loads, SHAPES.read_text().splitlines())
@@ -123,9 +123,9 @@ def _draw() -> Iterator[tuple[str, Draw]]:
         values = drawn[0].values | knobs
         yield name, Draw(values, space.build(values, Budget(size)))
     shrink = Shrinking.to(SMALL, space.baseline(Budget(LARGE)), 256, Proxy.context)
-    for index, each in zip(PAIRS, draw_shapes(space, Budget(LARGE), len(PAIRS), seed=0), strict=True):
-        yield f"large-{index}", each
-        yield f"small-{index}", Draw(each.values, shrink(each.shape))
+    for index, draw in zip(PAIRS, draw_shapes(space, Budget(LARGE), len(PAIRS), seed=0), strict=True):
+        yield f"large-{index}", draw
+        yield f"small-{index}", Draw(draw.values, shrink(draw.shape))
 
 
 def losses() -> dict[Run, float]:

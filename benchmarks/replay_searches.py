@@ -17,7 +17,7 @@ def advanced(table: Table, trial: Observed) -> Observed:
     """The trial after one more rung."""
     row, rung, last = table.rows[trial.shape.id], trial.rung + 1, len(table.rungs) - 1
     readings = {
-        "loss": {each: [table.losses[row, each]] for each in range(rung + 1)},
+        "loss": {index: [table.losses[row, index]] for index in range(rung + 1)},
         "latency": {last: [table.objectives[row, 1]]},
     }
     return replace(trial, state="complete" if rung == last else "waiting", rung=rung, readings=readings)

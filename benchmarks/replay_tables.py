@@ -109,9 +109,9 @@ def trained(runs: Path, shapes: Path, latency: Path, params: int | None, kept: f
             curves.setdefault(row["shape"], {})[int(row["tokens"])] = float(row["loss"])
     listed = [json.loads(line) for line in shapes.read_text().splitlines()]
     rungs = sorted(curves[listed[0]["name"]])
-    listed = [each for each in listed if curves.get(each["name"], {}).keys() >= set(rungs)]
-    draws = [Draw(each["values"], Shape.from_dict(each["shape"])) for each in listed]
-    losses = np.array([[curves[each["name"]][tokens] for tokens in rungs] for each in listed])
+    listed = [entry for entry in listed if curves.get(entry["name"], {}).keys() >= set(rungs)]
+    draws = [Draw(entry["values"], Shape.from_dict(entry["shape"])) for entry in listed]
+    losses = np.array([[curves[entry["name"]][tokens] for tokens in rungs] for entry in listed])
     timed = {row["shape_id"]: float(row["latency_ms"]) for row in read_rows(latency)}
     latencies = np.array([timed[draw.shape.id] for draw in draws])
     budget = Budget(params) if params else None
@@ -140,8 +140,8 @@ def synthetic(budget: Budget, count: int, seed: int) -> Table:
         + rng.normal(0, 0.008) * slope
         + rng.normal(0, 0.003, len(shapes))
     )
-    flattery, noise = rng.uniform(0.005, 0.03), rng.uniform(0.002, 0.005)
-    logs = [final + short * (0.15 + flattery * np.log(depth)) for short in (2, 1, 0)]
+    depth_bias, noise = rng.uniform(0.005, 0.03), rng.uniform(0.002, 0.005)
+    logs = [final + short * (0.15 + depth_bias * np.log(depth)) for short in (2, 1, 0)]
     losses = 5 * np.exp(np.transpose(logs) + rng.normal(0, noise, (len(shapes), 3)) * [2, 1.5, 1])
     latencies = (0.05 + 0.1 * depth + 2e-7 * size + 4e-4 * depth * width) * rng.lognormal(
         0, 0.01, len(shapes)

@@ -82,7 +82,7 @@ def plain_fit(small, columns):
 
     starts = (np.r_[0.5, rng.uniform(-2.5, 0, count), rng.uniform(0.2, 0.8, count)] for _ in range(4))
     fits = (least_squares(residuals, start, loss="huber", f_scale=1e-3, max_nfev=200) for start in starts)
-    best = min(fits, key=lambda each: each.cost).x
+    best = min(fits, key=lambda fit: fit.cost).x
     return lambda values: law(best, values)
 
 
@@ -131,12 +131,12 @@ def few_rows(small, large):
     yield "16 final losses", [(final, asked)]
     yield "10 final losses, 20 draws", [(rng.permutation(final)[:10], asked) for _ in range(20)]
     models = [small[small[:, 2] == size] for size in np.unique(small[:, 2])]
-    for each in (1, 2):
+    for count in (1, 2):
         draws = (
-            np.vstack([rng.permutation(model[model[:, 3] >= SCORED])[:each] for model in models])
+            np.vstack([rng.permutation(model[model[:, 3] >= SCORED])[:count] for model in models])
             for _ in range(10)
         )
-        yield f"{16 * each} rows at random lengths, 10 draws", [(seen, large) for seen in draws]
+        yield f"{16 * count} rows at random lengths, 10 draws", [(seen, large) for seen in draws]
 
 
 def few_rows_scores(cases):
@@ -146,17 +146,17 @@ def few_rows_scores(cases):
         size_only = point_predictions(
             Form(SIZE[: 1 + (np.ptp(seen[:, 3]) > 0)]), seen[:, :4], seen[:, 4], asked[:, :4]
         )
-        reach = np.mean((band.high - band.low) / band.value) / 2
+        half_width = np.mean((band.high - band.low) / band.value) / 2
         figures.append(
             [
                 error(band.value, asked),
                 error(size_only, asked),
                 covered(band.low, asked[:, 4], band.high),
-                reach,
+                half_width,
             ]
         )
-    ours, size_only, held, reach = np.mean(figures, axis=0)
-    return [f"{ours:.2%}", f"{size_only:.2%}", f"{held:.0%}", f"±{reach:.1%}"]
+    ours, size_only, held, half_width = np.mean(figures, axis=0)
+    return [f"{ours:.2%}", f"{size_only:.2%}", f"{held:.0%}", f"±{half_width:.1%}"]
 
 
 def ladders(runs):
@@ -180,12 +180,12 @@ def ladders(runs):
         for length in tokens[[4, 9, 19]]
     ]
     found = extrapolate_ladder(points, {name: Target(*end[:2]) for name, end in ends.items()}, "usual")
-    for name, each in found.candidates.items():
+    for name, predicted in found.candidates.items():
         yield [
             name,
-            f"{each.loss:.3f} ({each.low:.3f} to {each.high:.3f})",
+            f"{predicted.loss:.3f} ({predicted.low:.3f} to {predicted.high:.3f})",
             f"{ends[name][2]:.3f}",
-            f"{each.change:+.3f} ({each.change_low:+.3f} to {each.change_high:+.3f})",
+            f"{predicted.change:+.3f} ({predicted.change_low:+.3f} to {predicted.change_high:+.3f})",
             f"{ends[name][2] - ends['usual'][2]:+.3f}",
         ]
 
@@ -205,7 +205,7 @@ def main():
 
     small, large = runs[runs[:, 2] < SMALL], late[late[:, 2] > LARGE]
     chosen = choose(small)
-    print(f"\nChosen: {chosen}. It is {'not ' * (FORMS[chosen] != FULL)}the form of `nas fit`.")
+    print(f"\nChosen: {chosen}. It is {'' if FORMS[chosen] == FULL else 'not '}the form of `nas fit`.")
     first, second = pairs_of_one_size(large)
     gap = np.abs(large[first, 4] - large[second, 4]).mean()
     table(

@@ -50,7 +50,7 @@ def made_up(rng: random.Random) -> Iterator[tuple[Shape, list[Reading]]]:
         width = 16 * max(1, round((1e6 / depth / rng.uniform(7, 22)) ** 0.5 / 16))
         widths = [width] + [16 * rng.randint(max(1, width // 40), width // 16) for _ in range(depth - 1)]
         ratio = rng.uniform(1, 6)
-        layers = tuple(layer(each, 4 * round(each * ratio / 4), each // 16) for each in widths)
+        layers = tuple(layer(size, 4 * round(size * ratio / 4), size // 16) for size in widths)
         if (shape := Shape(vocab=256, d_model=width, layers=layers)).id not in seen:
             seen.add(shape.id)
             yield shape, readings_of(shape, rng, seed=0)
@@ -58,7 +58,7 @@ def made_up(rng: random.Random) -> Iterator[tuple[Shape, list[Reading]]]:
 
 def readings_of(shape: Shape, rng: random.Random, seed: int) -> list[Reading]:
     size, reference = (
-        sum(each.width * (4 * each.width + 3 * each.d_ff) for each in shape.layers),
+        sum(block.width * (4 * block.width + 3 * block.d_ff) for block in shape.layers),
         rng.gauss(3, 0.1),
     )
     loss = 2.6 - 0.09 * math.log(size) + 0.15 / shape.depth + rng.gauss(0, 0.007)
@@ -72,7 +72,7 @@ def readings_of(shape: Shape, rng: random.Random, seed: int) -> list[Reading]:
 
 
 def grow(store: Store, trials: Iterator[tuple[Shape, list[Reading]]], count: int) -> None:
-    """Write the raw rows in bulk. The next journal to open works out all that follows from them."""
+    """Write the raw rows in bulk. The next writer to open works out all that follows from them."""
     search = store.head("big")
     for start in range(search.stats.trials, count, BATCH):
         rows = {table: [] for table in (tables.shapes, tables.trials, tables.measurements, tables.readings)}
@@ -88,7 +88,7 @@ def grow(store: Store, trials: Iterator[tuple[Shape, list[Reading]]], count: int
                 "completed": time.time(),
             }
             rows[tables.trials].append(ours | trial | {"knobs": {"depth": shape.depth}})
-            for number, (each, metric) in enumerate(zip(readings, METRICS, strict=True), -3 * id):
+            for number, (reading, metric) in enumerate(zip(readings, METRICS, strict=True), -3 * id):
                 fixed = {
                     "id": number,
                     "key": f"{number:x}",
@@ -96,8 +96,10 @@ def grow(store: Store, trials: Iterator[tuple[Shape, list[Reading]]], count: int
                     "shape_id": shape.id,
                     "seed": 0,
                 }
-                fixed |= {"objective": metric.name, "version": {}, "conditions": {}, "tokens": each.tokens}
-                rows[tables.measurements].append(vars(each.outcome) | fixed | {"created": datetime.now(UTC)})
+                fixed |= {"objective": metric.name, "version": {}, "conditions": {}, "tokens": reading.tokens}
+                rows[tables.measurements].append(
+                    vars(reading.outcome) | fixed | {"created": datetime.now(UTC)}
+                )
                 link = {"trial_id": id, "metric": metric.name, "measurement_id": number, "reused": False}
                 rows[tables.readings].append(ours | link)
         with store.database.writing() as connection:
@@ -131,8 +133,8 @@ def ask(http: httpx.Client, query: dict[str, str]) -> None:
 def optuna_front(writer: SearchWriter) -> float:
     """In memory, which is its quickest storage."""
     study = optuna.create_study(directions=["minimize"] * 3)
-    points = writer.table().points(slice(None), [each.name for each in METRICS])
-    study.add_trials(optuna.trial.create_trial(values=each) for each in points.tolist())
+    points = writer.table().points(slice(None), [metric.name for metric in METRICS])
+    study.add_trials(optuna.trial.create_trial(values=point) for point in points.tolist())
     return milliseconds(lambda: study.best_trials)
 
 

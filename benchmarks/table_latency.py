@@ -23,7 +23,7 @@ def main() -> None:
     ]
     scale = median(timing.reference for timings in passes for timing in timings)
     rows = (
-        f"{shape.id},{scale * mean(each.ratio for each in timings):.4f}\n"
+        f"{shape.id},{scale * mean(timing.ratio for timing in timings):.4f}\n"
         for shape, *timings in zip(table, *passes, strict=True)
     )
     RUNS.with_name("latency.csv").write_text("shape_id,latency_ms\n" + "".join(rows))

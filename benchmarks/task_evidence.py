@@ -115,7 +115,7 @@ def show(table: Table, seeds: int) -> None:
             for name, value in options.items()
             if name not in ("test", "gen")
         ]
-        cells = [cell([read(each) for each in found]) for read in table.columns.values()]
+        cells = [cell([read(result) for result in found]) for read in table.columns.values()]
         seconds = f"{(time.process_time() - start) / seeds:.0f}"
         row = [f"{depth} x {width}", f"{shape.params.non_embedding:,}", ", ".join(shown), *cells, seconds]
         print("|", " | ".join(row), "|", flush=True)

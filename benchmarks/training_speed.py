@@ -69,11 +69,13 @@ def training(shape: Shape, proxy: Proxy) -> tuple[Work, Work]:
     ours()  # so that no matrix is still zero when the two models are compared
     peer = llama(model).train()
     weights = list(peer.parameters())
-    hidden = [each for each in peer.model.layers.parameters() if each.ndim == 2 and proxy.recipe == "muon"]
-    others = [each for each in weights if all(each is not matrix for matrix in hidden)]
+    hidden = [
+        weight for weight in peer.model.layers.parameters() if weight.ndim == 2 and proxy.recipe == "muon"
+    ]
+    others = [weight for weight in weights if all(weight is not matrix for matrix in hidden)]
     optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(others, lr=1e-3, fused=True)]
     if hidden:
-        optimizers.append(Muon([(each, [len(each)]) for each in hidden], lr=3e-3))
+        optimizers.append(Muon([(weight, [len(weight)]) for weight in hidden], lr=3e-3))
 
     def theirs() -> None:
         tokens = batch()

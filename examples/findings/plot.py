@@ -17,17 +17,17 @@ def trials(name: str) -> list[nas.Trial]:
 
 
 def seeds(trial: nas.Trial, metric: str) -> list[dict]:
-    return [each for each in nas.load(trial.search).measurements(trial.id) if each["metric"] == metric]
+    return [run for run in nas.load(trial.search).measurements(trial.id) if run["metric"] == metric]
 
 
 def errors(found: list[nas.Estimate]) -> list[list[float]]:
-    return [[each.value - each.low for each in found], [each.high - each.value for each in found]]
+    return [[mean.value - mean.low for mean in found], [mean.high - mean.value for mean in found]]
 
 
 def bars(axes, places, among: list[nas.Trial], metric: str, style: str = "o-", **more) -> None:
     """Means, with their 90% intervals."""
     found = [trial.metrics[metric] for trial in among]
-    axes.errorbar(places, [each.value for each in found], errors(found), fmt=style, capsize=3, ms=4, **more)
+    axes.errorbar(places, [mean.value for mean in found], errors(found), fmt=style, capsize=3, ms=4, **more)
 
 
 def depth(loss, latency, rank, tasks) -> None:
@@ -39,7 +39,7 @@ def depth(loss, latency, rank, tasks) -> None:
         layers, [min(32, trial.shape.layers[0].d_ff) for trial in found], "k_", ms=12, label="full rank"
     )
     for shift, metric, label in ((-0.2, "passives", "equal tokens"), (0.2, "compositional", "equal loss")):
-        scores = [[each["metrics"]["lexical"] for each in seeds(trial, metric)] for trial in found]
+        scores = [[run["metrics"]["lexical"] for run in seeds(trial, metric)] for trial in found]
         (line,) = tasks.plot(layers + shift, np.mean(scores, 1), label=label)
         tasks.plot(layers + shift, scores, ".", color=line.get_color())
     titles = ("Loss, nats", "Latency, ms", "Feed-forward rank", "Lexical generalisation, by seed")
@@ -54,9 +54,12 @@ def widths(loss, ladder) -> None:
     found = nas.load("widths").trials()
     for place, trial in enumerate(found):
         name = "uniform" if trial.baseline else trial.knobs["schedule"]
-        name += ",\npadded" * (trial.shape.resize == "pad")
+        if trial.shape.resize == "pad":
+            name += ",\npadded"
         bars(loss, [name], [trial], "loss", color=f"C{place}")
-        steps = [[trial.metrics[f"{each}@step{n}"].value for n in (1, 2, 3)] for each in ("kv_cache", "loss")]
+        steps = [
+            [trial.metrics[f"{metric}@step{n}"].value for n in (1, 2, 3)] for metric in ("kv_cache", "loss")
+        ]
         ladder.plot(np.divide(steps[0], 2**20), steps[1], "o-", ms=4, label=name.replace("\n", " "))
     bars(loss, ["uniform,\n4 x 48"], trials("widths-control"), "loss", color="black")
     loss.set(title="Loss at equal size, nats")
@@ -82,7 +85,7 @@ def hops(direct, written) -> None:
         (written, "written", "Steps written out"),
     ):
         for trial in trials("hops"):
-            scores = np.array([each["details"]["by_hops"] for each in seeds(trial, metric)])
+            scores = np.array([run["details"]["by_hops"] for run in seeds(trial, metric)])
             places = np.arange(1, scores.shape[1] + 1) + (trial.shape.depth - 3) / 25
             (line,) = axes.plot(places, scores.mean(0), label=f"depth {trial.shape.depth}")
             axes.plot(places, scores.T, ".", color=line.get_color())
