@@ -241,7 +241,10 @@ def test_a_baseline_gives_the_budget_and_the_fixed_parts(inline):
     gain = front[0].against_baseline["kv_cache"]
     assert gain.verdict == "better"
     assert gain.share == pytest.approx(front[0].shape.kv_values_per_token / (2 * 12 * 768) - 1)
-    assert front.best_stock is None or front.best_stock.stock
+    stock = {trial.id: trial for trial in others if trial.stock}
+    assert 0 < len(stock) < len(others) == 9
+    costs = {id: [trial.metrics[name].value for name in spec["objectives"]] for id, trial in stock.items()}
+    assert front.best_stock.id in brute_force_front(costs)
     assert not inline.jobs
 
 
@@ -249,7 +252,7 @@ def test_a_dry_run_stores_nothing(inline, here):
     (here / "spec.json").write_text(json.dumps({"space": {"kind": "aspect"}}))
     forecast = cli_json("search", "spec.json", "--dry-run")
     assert forecast["space"]["all_counted"] and forecast["trials"] <= forecast["space"]["shapes"] + 1
-    assert all(phase["seconds"] > 0 for phase in forecast["phases"].values())
+    assert forecast["phases"]["searching"]["seconds"] > 0 and forecast["phases"]["confirming"]["seconds"] > 0
     assert "Confirming" in cli("search", "spec.json", "--dry-run").stdout
     assert [path.name for path in here.iterdir()] == ["spec.json"]
 

@@ -148,7 +148,7 @@ def test_trials_share_gpus_of_one_kind_while_nodes_die_and_join(pool, driver, bu
     search = audit(str(driver / "nas.db"), "far", 3)
     runs, timings = details(search, "training"), details(search, "timing")
     assert [(each["node"], each["resumed"]) for each in runs] == [*[("first", None)] * 2, ("second", "first")]
-    assert {each["node"] for each in timings} == {"timer"}
+    assert [timing["node"] for timing in timings] == ["timer"] * 3
     assert {each["gpu"] for each in runs + timings} == {"0"}
     assert not any(
         a["start"] < b["end"] and b["start"] < a["end"] for a, b in itertools.combinations(timings, 2)

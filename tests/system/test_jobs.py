@@ -41,7 +41,7 @@ def test_a_job_carries_on_after_restarts_and_on_another_runner(database, here):
     assert [trial.state for trial in search.trials()] == ["complete"] * 5
     assert execute(database, "SELECT count(*), count(DISTINCT key) FROM nas_measurements") == [(15, 15)]
     if password := database_url(database).password:
-        assert not any(password in each.read_text() for each in here.glob("*.log"))
+        assert [password in log.read_text() for log in here.glob("*.log")] == [False] * 3
 
 
 def test_a_search_in_the_foreground_is_cancelled_from_elsewhere(here):

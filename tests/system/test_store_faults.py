@@ -104,7 +104,7 @@ def test_the_disk_is_full(here, rounds):
     for luck in rounds[1]:
         script = f"import test_store_faults as it; it.fill_the_disk({rounds[0]}, {luck.random()})"
         argv = [*with_tmpfs(here / "disk", "16m"), sys.executable, "-c", script]
-        subprocess.run(argv, env=os.environ | {"PYTHONPATH": str(TESTS / "support")}, check=True)
+        subprocess.run(argv, env=os.environ | {"PYTHONPATH": f"{TESTS}/support:{TESTS}/system"}, check=True)
 
 
 def test_of_two_drivers_one_runs_and_one_that_lost_its_lease_writes_nothing(database, here):

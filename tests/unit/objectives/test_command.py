@@ -117,7 +117,7 @@ def test_named_loss_and_latency_it_replaces_the_built_in_ones(inline, here):
         if each["metric"] == "loss"
     ]
     assert runs == [(16_000, 0, 0), (64_000, 0, 16_000), (64_000, 1, 0)]
-    assert all(job.alone for job in inline.jobs if job.requests[0].objective.name == "latency")
+    assert {job.alone for job in inline.jobs if job.requests[0].objective.name == "latency"} == {True}
 
     (here / "program.py").write_text(json.dumps("changed"))
     with pytest.raises(nas.BadInput, match=r"input program\.py has changed"):

@@ -148,7 +148,7 @@ def test_passives_hold_out_what_they_say():
         return {case for case, holds in novel.items() if holds}
 
     assert not any(map(cases, found.train + found.test))
-    assert all(cases(pair) == {pair.case} for pair in found.gen)
+    assert found.gen and all(cases(pair) == {pair.case} for pair in found.gen)
     assert set(found.words()) == {word for pair in found.train for word in " ".join(pair[:2]).split()}
 
 

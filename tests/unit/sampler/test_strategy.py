@@ -161,7 +161,7 @@ def test_stock_samplers_are_told_of_limits_as_constraints():
     told = stock.study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
     broken = {str(trial.params): trial.constraints["limits"] > 0 for trial in told}
     assert set(broken.values()) == {True, False}
-    assert all(broken[str(t.values)] == (t.state == "infeasible") for t in trials if str(t.values) in broken)
+    assert broken == {str(trial.values): trial.state == "infeasible" for trial in trials}
 
 
 def test_the_default_sampler_chooses_from_what_its_study_holds():

@@ -59,7 +59,8 @@ def test_the_spec_starts_a_search_around_the_front(here, flags):
     assert (shape.vocab, shape.tied) == (advice["fixed"]["vocab"], advice["fixed"]["tied"])
     assert list(spec.limits) == advice["conditions"]["where"]
     least, most = spec.space.rest["depth"]
-    assert all(least <= each["depth"] <= most for each in advice["front"])
+    depths = [member["depth"] for member in advice["front"]]
+    assert least <= min(depths) and max(depths) <= most
     assert cli("advise", *flags, "--to", "spec.toml").exit_code == 2
 
 

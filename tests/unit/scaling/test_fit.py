@@ -58,7 +58,7 @@ def error(predictions):
 def test_a_known_law_is_recovered_beyond_the_runs():
     found = law().predict(runs(LARGE, [4e10], noise=0))
     assert law().ranks == ("depth", "width", "params", "tokens")
-    assert error(found) < 0.005
+    assert len(found) == len(LARGE) and error(found) < 0.005
     assert all(row["low"] < row["observed"] < row["high"] < 1.06 * row["low"] for row in found)
 
 

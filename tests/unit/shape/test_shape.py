@@ -137,7 +137,8 @@ def test_memory_follows_batch_context_and_dtypes():
 def test_any_shape_is_explained_and_its_parts_add_up(seed):
     told = json.loads(json.dumps(explain(random_shape(seed)).to_dict()))
     assert sum(told["params_by_part"].values()) == told["params"]["total"]
-    assert all(note["text"] and note["source"] for note in told["notes"])
+    complete = [note["topic"] for note in told["notes"] if note["text"] and note["source"]]
+    assert len(complete) == len(told["notes"]) and complete[-2:] == ["levine_depth", "nearest"]
 
 
 def test_levines_fit_gives_the_published_depths():

@@ -39,7 +39,9 @@ def turns(widths):
 def test_a_proxy_keeps_what_is_being_compared(space):
     rule = Shrinking.to(20_000_000, reference := space.baseline(BILLION), 256, 1024)
     assert rule(reference).params.total == pytest.approx(20e6, rel=0.01)
-    for _, shape in draw_shapes(space, BILLION, 60, seed=0):
+    drawn = draw_shapes(space, BILLION, 60, seed=0)
+    assert len(drawn) == 60
+    for _, shape in drawn:
         small = rule(shape)
         assert small.params.non_embedding / shape.params.non_embedding == pytest.approx(rule.factor, rel=0.02)
         assert abs(small.depth - shape.depth * rule.factor**DEPTH_POWER) <= 0.5
