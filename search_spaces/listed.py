@@ -3,7 +3,6 @@ from pathlib import Path
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Shape
-from nas.errors import about
 from nas.text import read_json
 
 MAX_SHAPES = 10_000
@@ -21,8 +20,10 @@ class Listed:
             raise BadInput(f"{self.source}: expected a JSON list of 1 to {MAX_SHAPES:,} shapes")
         self.shapes = []
         for number, shape in enumerate(listed, 1):
-            with about(f"{self.source}: shape {number}"):
+            try:
                 self.shapes.append(Shape.from_dict(shape))
+            except BadInput as error:
+                raise BadInput(f"{self.source}: shape {number}: {error}") from None
 
     def knobs(self, budget: Budget) -> dict[str, Knob]:
         for number, shape in enumerate(self.shapes, 1):

@@ -57,7 +57,7 @@ INTERNAL = {
     "Choice": "draw",
     "Law": "form constants draws domain misfit drift architecture losses changes from_dict to_dict",
     "Corpus": "folder",
-    "Layer": "attention feed_forward divides_by sharded shrunk",
+    "Layer": "attention feed_forward divides_by shrunk",
     "Shape": "sites",
     "Decoder": "take_imbalance",
     "KVCache": "advance tensors",
