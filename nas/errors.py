@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class NasError(Exception):
-    """Something went wrong, and the message says what."""
+    """The base class of the errors that are reported to the user without a traceback."""
 
     exit_status = 1
 
@@ -49,7 +49,7 @@ class StillRunning(NasError):
     exit_status = 4
 
 
-# By the names that they have in the service's problem details.
+# The errors by their names in the service's problem details.
 KINDS: dict[str, type[NasError]] = {
     "bad-input": BadInput,
     "not-found": NotFound,
@@ -66,7 +66,7 @@ class Infeasible(Exception):
 
 @contextmanager
 def about(place: object) -> Iterator[None]:
-    """Put the key or file that it concerns in front of any BadInput."""
+    """Prefix the message of any BadInput with `place`, the key or file that it is about."""
     try:
         yield
     except BadInput as error:

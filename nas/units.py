@@ -10,7 +10,7 @@ __all__ = ["DTYPE_BYTES", "format_quantity", "parse_count", "parse_quantity"]
 _NUMBER = re.compile(
     r"""\s*(?P<number>[+-]?
         (?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?|\.\d+)
-        (?:[eE][+-]?\d{1,2})?)
+        (?:[eE][+-]?0?\d{1,2})?)
         \s*(?P<suffix>[^\s\d.,_+-]\S*)?\s*""",
     re.VERBOSE | re.ASCII,
 )
@@ -37,7 +37,8 @@ _DURATIONS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
 
 
-def _split(value: object, example: str) -> tuple[Decimal, str]:
+def split_number(value: object, example: str) -> tuple[Decimal, str]:
+    """A number and its suffix in lower case. Commas may only group thousands. `example` is for the error."""
     text = str(value)
     match = _NUMBER.fullmatch(text) if len(text) <= _MAX_LENGTH else None
     if match is None:
@@ -47,7 +48,7 @@ def _split(value: object, example: str) -> tuple[Decimal, str]:
 
 def parse_count(value: object) -> int:
     """A whole number, from `125M`, `125m`, `1.25e8`, `125_000_000` or `125,000,000`."""
-    number, suffix = _split(value, "125M, 1.25e8 or 125,000,000")
+    number, suffix = split_number(value, "125M, 1.25e8 or 125,000,000")
     if suffix not in _COUNTS:
         raise BadInput(f"cannot read {value!r} as a count; the suffixes are k, M, B and T")
     number *= _COUNTS[suffix]
@@ -58,7 +59,7 @@ def parse_count(value: object) -> int:
 
 def parse_fraction(value: object) -> float:
     """A share between 0 and 1, from `3%` or `0.03`."""
-    number, suffix = _split(value, '"3%" or 0.03')
+    number, suffix = split_number(value, '"3%" or 0.03')
     share = number / 100 if suffix == "%" else number
     if suffix not in ("", "%") or not 0 <= share <= 1:
         raise BadInput(f'{value!r} is not between 0 and 100%; write it like "3%" or 0.03')
@@ -67,7 +68,7 @@ def parse_fraction(value: object) -> float:
 
 def parse_duration(value: object) -> float:
     """Seconds, from `90`, `90s`, `30m`, `8h` or `2d`."""
-    number, suffix = _split(value, "90s, 30m or 8h")
+    number, suffix = split_number(value, "90s, 30m or 8h")
     if suffix not in _DURATIONS or number <= 0:
         raise BadInput(f"{value!r} is not a length of time; write it like 90s, 30m or 8h")
     return float(number * _DURATIONS[suffix])
@@ -75,7 +76,7 @@ def parse_duration(value: object) -> float:
 
 def parse_quantity(value: object, unit: str) -> float:
     """A value in `unit`. A bare number is already in it; `2MiB` or `5us` is converted."""
-    number, suffix = _split(value, "5ms, 2MiB or 1.5")
+    number, suffix = split_number(value, "5ms, 2MiB or 1.5")
     if suffix in ("", unit.lower()):
         return float(number)
     for scales in (_SECONDS, _BYTES):

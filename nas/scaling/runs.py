@@ -10,25 +10,28 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from nas.errors import BadInput, about
-from nas.scaling.cells import readings
 from nas.scaling.form import VARIABLES
 from nas.scaling.solver import Array
-from nas.scaling.table import Column, find_columns, read_table
+from nas.scaling.table import Column, find_columns, read_cell, read_table
 
 if TYPE_CHECKING:
     import pandas
 
 Source: TypeAlias = "str | os.PathLike[str] | Iterable[Mapping[str, Any]] | pandas.DataFrame"
+# For each column of a row, its value under each possible decimal mark.
 _Readings = dict[str, dict[str, float]]
 
-# What stands in for the loss of a run that diverged, or of a step without an evaluation.
+# What trackers write for the loss of a run that diverged, or of a step without an evaluation.
 _NO_LOSS = {"", "-", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "inf"}
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
 
 
 @dataclass(frozen=True)
 class Rows:
-    """`rows` hold our columns as numbers and any others as they came. `places` count in `unit`s."""
+    """`rows` hold the known columns as numbers, and others unchanged. `places` are their lines or rows.
+
+    `origin` names the source, and `unit` what `places` count, for messages.
+    """
 
     origin: str
     unit: str
@@ -46,7 +49,7 @@ class Rows:
 
 
 def load_rows(source: Source, need_loss: bool, origin: str = "the rows") -> Rows:
-    """Where a loss is needed, rows that hold no run are left out, with a note."""
+    """Read and check the rows. With `need_loss`, those that hold no run are left out, with a note."""
     records: Sequence[tuple[int, Sequence[Any]]]
     if isinstance(source, str | os.PathLike):
         origin, unit = str(source), "line"
@@ -57,23 +60,23 @@ def load_rows(source: Source, need_loss: bool, origin: str = "the rows") -> Rows
     if not records:
         raise BadInput(f"{origin}: there are no rows; give one for each run")
     with about(origin):
-        columns = find_columns(header, [*VARIABLES, *["loss"] * need_loss])
+        columns = find_columns(header, [*VARIABLES, "loss"] if need_loss else VARIABLES)
 
     skipped: dict[str, list[int]] = {}
     kept, rows = [], []
     try:
         for place, cells in records:
-            if need_loss and (reason := _no_run(cells, columns)):
+            if need_loss and (reason := _reason_to_skip(cells, columns)):
                 skipped.setdefault(reason, []).append(place)
             else:
                 kept.append((place, cells, _read(cells, columns, need_loss)))
         mark = _decimal_mark([found for _, _, found in kept], delimiter)
-        ours = {column.place for column in columns.values()}
+        known = {column.place for column in columns.values()}
         for place, cells, found in kept:  # noqa: B007 (the handler names it)
             others = {
-                title: cells[index] for index, title in enumerate(header) if title and index not in ours
+                title: cells[index] for index, title in enumerate(header) if title and index not in known
             }
-            rows.append(others | _settle(found, mark))
+            rows.append(others | _resolve(found, mark))
     except BadInput as error:
         raise BadInput(f"{origin}, {unit} {place}: {error}") from None
     notes = [f"Left out {reason}: {some(unit, places)}." for reason, places in skipped.items()]
@@ -85,8 +88,9 @@ def load_rows(source: Source, need_loss: bool, origin: str = "the rows") -> Rows
 def some(unit: str, places: Iterable[int | str]) -> str:
     """Such as `lines 3, 4, 9, 12, 15 and 20 more`."""
     numbers = list(dict.fromkeys(map(str, places)))
-    more = f" and {len(numbers) - 5:,} more" * (len(numbers) > 5)
-    return f"{unit}{'s' * (len(numbers) > 1)} {', '.join(numbers[:5])}{more}"
+    label = f"{unit}s" if len(numbers) > 1 else unit
+    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
+    return f"{label} {', '.join(numbers[:5])}{more}"
 
 
 def _from_python(source: Any) -> tuple[list[str], list[tuple[int, list[Any]]]]:
@@ -99,7 +103,7 @@ def _from_python(source: Any) -> tuple[list[str], list[tuple[int, list[Any]]]]:
     return list(map(str, keys)), [(n, [row.get(key, "") for key in keys]) for n, row in enumerate(rows, 1)]
 
 
-def _no_run(cells: Sequence[Any], columns: Mapping[str, Column]) -> str | None:
+def _reason_to_skip(cells: Sequence[Any], columns: Mapping[str, Column]) -> str | None:
     first, tokens, loss = (
         str(cells[place]).lower() for place in (0, columns["tokens"].place, columns["loss"].place)
     )
@@ -114,10 +118,10 @@ def _read(cells: Sequence[Any], columns: Mapping[str, Column], need_loss: bool) 
     found = {}
     for name, (place, scale) in columns.items():
         cell = cells[place]
-        # With an exponent of ours, a float such as 85.333 cannot pass for digits in groups.
+        # In scientific notation, a float such as 85.333 cannot be taken for 85,333.
         text = f"{float(cell):.17e}" if isinstance(cell, Real) else str(cell)
         try:
-            found[name] = readings(text, name, scale)
+            found[name] = read_cell(text, name, scale)
         except BadInput:
             if name != "loss" or need_loss:
                 raise
@@ -132,7 +136,7 @@ def _decimal_mark(rows: Sequence[_Readings], delimiter: str) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def _settle(row: _Readings, mark: str | None) -> dict[str, float]:
+def _resolve(row: _Readings, mark: str | None) -> dict[str, float]:
     numbers = {}
     for name, found in row.items():
         value, *others = set(found.values())

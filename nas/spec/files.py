@@ -19,7 +19,7 @@ def load_spec(path: Path) -> Spec:
     """The spec in a file. Its paths stay as written, relative to the file's folder."""
     readers = {".toml": _read_toml, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": read_json}
     if path.suffix.lower() not in readers:
-        read_text(path, MAX_BYTES)  # that it is missing, or a folder, is the more useful thing to hear
+        read_text(path, MAX_BYTES)  # a missing file or a folder is the more useful error
         raise BadInput(f"{path}: a spec's name must end in .toml, .yaml or .json")
     try:
         data = readers[path.suffix.lower()](path)
@@ -38,15 +38,15 @@ def _read(path: Path) -> str:
     return text
 
 
-def _pasted(text: str, number: int) -> str | None:
-    """What copying from a web page or a word processor may have done to this line, or the one before."""
+def _paste_fix(text: str, number: int) -> str | None:
+    """The fix for damage from a web page or a word processor in this line or the one before, if any."""
     lines = "\n".join(text.split("\n")[max(number - 2, 0) : number])
-    slips = {
+    fixes = {
         "```": "remove the Markdown fence",
         "\u00a0": "replace the non-breaking space with a plain one",
         "[\u2018\u2019\u201c\u201d]": 'use plain double quotes (")',
     }
-    return next((cure for slip, cure in slips.items() if re.search(slip, lines)), None)
+    return next((fix for pattern, fix in fixes.items() if re.search(pattern, lines)), None)
 
 
 def _read_toml(path: Path) -> Any:
@@ -59,8 +59,8 @@ def _read_toml(path: Path) -> Any:
             raise BadInput(f"{path}: not valid TOML: {error}") from None
         line = text.split("\n")[int(found[1]) - 1].strip()
         cause = str(error).replace(found[0], "")
-        if cure := _pasted(text, int(found[1])):
-            cause = cure
+        if fix := _paste_fix(text, int(found[1])):
+            cause = fix
         elif re.search(r'"[^"]*\\[^"]*"', line):
             cause = "write a path with forward slashes, or in single quotes"
         elif (
@@ -99,7 +99,7 @@ def _read_yaml(path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise BadInput(
-            f"{path}, line {line}: not valid YAML: {_pasted(text, line) or error.problem}"
+            f"{path}, line {line}: not valid YAML: {_paste_fix(text, line) or error.problem}"
         ) from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None

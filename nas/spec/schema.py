@@ -1,9 +1,10 @@
-"""The spec's keys and defaults. A key left at None is worked out when the search is planned."""
+"""The spec's keys, defaults and checks. A key left at None is worked out when the search is planned."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -18,19 +19,29 @@ from pydantic import (
     model_validator,
 )
 
-from nas.errors import BadInput
+from nas.errors import BadInput, unknown
 from nas.metric_names import RESERVED_PROFILE
 from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Runtime, Serving
 from nas.shape.layer import MAX_SIZE
 from nas.shape.shape import Family
-from nas.spec.messages import explain
-from nas.spec.secrets import secret_in
 from nas.units import parse_count, parse_duration, parse_fraction, parse_quantity
 
 MAX_PARAMS = 10**13
 MAX_TRIALS = 100_000
-# As the context of a validation: a spec that was once accepted must open, whatever is refused today.
+# The validation context for a stored spec, which must open even if a newer check would refuse it.
 STORED = "stored"
+_MAX_PROBLEMS = 5
+
+# Keys such as eos_token name a part of a vocabulary, not a credential.
+_VOCABULARY_TOKEN = (
+    r"(?i)(?:^|[_-])(?:[be]os|eo[dt]|pad|unk|sep|cls|mask|per|special|stop|start|end|first|last)[_-]token$"
+)
+_SECRET_NAME = re.compile(
+    r"(?i)(?:password|passwd|(?:^|[_-])(?:secret|token|authorization)|(?:api|access|private|secret)[_-]?key)$"
+)
+_INLINE_SECRET = re.compile(r"(?i)://[^/@:\s]*:[^/@\s]+@|https?://[^/@\s]{16,}@|\bbearer\s+[\w.~+/=-]{8}")
+_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=[^\s&]")
+_SCANNED_CHARACTERS = 2_000
 
 
 def _name(name: str) -> str:
@@ -38,13 +49,13 @@ def _name(name: str) -> str:
         raise BadInput("use 1 to 100 characters, with no space at either end")
     if name in (".", ".."):
         raise BadInput("a name cannot be only a dot or two")
-    if bad := [each for each in name if each == "/" or not each.isprintable()]:
+    if bad := [char for char in name if char == "/" or not char.isprintable()]:
         raise BadInput(f"remove {bad[0]!r}: a name has no slash and no invisible character")
     return name
 
 
 def _device(device: str) -> str:
-    if not re.fullmatch("auto|cpu|cuda", device):
+    if device not in ("auto", "cpu", "cuda"):
         raise BadInput(f"unknown device {device!r}; choose from auto, cpu, cuda")
     return device
 
@@ -288,4 +299,78 @@ def validate(section: type[S], data: object) -> S:
     try:
         return section.model_validate(data)
     except ValidationError as error:
-        raise BadInput(explain(error, section)) from None
+        raise BadInput(_explain(error, section)) from None
+
+
+def _explain(error: ValidationError, root: type[BaseModel]) -> str:
+    """Pydantic's errors as short lines that name the key and what to try."""
+    problems = list(dict.fromkeys(_sentence(problem, root) for problem in error.errors()))
+    # A list with a bad item is also reported as too short, which says nothing new.
+    problems = [line for line in problems if "after validation" not in line] or problems
+    more = [f"and {len(problems) - _MAX_PROBLEMS} more"] if len(problems) > _MAX_PROBLEMS else []
+    return "\n".join(problems[:_MAX_PROBLEMS] + more).replace(" after validation", "")
+
+
+def _sentence(problem: Any, root: type[BaseModel]) -> str:
+    place = [str(part) for part in problem["loc"] if isinstance(part, str)]
+    key, value = ".".join(place), problem["input"]
+    match problem["type"]:
+        case "extra_forbidden":
+            known = list(_keys(root, place[1] if len(place) > 2 else "NAME"))
+            elsewhere = [other for other in known if other.rpartition(".")[2] == place[-1]]
+            if elsewhere:
+                return f"unknown key {key!r}; did you mean {elsewhere[0]!r}?"
+            table = key.rpartition(".")[0]
+            siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == table]
+            key, text = table, str(unknown("key", place[-1], siblings))
+        case "literal_error":
+            text = str(unknown("value", value, re.findall("'([^']*)'", problem["ctx"]["expected"])))
+        case "value_error":
+            text = str(problem["ctx"]["error"])
+        case "model_type" | "dict_type":
+            text = f"expected a table of keys, not {_short(value)}"
+        case "too_short" | "too_long":
+            text = problem["msg"].replace("Tuple", "the list").replace("Value", "the list")
+        case _:
+            text = f"{problem['msg'].replace('Input ', '').replace('tuple', 'list')}, not {_short(value)}"
+    return f"{key}: {text}" if key else text
+
+
+def _short(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _keys(model: type[BaseModel], name: str) -> Iterator[str]:
+    """Every dotted key, with `name` for that of a profile or an objective."""
+    for key, field in model.model_fields.items():
+        yield key
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                prefix = f"{key}.{name}" if get_origin(field.annotation) is dict else key
+                yield from (f"{prefix}.{inner}" for inner in _keys(kind, name))
+
+
+def secret_in(value: object, place: str = "") -> str | None:
+    """The dotted key of the first value that looks like a credential, by its name or as part of a URL."""
+    if isinstance(value, str):
+        text = value[:_SCANNED_CHARACTERS]
+        assigned = any(map(_is_secret_name, _ASSIGNMENT.findall(text)))
+        return place if assigned or _INLINE_SECRET.search(text) else None
+    if isinstance(value, list | tuple):
+        for flag, word in pairwise(item for item in value if isinstance(item, str)):
+            if flag.startswith("-") and not word.startswith("-") and _is_secret_name(flag):
+                return place
+        return next(filter(None, (secret_in(item, place) for item in value)), None)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            inner = f"{place}.{key}" if place else str(key)
+            if type(item) in (str, int) and item and _is_secret_name(key):
+                return inner
+            if found := secret_in(item, inner):
+                return found
+    return None
+
+
+def _is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name[-100:])) and not re.search(_VOCABULARY_TOKEN, name[-100:])
