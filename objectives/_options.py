@@ -1,46 +1,42 @@
-"""Reading an objective's options. Each reader refuses a bad value by the option's name."""
+"""The base of the pydantic models that check an objective's options."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from nas import BadInput
 from nas.units import format_quantity, parse_count, parse_quantity
 
-Options = Mapping[str, Any]
+Count = Annotated[int, BeforeValidator(parse_count)]
+Number = Annotated[float, BeforeValidator(lambda value: parse_quantity(value, ""))]
 
 
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput as error:
-        raise BadInput(f"option {name}: {error}") from None
+class Options(BaseModel):
+    """A field's description completes the error "give ...". The defaults are in `@nas.objective`."""
+
+    @classmethod
+    def read(cls, options: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            if problem["type"] == "value_error":
+                cause = problem["ctx"]["error"]
+            else:
+                cause = f"give {cls.model_fields[name].description}, not {options.get(name)!r}"
+            raise BadInput(f"option {name}: {cause}") from None
+
+    @classmethod
+    def check(cls, options: Mapping[str, Any]) -> None:
+        cls.read(options)
 
 
-def count(options: Options, name: str, least: int, most: int) -> int:
-    with _naming(name):
-        value = parse_count(options[name])
-        if not least <= value <= most:
-            raise BadInput(f"give a whole number from {least:,} to {most:,}, not {options[name]!r}")
-    return value
+def count_field(least: int, most: int) -> Any:
+    return Field(ge=least, le=most, description=f"a whole number from {least:,} to {most:,}")
 
 
-def quantity(options: Options, name: str, least: float, most: float, unit: str = "") -> float:
-    """A number in `unit`. One in bytes is a rate, and may end in `/s`."""
-    text = str(options[name]).strip().removesuffix("/s" if unit == "bytes" else "")
-    with _naming(name):
-        if unit == "bytes" and text.endswith("b"):
-            raise BadInput(f"{options[name]!r} could mean bits; give bytes a second, like 50GB/s")
-        value = parse_quantity(text, unit)
-        if not least <= value <= most:
-            low, high = format_quantity(least, unit), format_quantity(most, unit)
-            raise BadInput(f"give a value from {low} to {high}, not {options[name]!r}")
-    return value
-
-
-def flag(options: Options, name: str) -> bool:
-    value = options[name]
-    if not isinstance(value, bool):
-        raise BadInput(f"option {name}: give true or false, not {value!r}")
-    return value
+def quantity_field(least: float, most: float, unit: str = "") -> Any:
+    low, high = format_quantity(least, unit), format_quantity(most, unit)
+    return Field(ge=least, le=most, description=f"a value from {low} to {high}")

@@ -1,4 +1,4 @@
-"""What the task objectives share that needs no PyTorch."""
+"""Batches, options and random rows for the task objectives. This needs no PyTorch."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,36 +7,28 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from ._options import Options, count, quantity
+from ._options import Count, Number, Options, count_field, quantity_field
 
 Rows = NDArray[np.int64]
 
 IGNORED = -100
 TEST_ROWS = 512
-_ONE_IN = 8
+_TEST_ONE_IN = 8
 
 
-class Items(NamedTuple):
-    """Token rows, and the token wanted after each one, or IGNORED."""
+class Batch(NamedTuple):
+    """Rows of tokens, and the target at each position, or IGNORED."""
 
     inputs: Rows
     targets: Rows
 
 
-class Lessons(NamedTuple):
-    """How long and how fast a task is learned."""
+class TrainingOptions(Options):
+    """How long and how fast a task is trained."""
 
-    steps: int
-    batch: int
-    lr_scale: float
-
-    @classmethod
-    def read(cls, options: Options) -> "Lessons":
-        return cls(
-            count(options, "steps", 0, 10**7),
-            count(options, "batch", 1, 2**16),
-            quantity(options, "lr_scale", 1e-4, 100),
-        )
+    steps: Count = count_field(0, 10**7)
+    batch: Count = count_field(1, 2**16)
+    lr_scale: Number = quantity_field(1e-4, 100)
 
 
 def generator(seed: int) -> np.random.Generator:
@@ -48,17 +40,19 @@ def shuffled(rng: np.random.Generator, rows: int, size: int) -> Rows:
     return rng.permuted(np.tile(np.arange(size, dtype=np.int64), (rows, 1)), axis=1)
 
 
-def one_side(draw: Callable[[int], Rows], rows: int, test: bool) -> Rows:
-    """`rows` of what `draw` gives. A row's checksum says if it is for tests or training, so none is both."""
+def draw_split(draw: Callable[[int], Rows], rows: int, test: bool) -> Rows:
+    """Draw `rows` test or training rows. A row's checksum decides which it is, so that none is both."""
     kept: list[Rows] = []
     while len(kept) < rows:
-        kept += [row for row in draw(2 * rows) if (crc32(row.astype("<i8").tobytes()) % _ONE_IN == 0) == test]
+        kept += [
+            row for row in draw(2 * rows) if (crc32(row.astype("<i8").tobytes()) % _TEST_ONE_IN == 0) == test
+        ]
     return np.stack(kept[:rows])
 
 
-def held_out_text(text: NDArray[Any], context: int, tokens: int) -> Items:
-    """Stretches of `context` tokens from all over `text`, of at most about `tokens` tokens in all."""
+def held_out_text(text: NDArray[Any], context: int, tokens: int) -> Batch:
+    """Windows of `context` tokens, spread evenly over `text`, with at most about `tokens` tokens in all."""
     available = (len(text) - 1) // context
     numbers = np.unique(np.linspace(0, available - 1, -(-tokens // context), dtype=int))
     rows = np.asarray(text[np.add.outer(numbers * context, np.arange(context + 1))], np.int64)
-    return Items(rows[:, :-1], rows[:, 1:])
+    return Batch(rows[:, :-1], rows[:, 1:])

@@ -1,3 +1,5 @@
+"""An objective that runs an external program."""
+
 import json
 import os
 import re
@@ -12,28 +14,34 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 import nas
 from nas.shape import hf_config
 from nas.text import read_json
 
-# All that the program inherits. Secrets stay behind unless `pass_env` names them.
+from ._options import Options
+
+# The program inherits only these variables and those in `pass_env`, so that it gets no secret unasked.
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "OMP_NUM_THREADS")
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _RESULT_KEYS = ("value", "samples", "metrics", "details", "warnings", "source", "infeasible")
 _LOG_TAIL = 4_000
 _GRACE_SECONDS = 2
 _NO_MEMORY = re.compile(r"(CUDA|HIP) out of memory|\b(OutOf)?MemoryError\b")
-# By a signal from outside, as Python and as a shell report it.
+# The exit statuses after these signals, as Python and as a shell report them.
 _KILLED = {status: sent for sent in (signal.SIGKILL, signal.SIGTERM) for status in (-sent, 128 + sent)}
+
+
+class _Options(Options):
+    argv: list[str] = Field(min_length=1, description='a list of words, such as ["python", "train.py"]')
+    pass_env: list[str] = Field(description='a list of names, such as ["HF_TOKEN"]')
+    env: dict[str, str | int | float] = Field(description='a table of texts, such as {NCCL_DEBUG = "WARN"}')
 
 
 def _check(options: Mapping[str, Any]) -> list[str]:
     """Refuse a program that cannot start, and name the files among its arguments as inputs."""
-    argv, env = options["argv"], options["env"]
-    if not argv or not all(isinstance(each, str) for each in [*argv, *options["pass_env"]]):
-        raise nas.BadInput('argv and pass_env are lists of words, such as argv = ["python", "train.py"]')
-    if not all(isinstance(value, str | int | float) for value in env.values()):
-        raise nas.BadInput('env is a table of texts, such as env = {NCCL_DEBUG = "WARN"}')
+    argv = _Options.read(options).argv
     if argv[0] != "{python}" and shutil.which(argv[0], path=_environment(options).get("PATH")) is None:
         cause = (
             "is not executable; try chmod +x"
@@ -42,7 +50,7 @@ def _check(options: Mapping[str, Any]) -> list[str]:
         )
         raise nas.BadInput(f"the program {argv[0]!r} {cause} (there is no shell: give each word separately)")
     words = [part for word in argv for part in (word, word.partition("=")[2])]  # also --config=FILE
-    return [each for each in words if os.path.isfile(each)]  # noqa: PTH113 (Path raises on an over-long word)
+    return [word for word in words if os.path.isfile(word)]  # noqa: PTH113 (Path raises on an over-long word)
 
 
 @nas.objective(expensive=True, options={"argv": [], "env": {}, "pass_env": [], "settings": {}}, check=_check)

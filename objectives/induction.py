@@ -9,28 +9,31 @@ The answers never enter the row, and the cues' order is random, so neither posit
 from functools import partial
 
 import numpy as np
+from pydantic import ValidationInfo, field_validator
 
 import nas
 
-from ._options import Options, count
-from ._tasks import IGNORED, TEST_ROWS, Items, Lessons, generator, one_side, shuffled
+from ._options import Count, count_field
+from ._tasks import IGNORED, TEST_ROWS, Batch, TrainingOptions, draw_split, generator, shuffled
 
 
-def items(rng: np.random.Generator, rows: int, *, symbols: int, length: int, test: bool) -> Items:
-    text = one_side(lambda many: shuffled(rng, many, symbols)[:, :length], rows, test)
+def items(rng: np.random.Generator, rows: int, *, symbols: int, length: int, test: bool) -> Batch:
+    text = draw_split(lambda count: shuffled(rng, count, symbols)[:, :length], rows, test)
     places = shuffled(rng, rows, length - 1)
     cues, answers = np.take_along_axis(text, places, 1), np.take_along_axis(text, places + 1, 1)
-    return Items(np.hstack([text, cues]), np.hstack([np.full_like(text, IGNORED), answers]))
+    return Batch(np.hstack([text, cues]), np.hstack([np.full_like(text, IGNORED), answers]))
 
 
-def _sizes(options: Options) -> tuple[int, int]:
-    symbols = count(options, "symbols", 8, 4096)
-    return symbols, count(options, "length", 4, symbols)
+class _Options(TrainingOptions):
+    symbols: Count = count_field(8, 4096)
+    length: Count
 
-
-def _check(options: Options) -> None:
-    Lessons.read(options)
-    _sizes(options)
+    @field_validator("length")
+    @classmethod
+    def _fits_the_symbols(cls, length: int, info: ValidationInfo) -> int:
+        if not 4 <= length <= (symbols := info.data.get("symbols", 4096)):
+            raise nas.BadInput(f"give a whole number from 4 to {symbols:,}, not {length}")
+        return length
 
 
 @nas.objective(
@@ -42,15 +45,15 @@ def _check(options: Options) -> None:
     source="proxy",
     options={"symbols": 32, "length": 16, "steps": 300, "batch": 32, "lr_scale": 1.0},
     metrics={"loss": ("nats", "min")},
-    check=_check,
+    check=_Options.check,
 )
 def induction(candidate: nas.Candidate) -> nas.Measurement:
     """Accuracy at copying the symbol that followed a cue earlier in the context. It takes two layers."""
-    from ._learning import learn
+    from ._task_training import train_from_scratch
 
-    symbols, length = _sizes(candidate.options)
-    draw = partial(items, symbols=symbols, length=length)
-    marks = learn(
-        candidate, symbols, symbols, partial(draw, test=False), draw(generator(0), TEST_ROWS, test=True)
-    )
-    return nas.Measurement(marks.accuracy, metrics={"loss": marks.loss}, details={"chance": 1 / symbols})
+    options = _Options.read(candidate.options)
+    symbols = options.symbols
+    draw = partial(items, symbols=symbols, length=options.length)
+    test = draw(generator(0), TEST_ROWS, test=True)
+    scores = train_from_scratch(candidate, options, symbols, symbols, partial(draw, test=False), test)
+    return nas.Measurement(scores.accuracy, metrics={"loss": scores.loss}, details={"chance": 1 / symbols})

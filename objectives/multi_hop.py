@@ -8,40 +8,42 @@ Both forms have the same length and targets. They differ only in whether the mod
 
 from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
 
 import numpy as np
+from pydantic import Field, StrictBool, ValidationInfo, field_validator
 
 import nas
 
-from ._options import Options, count, flag
-from ._tasks import IGNORED, TEST_ROWS, Items, Lessons, Rows, generator, one_side, shuffled
+from ._options import Count, count_field
+from ._tasks import IGNORED, TEST_ROWS, Batch, Rows, TrainingOptions, draw_split, generator, shuffled
 
 MASTERED = 0.9
 
 
-class Chains(NamedTuple):
-    symbols: int
-    hops: int
-    scratchpad: bool
+class Chains(TrainingOptions):
+    """The task's options, and the rows that they give."""
 
+    symbols: Count = count_field(6, 64)
+    hops: Count = count_field(1, 32)
+    scratchpad: StrictBool = Field(description="true or false")
+
+    @field_validator("hops")
     @classmethod
-    def read(cls, options: Options) -> "Chains":
-        symbols, hops = count(options, "symbols", 6, 64), count(options, "hops", 1, 32)
-        if 2 * hops > symbols:
+    def _has_no_shortcut(cls, hops: int, info: ValidationInfo) -> int:
+        if 2 * hops > (symbols := info.data.get("symbols", 64)):
             raise nas.BadInput(
-                f"option hops: among {symbols} symbols, a chain of {hops} is shorter followed backwards; "
+                f"among {symbols} symbols, a chain of {hops} is shorter followed backwards; "
                 f"set symbols to {2 * hops} or more"
             )
-        return cls(symbols, hops, flag(options, "scratchpad"))
+        return hops
 
     @property
     def vocab(self) -> int:
         """The symbols, their capitals, and a blank for each hop after the first."""
         return 2 * self.symbols + self.hops - 1
 
-    def items(self, rng: np.random.Generator, rows: int, test: bool) -> Items:
-        links = one_side(partial(self._cycles, rng), rows, test)
+    def items(self, rng: np.random.Generator, rows: int, test: bool) -> Batch:
+        links = draw_split(partial(self._cycles, rng), rows, test)
         keys = shuffled(rng, rows, self.symbols)
         table = np.stack([keys, np.take_along_axis(links, keys, 1) + self.symbols], 2).reshape(rows, -1)
         path = [shuffled(rng, rows, self.symbols)]
@@ -50,7 +52,7 @@ class Chains(NamedTuple):
         shown, wanted = np.stack(path[:-1], 2), np.stack(path[1:], 2)
         if not self.scratchpad:
             shown[:, :, 1:] = np.arange(2 * self.symbols, self.vocab)
-        return Items(
+        return Batch(
             np.hstack([table, shown.reshape(rows, -1)]),
             np.hstack([np.full_like(table, IGNORED), wanted.reshape(rows, -1)]),
         )
@@ -59,11 +61,6 @@ class Chains(NamedTuple):
         """In each row, the symbol that each symbol leads to."""
         order = shuffled(rng, rows, self.symbols)
         return np.take_along_axis(np.roll(order, -1, 1), order.argsort(1), 1)
-
-
-def _check(options: Options) -> None:
-    Lessons.read(options)
-    Chains.read(options)
 
 
 @nas.objective(
@@ -76,16 +73,18 @@ def _check(options: Options) -> None:
     source="proxy",
     options={"hops": 3, "symbols": 8, "scratchpad": False, "steps": 1000, "batch": 32, "lr_scale": 1.0},
     metrics={"mean": "", "reach": "hops"},
-    check=_check,
+    check=Chains.check,
 )
 def multi_hop(candidate: nas.Candidate) -> nas.Measurement:
     """Accuracy at the end of a chain of look-ups in the context. Longer chains need more layers."""
-    from ._learning import learn
+    from ._task_training import train_from_scratch
 
     chains = Chains.read(candidate.options)
     test = chains.items(generator(0), TEST_ROWS, test=True)
-    marks = learn(candidate, chains.vocab, chains.symbols, partial(chains.items, test=False), test)
-    right = marks.right[marks.asked].reshape(-1, chains.hops)
+    scores = train_from_scratch(
+        candidate, chains, chains.vocab, chains.symbols, partial(chains.items, test=False), test
+    )
+    right = scores.right[scores.asked].reshape(-1, chains.hops)
     if chains.scratchpad:
         # The row shows the true steps. So only its first chain counts, which has none before it to copy
         # from, and a hop only if the model would have written the steps to it itself.

@@ -1,33 +1,36 @@
 """A cost model of one decoding step on several devices. docs/objectives.md states it in full."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil
+from typing import Annotated
+
+from pydantic import BeforeValidator
 
 import nas
-from nas.units import DTYPE_BYTES
+from nas.units import DTYPE_BYTES, parse_quantity
 
-from ._options import Options, count, quantity
+from ._options import Count, Number, Options, count_field, quantity_field
 
 
-@dataclass(frozen=True)
-class _Cluster:
-    tensor: int
-    pipeline: int
-    link_bandwidth: float
-    link_latency: float
-    memory_bandwidth: float
-    device_flops: float
+def _parse_rate(value: object) -> float:
+    """Bytes per second, with or without `/s`."""
+    text = str(value).strip().removesuffix("/s")
+    if text.endswith("b"):
+        raise nas.BadInput(f"{value!r} could mean bits; give bytes a second, like 50GB/s")
+    return parse_quantity(text, "bytes")
 
-    @classmethod
-    def read(cls, options: Options) -> "_Cluster":
-        return cls(
-            tensor=count(options, "tensor", 1, 1024),
-            pipeline=count(options, "pipeline", 1, 1024),
-            link_bandwidth=quantity(options, "link_bandwidth", 2**20, 2**50, "bytes"),
-            link_latency=quantity(options, "link_latency", 0, 0.1, "s"),
-            memory_bandwidth=quantity(options, "memory_bandwidth", 2**20, 2**50, "bytes"),
-            device_flops=quantity(options, "device_flops", 1e6, 1e17),
-        )
+
+_Rate = Annotated[float, BeforeValidator(_parse_rate)]
+_Seconds = Annotated[float, BeforeValidator(lambda value: parse_quantity(value, "s"))]
+
+
+class _Cluster(Options):
+    tensor: Count = count_field(1, 1024)
+    pipeline: Count = count_field(1, 1024)
+    link_bandwidth: _Rate = quantity_field(2**20, 2**50, "bytes")
+    link_latency: _Seconds = quantity_field(0, 0.1, "s")
+    memory_bandwidth: _Rate = quantity_field(2**20, 2**50, "bytes")
+    device_flops: Number = quantity_field(1e6, 1e17)
 
     def compute(self, size: float, flops: float) -> float:
         return max(size / self.memory_bandwidth, flops / self.device_flops)
@@ -38,10 +41,6 @@ class _Cluster:
     def all_reduce(self, size: float) -> float:
         """A ring: each device's part goes round once to be summed, and once to be shared."""
         return 2 * (self.tensor - 1) * self.send(size / self.tensor)
-
-
-def _check(options: Options) -> None:
-    _Cluster.read(options)
 
 
 @nas.objective(
@@ -56,7 +55,7 @@ def _check(options: Options) -> None:
         "device_flops": "300T",
     },
     metrics={"compute": "ms", "communication": "ms", "bubble": "ms"},
-    check=_check,
+    check=_Cluster.check,
 )
 def parallel_latency(candidate: nas.Candidate) -> nas.Measurement:
     """A decoding step under tensor and pipeline parallelism, from a cost model: nothing is timed."""

@@ -12,8 +12,8 @@ import numpy as np
 
 import nas
 
-from ._options import Options, count
-from ._tasks import IGNORED, Items, Lessons, Rows, generator
+from ._options import Count, count_field
+from ._tasks import IGNORED, Batch, Rows, TrainingOptions, generator
 
 PHRASINGS = 8
 MOST_TESTED = 2**14
@@ -27,29 +27,25 @@ class Facts:
         self.tested_in = rng.integers(PHRASINGS, size=facts)
         self.vocab = values + PHRASINGS + 2 * self.names
 
-    def training(self, rng: np.random.Generator, rows: int) -> Items:
+    def training(self, rng: np.random.Generator, rows: int) -> Batch:
         facts = rng.integers(len(self.answers), size=rows)
         return self._items(facts, (self.tested_in[facts] + rng.integers(1, PHRASINGS, size=rows)) % PHRASINGS)
 
-    def test(self) -> Items:
+    def test(self) -> Batch:
         facts = generator(0).permutation(len(self.answers))[:MOST_TESTED]
         return self._items(facts, self.tested_in[facts])
 
-    def _items(self, facts: Rows, phrasings: Rows) -> Items:
+    def _items(self, facts: Rows, phrasings: Rows) -> Batch:
         first, last = np.divmod(facts, self.names)
         inputs = self.values + np.stack([phrasings, PHRASINGS + first, PHRASINGS + self.names + last], 1)
         targets = np.full_like(inputs, IGNORED)
         targets[:, -1] = self.answers[facts]
-        return Items(inputs, targets)
+        return Batch(inputs, targets)
 
 
-def _sizes(options: Options) -> tuple[int, int]:
-    return count(options, "facts", 16, 10**7), count(options, "values", 2, 4096)
-
-
-def _check(options: Options) -> None:
-    Lessons.read(options)
-    _sizes(options)
+class _Options(TrainingOptions):
+    facts: Count = count_field(16, 10**7)
+    values: Count = count_field(2, 4096)
 
 
 @nas.objective(
@@ -61,14 +57,15 @@ def _check(options: Options) -> None:
     source="proxy",
     options={"facts": 4096, "values": 16, "steps": 500, "batch": 512, "lr_scale": 1.0},
     metrics={"bits": "bits"},
-    check=_check,
+    check=_Options.check,
 )
 def recall(candidate: nas.Candidate) -> nas.Measurement:
     """The share of random facts that the shape can memorise. More facts need more parameters."""
-    from ._learning import learn
+    from ._task_training import train_from_scratch
 
-    size, values = _sizes(candidate.options)
+    options = _Options.read(candidate.options)
+    size, values = options.facts, options.values
     facts = Facts(size, values)
-    marks = learn(candidate, facts.vocab, values, facts.training, facts.test())
-    bits = size * max(0.0, math.log2(values) - marks.loss / math.log(2))
-    return nas.Measurement(marks.accuracy, metrics={"bits": bits}, details={"chance": 1 / values})
+    scores = train_from_scratch(candidate, options, facts.vocab, values, facts.training, facts.test())
+    bits = size * max(0.0, math.log2(values) - scores.loss / math.log(2))
+    return nas.Measurement(scores.accuracy, metrics={"bits": bits}, details={"chance": 1 / values})

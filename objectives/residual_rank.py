@@ -5,7 +5,7 @@ import numpy as np
 
 import nas
 
-from ._options import Options, count
+from ._options import Count, Options, count_field
 from ._rank import effective_rank
 from ._tasks import held_out_text
 
@@ -34,12 +34,8 @@ class _Moments:
         return effective_rank(np.sqrt(np.linalg.eigvalsh(scatter[:width, :width]).clip(0)))
 
 
-def _tokens(options: Options) -> int:
-    return count(options, "tokens", 256, 2**24)
-
-
-def _check(options: Options) -> None:
-    _tokens(options)
+class _Options(Options):
+    tokens: Count = count_field(256, 2**24)
 
 
 @nas.objective(
@@ -49,14 +45,14 @@ def _check(options: Options) -> None:
     serving=False,
     options={"tokens": 16384},
     metrics={"least": "", "last": ""},
-    check=_check,
+    check=_Options.check,
 )
 def residual_rank(candidate: nas.Candidate) -> nas.Measurement:
     """The effective rank of the trained proxy's residual stream on held-out text, averaged over layers."""
     import torch
 
     model, context = candidate.trained, candidate.proxy.context
-    text = held_out_text(candidate.corpus.validation, context, _tokens(candidate.options))
+    text = held_out_text(candidate.corpus.validation, context, _Options.read(candidate.options).tokens)
     moments = [_Moments(max(model.shape.d_model, *model.shape.widths)) for _ in model.blocks]
     for block, hook in zip(model.blocks, moments, strict=True):
         block.register_forward_hook(hook)

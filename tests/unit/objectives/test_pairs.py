@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 from nas_objectives._pairs import Pair, read_pairs
-from nas_objectives._splits import load_splits
-from nas_objectives.compositional import compositional
+from nas_objectives.compositional import CompositionalOptions, compositional, load_splits
 
 from nas import BadInput
 
@@ -31,7 +30,7 @@ def numbered(numbers, case=""):
 
 
 def splits(**options):
-    return load_splits({**compositional.options, **options})
+    return load_splits(CompositionalOptions.read({**compositional.options, **options}))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +91,7 @@ def test_without_a_test_file_a_tenth_is_held_out_but_no_exposure_example(write):
 
 def test_inputs_that_were_trained_on_are_not_tested(write):
     numbers = {"train": range(5), "test": range(4, 7), "gen": range(3, 9)}
-    found = splits(**{name: write(numbered(each), name) for name, each in numbers.items()})
+    found = splits(**{name: write(numbered(values), name) for name, values in numbers.items()})
     assert [pair.target for pair in found.test + found.gen] == ["5", "6", "5", "6", "7", "8"]
     assert found.overlapping == 3
 
@@ -116,7 +115,7 @@ def test_a_sample_keeps_the_cases_in_proportion(write):
         ({"train": ["many.tsv"]}, "the path of one file"),
         ({"structural": ["recursion"]}, "choose from pp_on_subject, subject_to_object"),
         ({"structural": "pp_on_subject"}, "give a list"),
-        ({"tokenizer": "word"}, "choose words or proxy"),
+        ({"tokenizer": "word"}, "give words or proxy"),
         ({"pretrain_loss": -1}, "option pretrain_loss"),
     ],
 )

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from nas_objectives._learning import Marks
+from nas_objectives._task_training import Scores
 from nas_objectives._tasks import IGNORED, generator
 from nas_objectives.induction import induction, items
 from nas_objectives.multi_hop import Chains, multi_hop
@@ -58,6 +58,10 @@ def test_induction_never_trains_on_a_tested_text():
     assert len(train | test) > 0.99 * 8 * 7 * 6 * 5
 
 
+def chains(**options):
+    return Chains.read({**multi_hop.options, **options})
+
+
 def table(inputs, symbols):
     keys, values = inputs[: 2 * symbols : 2], inputs[1 : 2 * symbols : 2] - symbols
     return dict(zip(keys.tolist(), values.tolist(), strict=True))
@@ -65,7 +69,9 @@ def table(inputs, symbols):
 
 @pytest.mark.parametrize("scratchpad", [False, True])
 def test_chains_follow_their_table_and_show_steps_only_on_a_scratchpad(scratchpad):
-    for inputs, targets in zip(*Chains(7, 3, scratchpad).items(generator(1), 20, test=False), strict=True):
+    for inputs, targets in zip(
+        *chains(symbols=7, scratchpad=scratchpad).items(generator(1), 20, test=False), strict=True
+    ):
         link = table(inputs, 7)
         for shown, wanted in zip(inputs[14:].reshape(7, 3), targets[14:].reshape(7, 3), strict=True):
             first = link[shown[0]]
@@ -78,7 +84,7 @@ def test_multi_hop_never_trains_on_a_tested_table_in_any_order():
     train, test = (
         {
             frozenset(table(row, 6).items())
-            for row in Chains(6, 2, False).items(generator(1), 1500, side).inputs
+            for row in chains(symbols=6, hops=2).items(generator(1), 1500, side).inputs
         }
         for side in (False, True)
     )
@@ -102,11 +108,11 @@ def test_depth_or_a_scratchpad_makes_the_second_hop(depth, scratchpad):
 
 
 def test_a_scratchpad_earns_nothing_by_copying_earlier_chains(monkeypatch):
-    def copier(candidate, vocab, answers, train, test):
+    def copier(candidate, options, vocab, answers, train, test):
         asked = test.targets != IGNORED
-        return Marks(asked, asked.cumsum(1) > 2, np.zeros(asked.shape))  # wrong in the first chain alone
+        return Scores(asked, asked.cumsum(1) > 2, np.zeros(asked.shape))  # wrong in the first chain alone
 
-    monkeypatch.setattr("nas_objectives._learning.learn", copier)
+    monkeypatch.setattr("nas_objectives._task_training.train_from_scratch", copier)
     assert two_hops(1, scratchpad=True).details["by_hops"] == [0, 0]
     assert two_hops(1).value == 7 / 8
 

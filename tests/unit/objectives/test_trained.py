@@ -10,9 +10,8 @@ import pytest
 import torch
 from nas_objectives._fine_tuning import adapt, exact_matches, fine_tune, proxy_vocabulary, word_vocabulary
 from nas_objectives._rank import effective_rank
-from nas_objectives._splits import load_splits
 from nas_objectives._tasks import held_out_text
-from nas_objectives.compositional import compositional
+from nas_objectives.compositional import CompositionalOptions, compositional, load_splits
 from nas_objectives.ff_rank import ff_rank
 from nas_objectives.residual_rank import residual_rank
 from shapes import random_shape, uniform, varying
@@ -23,7 +22,8 @@ from nas.model import Decoder, KVCache
 from nas.training import train
 
 PROXY = Proxy(context=16, batch_tokens=256)
-SPLITS = load_splits({**compositional.options, "test_pairs": 100})
+OPTIONS = CompositionalOptions.read({**compositional.options, "test_pairs": 100})
+SPLITS = load_splits(OPTIONS)
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +82,16 @@ def greedy(model, prompt, end, most):
 
 
 def test_exact_match_is_that_of_greedy_decoding(pretrained):
-    candidate, words = given(compositional, *pretrained, steps=100), word_vocabulary(SPLITS)
+    candidate, words = given(compositional, *pretrained, steps=100), word_vocabulary(SPLITS.words())
     model, test = adapt(candidate, candidate.trained, words, 32), words.examples(SPLITS.test)
-    fine_tune(candidate, model, words.examples(SPLITS.train), test, None)
+    fine_tune(
+        candidate,
+        CompositionalOptions.read(candidate.options),
+        model,
+        words.examples(SPLITS.train),
+        test,
+        None,
+    )
     matches, _ = exact_matches(model, test)
     assert 0.05 < matches.mean() < 0.95
     assert matches.tolist() == [greedy(model, prompt, answer[-1], 20) == answer for prompt, answer in test]
@@ -128,7 +135,7 @@ def test_adapting_keeps_what_was_learned(seed, corpus):
     size, tokens = model.shape.vocab, torch.arange(10)[None]
     own = adapt(given(compositional, model), model, proxy_vocabulary(corpus.tokenizer_json(), size), 40)
     torch.testing.assert_close(own.eval()(tokens)[..., :size], model(tokens))
-    words = adapt(given(compositional, model), model, word_vocabulary(SPLITS), 40)
+    words = adapt(given(compositional, model), model, word_vocabulary(SPLITS.words()), 40)
     torch.testing.assert_close(words.blocks.state_dict(), model.blocks.state_dict())
     assert words(torch.zeros(1, 40, dtype=torch.long)).shape == (1, 40, len(SPLITS.words()) + 2)
 

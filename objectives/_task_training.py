@@ -1,4 +1,4 @@
-"""Training a shape on a task, and marking its answers."""
+"""Training a shape on a task, and scoring its answers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,12 +13,12 @@ import nas
 from nas.model import Decoder
 from nas.training import new_model, train_on
 
-from ._tasks import IGNORED, Items, Lessons, generator
+from ._tasks import IGNORED, Batch, TrainingOptions, generator
 
-_MARKED_AT_ONCE = 4096  # tokens
+_SCORED_AT_ONCE = 4096  # tokens
 
 
-class Marks(NamedTuple):
+class Scores(NamedTuple):
     """For each position: whether it has a target, whether the likeliest token is that, and the loss."""
 
     asked: NDArray[np.bool_]
@@ -35,21 +35,21 @@ class Marks(NamedTuple):
 
 
 @torch.no_grad()
-def mark(model: Decoder, items: Items, answers: int | None = None) -> Marks:
-    """With `answers`, the model chooses among that many first tokens, so that a blind guess is at chance."""
-    rows, device = max(1, _MARKED_AT_ONCE // items.inputs.shape[1]), model.unembedding.device
-    moved = (part.to(device) for part in tensors(items))
+def score(model: Decoder, batch: Batch, answers: int | None = None) -> Scores:
+    """Score a batch. With `answers`, only the first that many tokens count as predictions."""
+    rows, device = max(1, _SCORED_AT_ONCE // batch.inputs.shape[1]), model.unembedding.device
+    moved = (part.to(device) for part in tensors(batch))
     right, losses = [], []
     for inputs_BT, targets_BT in zip(*(torch.split(part, rows) for part in moved), strict=True):
         logits_BTV = model(inputs_BT)
         right.append(logits_BTV[..., :answers].argmax(-1) == targets_BT)
         loss_N = F.cross_entropy(logits_BTV.flatten(0, 1), targets_BT.flatten(), reduction="none")
         losses.append(loss_N.view_as(targets_BT))
-    return Marks(items.targets != IGNORED, torch.cat(right).cpu().numpy(), torch.cat(losses).cpu().numpy())
+    return Scores(batch.targets != IGNORED, torch.cat(right).cpu().numpy(), torch.cat(losses).cpu().numpy())
 
 
-def tensors(items: Items) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.from_numpy(items.inputs), torch.from_numpy(items.targets)
+def tensors(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
 
 
 def task_model(candidate: nas.Candidate, vocab: int, length: int) -> Decoder:
@@ -59,21 +59,22 @@ def task_model(candidate: nas.Candidate, vocab: int, length: int) -> Decoder:
     return new_model(replace(shape, vocab=vocab, positions=positions), candidate.proxy, candidate.seed)
 
 
-def learn(
+def train_from_scratch(
     candidate: nas.Candidate,
+    options: TrainingOptions,
     vocab: int,
     answers: int,
-    draw: Callable[[np.random.Generator, int], Items],
-    test: Items,
-) -> Marks:
-    """Train the proxy's layers from scratch on batches from `draw`, and mark them on `test`."""
-    lessons, rng = Lessons.read(candidate.options), generator(candidate.seed)
+    draw: Callable[[np.random.Generator, int], Batch],
+    test: Batch,
+) -> Scores:
+    """Train the proxy's layers from scratch on batches from `draw`, and score them on `test`."""
+    rng = generator(candidate.seed)
     model = task_model(candidate, vocab, test.inputs.shape[1])
     train_on(
         model,
-        lambda _: tensors(draw(rng, lessons.batch)),
-        lessons.steps,
+        lambda _: tensors(draw(rng, options.batch)),
+        options.steps,
         candidate.proxy,
-        lr_scale=lessons.lr_scale,
+        lr_scale=options.lr_scale,
     )
-    return mark(model, test, answers)
+    return score(model, test, answers)
