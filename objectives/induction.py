@@ -31,7 +31,8 @@ class _Options(TrainingOptions):
     @field_validator("length")
     @classmethod
     def _fits_the_symbols(cls, length: int, info: ValidationInfo) -> int:
-        if not 4 <= length <= (symbols := info.data.get("symbols", 4096)):
+        symbols = info.data.get("symbols", 4096)  # absent if it was refused
+        if not 4 <= length <= symbols:
             raise nas.BadInput(f"give a whole number from 4 to {symbols:,}, not {length}")
         return length
 

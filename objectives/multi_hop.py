@@ -30,7 +30,8 @@ class Chains(TrainingOptions):
     @field_validator("hops")
     @classmethod
     def _has_no_shortcut(cls, hops: int, info: ValidationInfo) -> int:
-        if 2 * hops > (symbols := info.data.get("symbols", 64)):
+        symbols = info.data.get("symbols", 64)  # absent if it was refused
+        if 2 * hops > symbols:
             raise nas.BadInput(
                 f"among {symbols} symbols, a chain of {hops} is shorter followed backwards; "
                 f"set symbols to {2 * hops} or more"

@@ -24,6 +24,14 @@ def call(options):
     return command(nas.testing.candidate(command, options=options))
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("argv", []), ("argv", ["sh", 1]), ("pass_env", [1]), ("env", {"A": ["b"]})]
+)
+def test_options_of_the_wrong_type_are_refused(name, value):
+    with pytest.raises(nas.BadInput, match=f"option {name}: give a "):
+        command.check({**command.options, "argv": ["sh"], name: value})
+
+
 def test_what_the_program_is_given(here, monkeypatch):
     for name, value in {"SECRET": "1", "WANTED": "2", "CUDA_VISIBLE_DEVICES": "3"}.items():
         monkeypatch.setenv(name, value)

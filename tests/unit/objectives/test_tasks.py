@@ -143,6 +143,8 @@ def test_recall_tests_each_fact_in_the_one_phrasing_that_it_was_not_trained_in()
     ("objective", "name", "value", "cause"),
     [
         (induction, "length", 33, "from 4 to 32"),
+        (induction, "length", 3, "from 4 to 32"),
+        (induction, "symbols", 2, "from 8 to 4,096"),
         (induction, "steps", 1.5, "not a whole number"),
         (multi_hop, "hops", 5, "set symbols to 10"),
         (multi_hop, "scratchpad", "yes", "true or false"),

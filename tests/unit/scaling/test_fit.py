@@ -8,10 +8,13 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from searching import cli, cli_json
 
 import nas
 from nas.scaling.runs import load_rows
+from nas.scaling.table import read_cell
 
 SHAPES = [
     (4, 256),
@@ -152,6 +155,18 @@ def test_files_are_read_as_people_save_them(here, text, encoding):
     Path("runs.csv").write_bytes(text.encode(encoding))
     expected = {"depth": 12, "width": 1024, "params": 125_000_000, "tokens": 2_500_000_000, "loss": 3.125}
     assert load_rows("runs.csv", need_loss=True).rows == [expected]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1000, 10**12), st.sampled_from([".,", ",.", ". ", ",\xa0", ".'", "._"]))
+def test_a_cell_reads_back_with_any_decimal_mark_and_separator(count, marks):
+    written = f"{count:,}.5".translate(str.maketrans(".,", marks))
+    assert read_cell(written, "tokens") == {marks[0]: count + 0.5}
+
+
+@pytest.mark.parametrize("cell", ["12,50,00,000", "1.25E+008", "125 Mio", '="125000000"'])
+def test_other_spellings_of_a_cell(cell):
+    assert set(read_cell(cell, "params").values()) == {125e6}
 
 
 HEADER = "depth,width,params,tokens,loss\n"
