@@ -14,7 +14,7 @@ from nas_search_spaces.width_schedule import WidthSchedule
 
 from nas import Budget, Serving
 from nas.hardware import machine
-from nas.model.timer import served_model, time_against
+from nas.model import served_model, time_against
 from nas.plugins import draw_shapes
 from nas.shape.summary import summary
 

@@ -22,7 +22,7 @@ SPACE, BUDGET, METRICS = WidthSchedule(), Budget(100_000), ["loss", "latency", "
 
 
 def measure(shape: Shape, tokens: int, seed: int, data: Path | None) -> dict[str, float]:
-    from nas.model.timer import served_model, time_against
+    from nas.model import served_model, time_against
     from nas.training import train
 
     serving = Serving()

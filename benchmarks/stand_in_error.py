@@ -8,10 +8,11 @@ The two take turns. Stand-ins get 1 GiB, half of what a search gives them. It ne
 import time
 
 from nas import Serving, load_shape
+from nas.engine.measure.stand_in import served_bytes, stand_in
 from nas.hardware import machine
-from nas.model.timer import served_model, time_against
+from nas.model import served_model, time_against
+from nas.runtimes.pytorch import PyTorch
 from nas.shape.sizing import Sizing
-from nas.shape.stand_in import served_bytes, stand_in
 from nas.units import format_count
 
 ALLOWED = 2**30
@@ -36,12 +37,13 @@ def main() -> None:
     print(f"One core of {machine.cpu().name}, float32\n")
     print("| Model | Parameters | GB | Built in | Layers timed | Measured | Error |\n" + "|---" * 7 + "|")
     for name, shape, serving, phase in CASES:
+        runtime = PyTorch(serving)
         start, whole = time.perf_counter(), served_model(shape, serving)
-        built, part = time.perf_counter() - start, stand_in(shape, serving, ALLOWED)
+        built, part = time.perf_counter() - start, stand_in(shape, runtime, ALLOWED)
         timing = time_against(served_model(part, serving), whole, serving, phase)
         times = shape.flops_per_token(serving.context) / part.flops_per_token(serving.context)
         print(
-            f"| {name} | {format_count(shape.params.total)} | {served_bytes(shape, serving) / 1e9:.1f} | "
+            f"| {name} | {format_count(shape.params.total)} | {served_bytes(shape, runtime) / 1e9:.1f} | "
             f"{built:.1f} s | {part.depth} of {shape.depth} | {timing.reference:.0f} ms | "
             f"{timing.ratio * times - 1:+.1%} |",
             flush=True,

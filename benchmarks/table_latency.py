@@ -9,7 +9,7 @@ from nas_search_spaces.width_schedule import WidthSchedule
 from proxy_runs import DRAWN, RUNS, shapes
 
 from nas import Budget, Serving
-from nas.model.timer import served_model, time_against
+from nas.model import served_model, time_against
 
 PASSES = 2
 

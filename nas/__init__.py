@@ -45,8 +45,10 @@ if TYPE_CHECKING:
     from nas.plugins import Measurement as Measurement
     from nas.plugins import Objective as Objective
     from nas.plugins import Range as Range
+    from nas.plugins import Runtime as Runtime
     from nas.plugins import Space as Space
     from nas.plugins import objective as objective
+    from nas.plugins import runtime as runtime
     from nas.plugins import space as space
     from nas.results.compare import Comparison as Comparison
     from nas.results.types import Check as Check

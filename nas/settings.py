@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Literal
 PathLike = str | os.PathLike[str]
 Dtype = Literal["float32", "bfloat16", "float16"]
 KVDtype = Literal["float32", "bfloat16", "float16", "float8"]
-Runtime = Literal["eager", "compiled"]
 RecipeName = Literal["muon", "adamw"]
 Basis = Literal["tokens", "flops", "time"]
+
+# The runtimes that serve `nas.model`'s own Decoder.
+PYTORCH_RUNTIMES = ("eager", "compiled")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Serving(_Settings):
     kv_dtype: KVDtype = "float32"
     batch: int = 1
     context: int = 1024
-    runtime: Runtime = "eager"
+    runtime: str = "eager"
     threads: int = 1
 
 

@@ -1,10 +1,17 @@
 """What the timed objectives share."""
 
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import nas
 
-OPTIONS = {"seconds": 0.3}
+TIMED: dict[str, Any] = {
+    "needs": "model",
+    "runtime_method": "time",
+    "noisy": True,
+    "stand_in": True,
+    "options": {"seconds": 0.3},
+}
 _PREDICTED = (
     "The whole model is too large to time here, so its time is predicted from some of its layers. "
     "Allow 10% beyond the interval."
@@ -12,24 +19,18 @@ _PREDICTED = (
 
 
 def timed(candidate: nas.Candidate, phase: Literal["decode", "prefill"]) -> nas.Measurement:
-    from nas.model import time_against
-
-    seconds = candidate.options["seconds"]
-    timing = time_against(candidate.model, candidate.reference, candidate.serving, phase, seconds)
-    context = candidate.serving.context
-    ours, theirs = (
-        whole.flops_per_token(context) / model.shape.flops_per_token(context)
-        for whole, model in (
-            (candidate.shape, candidate.model),
-            (candidate.reference_shape, candidate.reference),
-        )
-    )
-    predicted = (ours, theirs) != (1, 1)
+    runtime, model, reference = candidate.runtime, candidate.model, candidate.reference
+    timing = runtime.time(model, reference, phase, candidate.options["seconds"])
+    # A stand-in's time is scaled up to the whole model's by their FLOPs.
+    flops = partial(nas.Shape.flops_per_token, context=candidate.serving.context)
+    scale = flops(candidate.shape) / flops(model.shape)
+    reference_scale = flops(candidate.reference_shape) / flops(reference.shape)
+    predicted = (scale, reference_scale) != (1, 1)
     return nas.Measurement(
-        ours * timing.ms,
-        [ours * each for each in timing.samples],
+        scale * timing.ms,
+        [scale * sample for sample in timing.samples],
         source="predicted" if predicted else None,
-        details={"rounds": timing.rounds, "layers": candidate.model.shape.depth},
-        reference=theirs * timing.reference,
-        warnings=[_PREDICTED] * predicted,
+        details={"rounds": timing.rounds, "layers": model.shape.depth},
+        reference=reference_scale * timing.reference,
+        warnings=[*runtime.warnings, _PREDICTED] if predicted else runtime.warnings,
     )

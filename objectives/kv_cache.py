@@ -1,8 +1,7 @@
 import nas
 
 
-@nas.objective(unit="bytes", role="size", options={})
+@nas.objective(unit="bytes", role="size", runtime_method="cache_bytes", options={})
 def kv_cache(candidate: nas.Candidate) -> float:
     """The size of a full KV cache at the serving batch, context and KV dtype."""
-    serving = candidate.serving
-    return candidate.shape.kv_bytes(serving.context, serving.batch, serving.kv_dtype)
+    return candidate.runtime.cache_bytes(candidate.shape)

@@ -1,9 +1,9 @@
 import nas
 
-from ._timing import OPTIONS, timed
+from ._timing import TIMED, timed
 
 
-@nas.objective(unit="ms", role="timing", needs="model", noisy=True, stand_in=True, options=OPTIONS)
+@nas.objective(unit="ms", role="timing", **TIMED)
 def latency(candidate: nas.Candidate) -> nas.Measurement:
     """The time to decode one token for the whole batch, with the KV cache full."""
     return timed(candidate, "decode")

@@ -1,9 +1,9 @@
 import nas
 
-from ._timing import OPTIONS, timed
+from ._timing import TIMED, timed
 
 
-@nas.objective(unit="tokens/s", goal="max", needs="model", noisy=True, stand_in=True, options=OPTIONS)
+@nas.objective(unit="tokens/s", goal="max", **TIMED)
 def throughput(candidate: nas.Candidate) -> nas.Measurement:
     """Tokens decoded a second over the whole batch, with the KV cache full."""
     step = timed(candidate, "decode")

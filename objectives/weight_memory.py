@@ -1,8 +1,7 @@
 import nas
-from nas.units import DTYPE_BYTES
 
 
-@nas.objective(unit="bytes", options={})
+@nas.objective(unit="bytes", runtime_method="weight_bytes", options={})
 def weight_memory(candidate: nas.Candidate) -> float:
     """The size of the target's weights in the serving dtype."""
-    return candidate.shape.params.total * DTYPE_BYTES[candidate.serving.dtype]
+    return candidate.runtime.weight_bytes(candidate.shape)

@@ -28,7 +28,7 @@ TOPICS = {
     "Reading results": "Search Trials Trial Estimate Comparison Difference Savings Saving Check",
     "Shapes": "Shape Layer load_shape explain",
     "Plug-ins": "objective Objective Candidate Measurement Serving Proxy space Space Budget Knob Range "
-    "Choice ShapeSampler",
+    "Choice runtime Runtime ShapeSampler",
     "Scaling laws": "fit predict Law advise Advice Suggestion",
     "Errors": "NasError BadInput NotFound Taken NoMatch StillRunning Busy Unreachable Infeasible",
 }

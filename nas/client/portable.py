@@ -25,7 +25,10 @@ def require_portable(spec: Spec) -> None:
     """A job runner has installed plug-ins and files, but not the caller's script."""
     used = {*objectives_of(spec), *(table.use for table in spec.objective.values() if table.use)}
     own = sorted(name for name in used if scripted("objective", name))
-    own += [spec.space.kind] * scripted("space", spec.space.kind)
+    if scripted("space", spec.space.kind):
+        own.append(spec.space.kind)
+    runtimes = (table.runtime for table in [spec.serving, *spec.profile.values()])
+    own += [name for name in runtimes if name and scripted("runtime", name)]
     if own and not spec.plugins:
         raise BadInput(
             f"{own[0]} is defined in this script, which a job runner cannot reach; "

@@ -2,6 +2,7 @@
 
 from nas.model.attention import KVCache
 from nas.model.decoder import Decoder
-from nas.model.timer import Timing, served_model, serving_step, time_against
+from nas.model.serving import served_model, serving_step, time_against
+from nas.timer import Timing
 
 __all__ = ["Decoder", "KVCache", "Timing", "served_model", "serving_step", "time_against"]

@@ -2,7 +2,8 @@
 
 from nas.plugins.knobs import Choice, Knob, Range
 from nas.plugins.objectives import Candidate, Measurement, Objective
-from nas.plugins.registry import objective, space
+from nas.plugins.registry import objective, runtime, space
+from nas.plugins.runtimes import Runtime
 from nas.plugins.spaces import Budget, Draw, Space, draw_shapes
 
 __all__ = [
@@ -14,8 +15,10 @@ __all__ = [
     "Measurement",
     "Objective",
     "Range",
+    "Runtime",
     "Space",
     "draw_shapes",
     "objective",
+    "runtime",
     "space",
 ]

@@ -25,10 +25,12 @@ def code_fingerprint(plugin: FunctionType | type | Any) -> str:
 
     Comments, layout and other definitions in the same file make no difference.
     """
-    return digest(_Walk(getattr(plugin, "__module__", "")).describe(plugin))
+    return digest(_Describer(getattr(plugin, "__module__", "")).describe(plugin))
 
 
-class _Walk:
+class _Describer:
+    """Turns a value, and the user's code that it refers to, into JSON that can be hashed."""
+
     def __init__(self, module: str) -> None:
         self.package = module.partition(".")[0]
         self.seen: set[int] = set()
@@ -66,18 +68,18 @@ class _Walk:
         return re.sub(r" at 0x\w+|_nas_plugin_\w+", "", repr(value))
 
     def _module(self, module: ModuleType) -> Any:
-        """A module of the user's is its whole file, and the modules that it uses in turn."""
+        """A user's module is described by its whole file, and by the modules that it uses."""
         folders = getattr(module, "__path__", None)
         file = getattr(module, "__file__", None)
         if not (self._is_users(module.__name__, module) if file else folders):
             return module.__name__
-        homes = (
-            each if isinstance(each, ModuleType) else inspect.getmodule(each)
-            for each in list(vars(module).values())
-        )
-        used = sorted({each for each in homes if each is not None}, key=lambda each: each.__name__)
-        ours = [each for each in used if hasattr(each, "__path__") or self._is_users(each.__name__, each)]
-        return [file and file_fingerprint(Path(file)), self.describe(tuple(ours))]
+        members = list(vars(module).values())
+        homes = {
+            member if isinstance(member, ModuleType) else inspect.getmodule(member) for member in members
+        }
+        used = sorted(filter(None, homes), key=lambda home: home.__name__)
+        followed = [home for home in used if hasattr(home, "__path__") or self._is_users(home.__name__, home)]
+        return [file and file_fingerprint(Path(file)), self.describe(tuple(followed))]
 
     def _is_users(self, module: str, value: Any) -> bool:
         package = module.partition(".")[0]
@@ -111,10 +113,11 @@ class _Walk:
 
 def _code_of(member: Any) -> Any:
     """The function behind a method or a property."""
-    inner = next(
-        (getattr(member, name) for name in ("__func__", "fget", "func") if hasattr(member, name)), member
-    )
-    return inner if isinstance(inner, FunctionType) else None
+    for name in ("__func__", "fget", "func"):
+        if hasattr(member, name):
+            member = getattr(member, name)
+            break
+    return member if isinstance(member, FunctionType) else None
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -131,19 +134,17 @@ def _body(function: FunctionType) -> Any:
         return _bytecode(function.__code__)  # typed at a prompt, so there is no source
     if not isinstance(node, ast.FunctionDef):
         return _bytecode(function.__code__)
-    return [ast.unparse(statement) for statement in node.body[ast.get_docstring(node) is not None :]]
+    statements = node.body if ast.get_docstring(node) is None else node.body[1:]
+    return [ast.unparse(statement) for statement in statements]
 
 
 def _bytecode(code: CodeType) -> Any:
-    constants = [
-        _bytecode(each)
-        if isinstance(each, CodeType)
-        else sorted(map(repr, each))
-        if isinstance(each, frozenset)
-        else repr(each)
-        for each in code.co_consts
-    ]
-    return [code.co_code.hex(), code.co_names, constants]
+    def describe(constant: Any) -> Any:
+        if isinstance(constant, CodeType):
+            return _bytecode(constant)
+        return sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
+
+    return [code.co_code.hex(), code.co_names, [describe(constant) for constant in code.co_consts]]
 
 
 def file_fingerprint(path: Path) -> str:
@@ -151,12 +152,12 @@ def file_fingerprint(path: Path) -> str:
     try:
         if path.is_dir():
             files = sorted(
-                each for each in path.rglob("*") if each.is_file() and "__pycache__" not in each.parts
+                file for file in path.rglob("*") if file.is_file() and "__pycache__" not in file.parts
             )
-            return digest([[each.relative_to(path).as_posix(), file_fingerprint(each)] for each in files])
+            return digest([[file.relative_to(path).as_posix(), file_fingerprint(file)] for file in files])
         if path.exists() and not path.is_file():
             raise BadInput(f"the input {path} is not a regular file")
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
     except OSError as error:
         raise BadInput(f"cannot read the input file {path}: {error.strerror}") from error

@@ -76,7 +76,7 @@ class Choice:
         return value in self.options
 
     def __str__(self) -> str:
-        return ", ".join(f"{each:g}" if isinstance(each, float) else str(each) for each in self.options)
+        return ", ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in self.options)
 
 
 Knob = Range | Choice
@@ -111,7 +111,7 @@ def as_knob(written: object) -> Knob:
 
 
 def conform(given: Knob, default: Knob) -> Knob:
-    """The spec's knob, checked against the kind of values that the space's own has, and cast to it."""
+    """The spec's knob, with its values checked and cast to the type of the space's default."""
     ends = (given.low, given.high) if isinstance(given, Range) else given.options
     values = [_cast(value, default) for value in ends]
     if isinstance(given, Choice) or values[0] == values[1]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
 from nas.errors import BadInput, unknown
+from nas.plugins.runtimes import Runtime
 from nas.settings import Proxy, Serving
 from nas.shape import Shape
 
@@ -29,7 +30,7 @@ class Candidate(Protocol):
 
     @property
     def proxy_shape(self) -> Shape:
-        """What is trained in the target's place: with the tokenizer's vocabulary, at `proxy.params`."""
+        """The proxy that is trained for the target. It has the tokenizer's vocabulary and `proxy.params`."""
 
     @property
     def reference_shape(self) -> Shape:
@@ -49,6 +50,10 @@ class Candidate(Protocol):
     @property
     def serving(self) -> Serving:
         """The settings of `[serving]`, or of the profile that the metric names."""
+
+    @property
+    def runtime(self) -> Runtime:
+        """With `runtime_method`: the serving runtime. `model` and `reference` are then its own models."""
 
     @property
     def proxy(self) -> Proxy:
@@ -89,7 +94,7 @@ class Candidate(Protocol):
 
 @dataclass(frozen=True)
 class Measurement:
-    """A value, and all else that one run of an objective found.
+    """An objective's value, with optional further results.
 
     `samples` are repeated readings of the value, and give its interval. `metrics` are further named
     values, addressed as `objective.name`. `details` is any JSON to keep, such as a learning curve.
@@ -112,7 +117,7 @@ Function = Callable[[Candidate], float | Measurement]
 
 @dataclass(frozen=True)
 class Objective:
-    """A function that measures a candidate. `nas.objective` makes one, and explains the fields."""
+    """A function that measures a candidate. `nas.objective` makes one, and documents the fields."""
 
     function: Function
     name: str
@@ -135,6 +140,7 @@ class Objective:
     metrics: Mapping[str, str | tuple[str, Goal]] = field(default_factory=dict)
     check: Callable[[Mapping[str, Any]], Sequence[str] | None] | None = None
     role: Role | None = None
+    runtime_method: str | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (("goal", Goal), ("needs", Needs), ("source", Source), ("role", Role)):
@@ -150,6 +156,8 @@ class Objective:
         vars(self).update(expensive=self.expensive or self.needs == "trained", version=str(self.version))
         if self.fidelity and not self.expensive:
             raise BadInput(f"{self.name}: only an expensive objective sees rungs; set expensive too")
+        if self.runtime_method and not self.serving:
+            raise BadInput(f"{self.name}: the runtime is a serving setting; remove serving=False")
 
     def __call__(self, candidate: Candidate) -> float | Measurement:
         return self.function(candidate)

@@ -25,13 +25,13 @@ class Address(NamedTuple):
 
 
 def under(root: Path | None, path: Path | str) -> Path:
-    """Where a machine that keeps copies of another's files under `root` has this absolute path."""
+    """The local path of a driver's file, on a node that keeps its copies of them under `root`."""
     return Path(path) if root is None else root.joinpath(*Path(path).parts[1:])
 
 
 @dataclass(frozen=True)
 class SourceFile:
-    """A plug-in file as it was when the search started."""
+    """A snapshot of a plug-in file, taken when the search starts."""
 
     path: str
     text: str
@@ -83,7 +83,7 @@ class PickledPlugin:
     def pack(
         cls, content: object, files: tuple[SourceFile, ...] = (), module: str | None = None
     ) -> "PickledPlugin":
-        """Pack an Address, or any object. Functions and classes of `module` go whole, not by name."""
+        """Pack an Address, or any object. Functions and classes of `module` are pickled by value."""
         path = tuple(str(Path(entry).resolve()) for entry in sys.path)
         if isinstance(content, Address):
             return cls(content, files, path)

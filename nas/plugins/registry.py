@@ -15,13 +15,19 @@ from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from nas.errors import BadInput, unknown
 from nas.plugins.objectives import Function, Goal, Needs, Objective, Role, Source
-from nas.plugins.pickling import Address, SourceFile
+from nas.plugins.pickling import Address, PickledPlugin, SourceFile
+from nas.plugins.runtimes import Runtime
 
-Kind = Literal["objective", "space"]
+Kind = Literal["objective", "space", "runtime"]
 Table = dict[tuple[Kind, str], Any]
 S = TypeVar("S", bound=type)
 
 PACKAGE = "aspect-nas"
+_CONTRACTS = {
+    "objective": "a function marked with @nas.objective",
+    "space": "a class with knobs and build",
+    "runtime": "a subclass of nas.Runtime",
+}
 
 _in_script: Table = {}
 _collecting: ContextVar[Table] = ContextVar("collecting")
@@ -52,6 +58,7 @@ def objective(
     metrics: Mapping[str, str | tuple[str, Goal]] = ...,
     check: Callable[[Mapping[str, Any]], Sequence[str] | None] = ...,
     role: Role = ...,
+    runtime_method: str = ...,
 ) -> Callable[[Function], Objective]: ...
 def objective(function: Function | None = None, /, *, name: str | None = None, **fields: Any) -> Any:
     """Turn a function of a Candidate into an objective that specs can name.
@@ -80,6 +87,8 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
             may return more input files. Like the objective, it runs in the spec's folder.
         role: `quality` for the loss that a ladder extrapolates, and `timing` or `size` for a cost that
             it measures at each size. An objective with a built-in one's name has that one's role.
+        runtime_method: The method of `candidate.runtime` that it calls. A runtime without that method is
+            refused, a shape that the runtime cannot run is infeasible, and values are tied to its version.
     """
 
     def decorate(function: Function) -> Objective:
@@ -92,7 +101,13 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
 
 def space(cls: S) -> S:
     """Let specs name a Space class: by its `name` attribute, or else `MySpace` as `my_space`."""
-    define("space", space_name(cls), cls)
+    define("space", _class_name(cls), cls)
+    return cls
+
+
+def runtime(cls: S) -> S:
+    """Let specs name a Runtime class: by its `name` attribute, or else `MyRuntime` as `my_runtime`."""
+    define("runtime", _class_name(cls), cls)
     return cls
 
 
@@ -101,13 +116,13 @@ def define(kind: Kind, name: str, plugin: object) -> None:
 
 
 def scripted(kind: Kind, name: str) -> bool:
-    """Whether the name stands for something that only the running script has."""
+    """Whether only the running script defines this plug-in, so that no other process can import it."""
     return (kind, name) in _in_script and Registry().find(kind, name).address is None
 
 
 @contextmanager
 def collecting() -> Iterator[Table]:
-    """Keep what is defined meanwhile apart, so that one spec's plug-ins do not turn up in the next."""
+    """Collect definitions in a separate table, so that one spec's plug-ins are not visible to the next."""
     table: Table = {}
     token = _collecting.set(table)
     try:
@@ -116,12 +131,12 @@ def collecting() -> Iterator[Table]:
         _collecting.reset(token)
 
 
-def space_name(cls: type) -> str:
+def _class_name(cls: type) -> str:
     return str(vars(cls).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower())
 
 
 class Found(NamedTuple):
-    """A plug-in, where it is from, and its address if another process can import it from one."""
+    """A plug-in and its origin. `address` is set if another process can import it by name."""
 
     plugin: Any
     origin: str
@@ -174,20 +189,19 @@ class Registry:
             module = file.run()
         found = {key: Found(plugin, file.path, in_file=True) for key, plugin in table.items()}
         for attribute, value in vars(module).items():
-            address = Address(module.__name__, attribute)
-            if isinstance(value, Objective):
-                found["objective", value.name] = Found(value, file.path, address, in_file=True)
-            elif _is_space(value) and value.__module__ == module.__name__:
-                found["space", space_name(value)] = Found(value, file.path, address, in_file=True)
+            kind = _kind_of(value)
+            if kind == "objective" or (kind and value.__module__ == module.__name__):
+                name = value.name if kind == "objective" else _class_name(value)
+                found[kind, name] = Found(value, file.path, Address(module.__name__, attribute), in_file=True)
         if not found:
-            raise BadInput(f"{file.path} defines no plug-in; mark one with @nas.objective or @nas.space")
+            raise BadInput(
+                f"{file.path} defines no plug-in; mark one with @nas.objective, @nas.space or @nas.runtime"
+            )
         return found
 
     def names(self, kind: Kind) -> list[str]:
-        return sorted(
-            {name for each, name in [*self._in_files, *_collecting.get(_in_script)] if each == kind}
-            | set(_installed(kind))
-        )
+        defined = [*self._in_files, *_collecting.get(_in_script)]
+        return sorted({name for its_kind, name in defined if its_kind == kind} | set(_installed(kind)))
 
     def find(self, kind: Kind, name: str) -> Found:
         if (kind, name) in self._in_files:
@@ -200,9 +214,17 @@ class Registry:
             raise unknown(kind, name, self.names(kind))
         return installed
 
+    def pack(self, found: Found, code: Any) -> PickledPlugin:
+        """The plug-in for another process. `code`, its function or class, is pickled if it has no address."""
+        return PickledPlugin.pack(found.address or code, self.files if found.in_file else (), code.__module__)
 
-def _is_space(value: object) -> bool:
-    return isinstance(value, type) and hasattr(value, "knobs") and hasattr(value, "build")
+
+def _kind_of(value: object) -> Kind | None:
+    if not isinstance(value, type):
+        return "objective" if isinstance(value, Objective) else None
+    if issubclass(value, Runtime):
+        return "runtime"
+    return "space" if hasattr(value, "knobs") and hasattr(value, "build") else None
 
 
 def _load_installed(kind: Kind, name: str) -> Found:
@@ -213,9 +235,6 @@ def _load_installed(kind: Kind, name: str) -> Found:
             plugin = point.load()
     except Exception as error:
         raise BadInput(f"the {kind} {name!r} of {origin} cannot be loaded: {error!r}") from error
-    if not (isinstance(plugin, Objective) if kind == "objective" else _is_space(plugin)):
-        wanted = (
-            "a function marked with @nas.objective" if kind == "objective" else "a class with knobs and build"
-        )
-        raise BadInput(f"the entry point {point.value} of {origin} must be {wanted}")
+    if _kind_of(plugin) != kind:
+        raise BadInput(f"the entry point {point.value} of {origin} must be {_CONTRACTS[kind]}")
     return Found(plugin, origin, Address(point.module, point.attr))

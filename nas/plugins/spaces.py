@@ -16,13 +16,13 @@ Count = Literal["total", "non_embedding", "active"]
 
 # A space with at most this many combinations of knobs is listed in full.
 LISTABLE = 20_000
-# Any other has run out when this many draws in a row bring nothing new.
+# A larger space counts as exhausted when this many draws in a row give no new shape.
 PATIENCE = 1_500
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, so that a space can cache by it
 class Budget:
-    """A cap on parameters, and all else that the spec tells a space.
+    """A cap on parameters, and the other constraints that the spec gives a space.
 
     `model` holds the Shape fields that are never searched, and `knobs` the knobs that the spec sets.
     """
@@ -82,17 +82,13 @@ class Draw(NamedTuple):
     shape: Shape
 
 
-def cast_knobs(space: Space, budget: Budget) -> Budget:
-    """The budget with the spec's knobs checked and cast, since a space may read them from there."""
-    if not budget.knobs:
-        return budget
-    defaults = _defaults(space, replace(budget, knobs={}))
-    return replace(budget, knobs={**budget.knobs, **_stated(budget, defaults)})
-
-
 def resolve_knobs(space: Space, budget: Budget) -> dict[str, Knob]:
-    """The knobs to search: the space's defaults, with those of the spec in their place."""
-    defaults = _defaults(space, cast_knobs(space, budget))
+    """The knobs to search: the space's defaults, replaced by the spec's, cast to the defaults' types."""
+    cast = budget
+    if budget.knobs:  # the defaults may depend on these, so they are cast before the space reads them
+        plain = _defaults(space, replace(budget, knobs={}))
+        cast = replace(budget, knobs={**budget.knobs, **_stated(budget, plain)})
+    defaults = _defaults(space, cast)
     for name in budget.knobs:
         if name not in defaults:
             raise unknown("key", f"space.{name}", (f"space.{known}" for known in defaults))
@@ -105,7 +101,7 @@ def _defaults(space: Space, budget: Budget) -> dict[str, Knob]:
 
 
 def _stated(budget: Budget, defaults: Mapping[str, Knob]) -> dict[str, Knob]:
-    """Those of the spec's knobs that have a default, each made to conform to it."""
+    """The spec's knobs that have a default, cast to its type."""
     stated = {}
     for name, default in defaults.items():
         if name in budget.knobs:

@@ -21,7 +21,7 @@ from pydantic import (
 
 from nas.errors import BadInput, unknown
 from nas.metric_names import RESERVED_PROFILE
-from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Runtime, Serving
+from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Serving
 from nas.shape.layer import MAX_SIZE
 from nas.shape.shape import Family
 from nas.units import parse_count, parse_duration, parse_fraction, parse_quantity
@@ -168,7 +168,7 @@ class ServingSpec(Section):
     kv_dtype: KVDtype | None = None
     batch: Size | None = None
     context: Size | None = None
-    runtime: Runtime | None = None
+    runtime: Text | None = None
     threads: Annotated[Size, Field(le=1024)] | None = None
     memory: Bytes | None = None
     node: Text | None = None

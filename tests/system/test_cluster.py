@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import boto3
+import numpy_runtime
 import pytest
 from auditing import audit
 from clusters import cluster, free_port
@@ -180,6 +181,16 @@ def test_the_trainer_gets_its_tokens_once_and_shares_a_folder(pool, driver, tmp_
     assert Path(corpus).is_relative_to(pool.timer.cache)
     assert cli("export", "far", "--weights", "--to", "model").exit_code == 0
     assert (driver / "model/model.safetensors").is_file()
+
+
+def test_a_runtime_in_a_file_reaches_a_node_with_its_neighbour(pool, driver):
+    (driver / "neighbour.py").write_text(Path(numpy_runtime.__file__).read_text())
+    (driver / "plugin.py").write_text("import neighbour\n\nclass Mine(neighbour.NumPy): ...\n")
+    serving = {"runtime": "mine", "device": "cpu", "node": "small", "context": 16}
+    write_spec(pool, [1, 4], {}, objectives=["latency", "kv_cache"], serving=serving)
+    result = run("search", "spec.json")
+    assert result.returncode == 0, result.stderr
+    assert [timing["layers"] for timing in details(nas.load("far"), "latency")][-1] == 4
 
 
 def refusal(pool, **run):

@@ -14,11 +14,12 @@ from nas.data.cache import cache_dir, scratch_folder
 from nas.engine.fidelity import Fidelity
 from nas.engine.measure.checkpoints import TrainedProxy, copies, load_proxy, save_proxy, weights_file
 from nas.engine.measure.request import Request, RunContext
+from nas.engine.measure.stand_in import stand_in
 from nas.errors import BadInput, Infeasible
 from nas.hashing import digest
-from nas.settings import Serving
+from nas.plugins import Runtime
+from nas.settings import PYTORCH_RUNTIMES
 from nas.shape import Shape
-from nas.shape.stand_in import stand_in
 
 if TYPE_CHECKING:
     from nas.model import Decoder
@@ -39,7 +40,12 @@ class LiveCandidate:
 
     def prepare(self) -> None:
         """Build what the objective needs now, so that this does not count against its timeout."""
-        if (needs := self._objective.needs) != "shape":
+        needs = self._objective.needs
+        if self._objective.runtime:
+            self._check_runtime()
+        if needs == "model" and not self._objective.load_runtime().uses_pytorch:
+            getattr(self, needs)
+        elif needs != "shape":
             import torch
 
             torch.set_num_threads(self.proxy.threads if needs == "trained" else self.serving.threads)
@@ -49,6 +55,13 @@ class LiveCandidate:
             torch.manual_seed(self.seed)
             getattr(self, needs)
             torch.manual_seed(self.seed)  # the same state whether the model was built or loaded
+
+    def _check_runtime(self) -> None:
+        name, planned = self.serving.runtime, self._objective.metric.conditions.get("runtime_version")
+        if self._objective.resources and planned and (found := self.runtime.version()) != planned:
+            raise BadInput(f"this worker has {name} {found}, and the search uses {planned}; install that one")
+        if reason := self.runtime.objection(self.shape):
+            raise Infeasible(f"{name} cannot run it: {reason}")
 
     def close(self) -> None:
         self._stack.close()
@@ -72,21 +85,27 @@ class LiveCandidate:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    @cached_property
-    def model(self) -> "Decoder":
-        from nas.model.timer import served_model
+    @property
+    def runtime(self) -> Runtime:
+        if not (self._objective.runtime or self.serving.runtime in PYTORCH_RUNTIMES):
+            raise BadInput(
+                f"only an objective with runtime_method can use the runtime {self.serving.runtime}"
+            )
+        return self._objective.load_runtime()
 
+    @cached_property
+    def model(self) -> Any:
         self._require("model", "model")
-        return served_model(self._served(self.shape), self.serving)
+        return self._objective.load_runtime().prepare(self._served(self.shape))
 
     @property
-    def reference(self) -> "Decoder":
+    def reference(self) -> Any:
         self._require("model", "reference")
-        return _reference_model(self._served(self.reference_shape), self.serving)
+        return _reference_model(self._objective.load_runtime(), self._served(self.reference_shape))
 
     def _served(self, shape: Shape) -> Shape:
         allowance = self._objective.allowance
-        return stand_in(shape, self.serving, allowance) if allowance else shape
+        return stand_in(shape, self._objective.load_runtime(), allowance) if allowance else shape
 
     @cached_property
     def export(self) -> Path:
@@ -155,10 +174,8 @@ def _train_once(
 
 
 @lru_cache(maxsize=1)
-def _reference_model(shape: Shape, serving: Serving) -> "Decoder":
-    from nas.model.timer import served_model
-
-    return served_model(shape, serving)
+def _reference_model(runtime: Runtime, shape: Shape) -> Any:
+    return runtime.prepare(shape)
 
 
 def release_memory() -> None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,13 @@ from nas.engine.measure.checkpoints import Checkpoints, proxy_folder
 from nas.plugins.metric import Metric
 from nas.plugins.objectives import Needs
 from nas.plugins.pickling import PickledPlugin
+from nas.plugins.runtimes import Runtime
+from nas.runtimes.pytorch import PyTorch
 from nas.settings import Proxy, Serving, conditions_of
 from nas.shape import Shape
 from nas.training.report import RECIPE_VERSION
+
+open_plugin = lru_cache(maxsize=64)(PickledPlugin.open)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class BoundObjective:
         required: The further values that the search reads from its results.
         hardware: On a cluster, the kind of device that it times, and the conditions that a node must have.
         allowance: A model of more bytes than this is timed through a stand-in.
+        runtime: The class of the serving runtime, if the objective calls it.
     """
 
     metric: Metric
@@ -86,6 +92,7 @@ class BoundObjective:
     required: frozenset[str]
     hardware: tuple[str, Mapping[str, str]] | None = None
     allowance: int | None = None
+    runtime: PickledPlugin | None = None
 
     @property
     def name(self) -> str:
@@ -94,6 +101,16 @@ class BoundObjective:
     @property
     def full_fidelity(self) -> Fidelity:
         return self.fidelities[-1]
+
+    def load_runtime(self) -> Runtime:
+        """The runtime that builds its models. That is PyTorch, unless it calls the serving runtime."""
+        return shared_runtime(open_plugin(self.runtime) if self.runtime else PyTorch, self.serving)
+
+
+@lru_cache(maxsize=16)
+def shared_runtime(cls: type[Runtime], serving: Serving) -> Runtime:
+    """One instance per process, so that objectives share its libraries and its reference model."""
+    return cls(serving)
 
 
 @dataclass(frozen=True)

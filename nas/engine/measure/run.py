@@ -9,19 +9,17 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from multiprocessing.connection import Connection
 from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
 
 from nas.engine.measure.candidate import LiveCandidate, release_memory
-from nas.engine.measure.request import BoundObjective, Request, within
+from nas.engine.measure.request import BoundObjective, Request, open_plugin, within
 from nas.errors import Infeasible, NasError, NotHere
 from nas.hardware import machine
 from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.objectives import Measurement, Source
-from nas.plugins.pickling import PickledPlugin
 
 MAX_RESULT_BYTES = 2**22
 _MAX_ERROR, _MAX_TRACEBACK = 500, 20_000
@@ -30,8 +28,6 @@ _TOO_SHALLOW = (
     "or the ladder's smallest size."
 )
 _OWN_CODE = str(Path(__file__).parent)
-
-_open = lru_cache(maxsize=64)(PickledPlugin.open)
 
 
 class BadResult(Exception):
@@ -47,7 +43,7 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
     start, candidate = time.perf_counter(), LiveCandidate(request)
     try:
         with within(request.context.folder):
-            function = _open(request.objective.plugin)
+            function = open_plugin(request.objective.plugin)
             candidate.prepare()
             random.seed(request.seed)
             on_ready()

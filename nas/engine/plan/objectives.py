@@ -9,18 +9,18 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from nas.engine.fidelity import Fidelity
-from nas.engine.measure.request import BoundObjective, RunContext, within
+from nas.engine.measure.request import BoundObjective, RunContext, shared_runtime, within
+from nas.engine.measure.stand_in import allowance
 from nas.engine.plan.resources import Pool, is_timing, node_resource, resources_for
-from nas.errors import BadInput, unknown
+from nas.errors import BadInput, about, unknown
 from nas.metric_names import RESERVED_PROFILE, MetricName, step_profile
 from nas.plugins import Objective
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.metric import Cost, Metric
 from nas.plugins.objectives import Role
-from nas.plugins.pickling import PickledPlugin, describe_failure
+from nas.plugins.pickling import describe_failure
 from nas.plugins.registry import Found, Registry, built_ins
 from nas.settings import Serving, conditions_of
-from nas.shape.stand_in import allowance
 from nas.spec import ObjectiveSpec, ServingSpec, Spec
 
 TIMEOUTS = {"instant": 30.0, "timed": 1800.0, "expensive": None}
@@ -53,6 +53,15 @@ def serving_of(spec: Spec, profile: str | None) -> ServingSpec:
     if profile not in spec.profile:
         raise BadInput(f"{unknown('profile', profile, spec.profile)}; define it as [profile.{profile}]")
     return spec.serving.model_copy(update={"timings": None} | spec.profile[profile].given())
+
+
+def require_known_runtime(spec: Spec, registry: Registry, profile: str | None) -> None:
+    """Timings that come from a file need no runtime on this machine."""
+    serving = serving_of(spec, profile)
+    if serving.runtime and not serving.timings:
+        table = f"profile.{profile}" if profile and spec.profile[profile].runtime else "serving"
+        with about(f"{table}.runtime"):
+            registry.find("runtime", serving.runtime)
 
 
 class ObjectiveBinder:
@@ -140,6 +149,8 @@ class ObjectiveBinder:
             "options": _options(name, plugin, table.rest),
         }
         serving_of(self._spec, name.profile)  # refuse an unknown profile before the corpus is read
+        if plugin.serving:
+            require_known_runtime(self._spec, self._registry, name.profile)
         return replace(plugin, **overrides)
 
     def _bind(
@@ -174,6 +185,13 @@ class ObjectiveBinder:
             memory = pool.least_memory(resources, serving.device, str(name))
             max_bytes = serving_spec.memory or allowance(memory, serving)
 
+        conditions = _conditions(objective, serving, serving_spec.memory, hardware, context, fidelities[-1])
+        runtime = None
+        if objective.runtime_method and not from_file:
+            found_runtime = self._registry.find("runtime", serving.runtime)
+            conditions = _with_runtime(conditions, objective, found_runtime, serving, context)
+            runtime = self._registry.pack(found_runtime, found_runtime.plugin)
+
         repeats = spec.proxy.seeds if objective.expensive else TIMED_REPEATS
         metric = Metric(
             name=str(name),
@@ -182,9 +200,7 @@ class ObjectiveBinder:
             goal=objective.goal,
             cost=cost,
             version=_version(name, objective, found, context.folder),
-            conditions=_conditions(
-                objective, serving, serving_spec.memory, hardware, context, fidelities[-1]
-            ),
+            conditions=conditions,
             tokens=fidelities[-1].tokens if objective.expensive else None,
             own_length=objective.expensive and not objective.fidelity and objective.needs != "trained",
             noisy=objective.noisy,
@@ -193,12 +209,9 @@ class ObjectiveBinder:
             fields={key: {"unit": field[0], "goal": field[1]} for key, field in objective.metrics.items()},
             role=objective.role,
         )
-        files = self._registry.files if found.in_file else ()
         return BoundObjective(
             metric=metric,
-            plugin=PickledPlugin.pack(
-                found.address or objective.function, files, objective.function.__module__
-            ),
+            plugin=self._registry.pack(found, objective.function),
             needs=objective.needs,
             source=objective.default_source,
             trains=objective.fidelity,
@@ -211,6 +224,7 @@ class ObjectiveBinder:
             required=frozenset(self._fields[name]),
             hardware=(device, hardware) if pool.address and hardware else None,
             allowance=max_bytes,
+            runtime=runtime,
         )
 
 
@@ -292,3 +306,27 @@ def _conditions(
     if objective.options:
         conditions["options"] = objective.options
     return conditions
+
+
+def _with_runtime(
+    conditions: dict[str, Any], objective: Objective, found: Found, serving: Serving, context: RunContext
+) -> dict[str, Any]:
+    """The conditions with the runtime's version. Raises BadInput if it cannot serve the objective."""
+    with within(context.folder), about(f"runtime {serving.runtime}"):
+        try:
+            runtime = shared_runtime(found.plugin, serving)
+            version, objection = str(runtime.version()), runtime.objection(context.reference)
+        except BadInput:
+            raise
+        except Exception as error:
+            raise BadInput(describe_failure(error)) from error
+        if not hasattr(runtime, str(objective.runtime_method)):
+            raise BadInput(f"it cannot measure {objective.name}; remove that objective")
+        if objection and objective.needs == "model":
+            raise BadInput(f"it cannot run the reference shape: {objection}; set a baseline that it can run")
+    if not runtime.uses_pytorch:
+        conditions = {key: value for key, value in conditions.items() if key != "torch"}
+    if not found.built_in:
+        return conditions | {"runtime_version": version, "runtime_code": code_fingerprint(found.plugin)}
+    # PyTorch's version is among a timing's conditions already, and it changes no size.
+    return conditions if runtime.uses_pytorch else conditions | {"runtime_version": version}

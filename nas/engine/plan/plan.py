@@ -10,7 +10,7 @@ from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity, make_ladder, make_rungs
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_location
 from nas.engine.measure.request import BoundObjective, Request, RunContext
-from nas.engine.plan.objectives import ObjectiveBinder, serving_of
+from nas.engine.plan.objectives import ObjectiveBinder, require_known_runtime, serving_of
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
 from nas.engine.plan.space import SearchSpace, make_space
 from nas.engine.plan.timings import Timings, read_timings, with_timed_device
@@ -196,6 +196,8 @@ def _metric_names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -
     for name, table in spec.objective.items():
         with about(f"objective.{name}"):
             registry.find("objective", table.use or name)
+    for profile in [None, *spec.profile]:
+        require_known_runtime(spec, registry, profile)
     return [*spec.objectives, *spec.track, *limited]
 
 

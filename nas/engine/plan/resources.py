@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nas.engine.measure.request import BoundObjective, RunContext
+from nas.engine.measure.stand_in import served_bytes, stand_in
 from nas.engine.ray.cluster import discover_nodes, split_address
 from nas.errors import BadInput, NotHere, about
 from nas.hardware import machine
 from nas.hardware.machine import Node
 from nas.plugins import Objective
 from nas.settings import Proxy, Serving
-from nas.shape.stand_in import served_bytes, stand_in
 from nas.spec.schema import RunSpec
 from nas.units import format_count, format_quantity, parse_duration
 
@@ -244,11 +244,11 @@ def _tensor_memory(objective: BoundObjective, context: RunContext, pool: Pool) -
         # A batch that does not fit is split, so its activations are no part of the least.
         usual = least + 4 * (shape.vocab + activations) * context.proxy.batch_tokens
     elif objective.needs == "model":
-        cache = shape.kv_bytes(serving.context, serving.batch, serving.kv_dtype)
-        largest = served_bytes(shape, serving) + _EXTRA_CACHES * cache
+        runtime = objective.load_runtime()
+        largest = served_bytes(shape, runtime) + _EXTRA_CACHES * runtime.cache_bytes(shape)
         if objective.allowance:
-            shape, largest = stand_in(shape, serving, objective.allowance), min(largest, objective.allowance)
-        reference = served_bytes(shape, serving)
+            shape, largest = stand_in(shape, runtime, objective.allowance), min(largest, objective.allowance)
+        reference = served_bytes(shape, runtime)
         kind, least, usual = serving.device, 2 * reference, reference + max(largest, reference)
     else:
         return 0

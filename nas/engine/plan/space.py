@@ -15,7 +15,7 @@ from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.knobs import as_knob
 from nas.plugins.pickling import PickledPlugin, describe_failure
 from nas.plugins.registry import Registry, built_ins
-from nas.plugins.spaces import build_valid, cast_knobs, draws, resolve_knobs
+from nas.plugins.spaces import build_valid, draws, resolve_knobs
 from nas.shape import Layer, Shape, load_shape
 from nas.spec import Spec
 from nas.spec.schema import MAX_PARAMS, SpaceSpec
@@ -76,8 +76,8 @@ def make_space(spec: Spec, folder: Path, registry: Registry, vocab: int) -> Sear
     with within(folder):
         try:
             space = found.plugin(**options)
-            budget = cast_knobs(space, budget)
             knobs = resolve_knobs(space, budget)
+            budget = replace(budget, knobs={name: knobs[name] for name in budget.knobs})
             first = next(draws(space, budget, seed=0), None)
             if first is None:
                 raise BadInput(_no_shape_message(spec, space, budget))

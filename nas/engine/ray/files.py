@@ -109,7 +109,8 @@ class FileBundle:
         (folder := under(root, context.folder)).mkdir(parents=True, exist_ok=True)
         if context.corpus and self.corpus and _reads_corpus(objective):
             context = replace(context, corpus=replace(context.corpus, folder=self.corpus.unpack()))
-        objective = replace(objective, plugin=replace(objective.plugin, root=root))
+        runtime = objective.runtime and replace(objective.runtime, root=root)
+        objective = replace(objective, plugin=replace(objective.plugin, root=root), runtime=runtime)
         return replace(request, context=replace(context, folder=folder), objective=objective)
 
 
@@ -118,14 +119,16 @@ def _reads_corpus(objective: BoundObjective) -> bool:
 
 
 def _user_files(objective: BoundObjective, folder: Path) -> Iterator[Path]:
-    """The inputs that it names by relative paths, and the Python files that its plug-in may import."""
+    """The inputs that it names by relative paths, and the Python files that its plug-ins may import."""
     for name in objective.metric.version.get("inputs", ()):
         if not Path(name).is_absolute():
             path = Path(os.path.normpath(folder / name))
             yield from filter(Path.is_file, [path, *path.rglob("*")])
-    homes = {Path(file.path).parent for file in objective.plugin.files}
-    if isinstance(objective.plugin.content, bytes):  # from a script or a notebook
-        homes.add(Path(objective.plugin.import_path[0]))
+    homes: set[Path] = set()
+    for plugin in filter(None, [objective.plugin, objective.runtime]):
+        homes |= {Path(file.path).parent for file in plugin.files}
+        if isinstance(plugin.content, bytes):  # from a script or a notebook
+            homes.add(Path(plugin.import_path[0]))
     for home in homes - {Path(sys.prefix, "bin")}:
         yield from filter(Path.is_file, home.glob("*.py"))
         for package in home.glob("*/__init__.py"):

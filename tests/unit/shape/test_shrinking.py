@@ -14,13 +14,13 @@ from searching import cli, toy_spec
 from shapes import random_shape, uniform
 
 import nas
+from nas.engine.measure.stand_in import STACK_BYTES, served_bytes, stand_in
 from nas.engine.plan.plan import make_plan
 from nas.hardware import machine
-from nas.model import Decoder
-from nas.model.timer import served_model
+from nas.model import Decoder, served_model
 from nas.plugins import Budget, Choice, draw_shapes
+from nas.runtimes.pytorch import PyTorch
 from nas.shape.shrinking import DEPTH_POWER, Shrinking
-from nas.shape.stand_in import STACK_BYTES, served_bytes, stand_in
 
 BILLION = Budget(10**9, model={"family": "llama", "vocab": 128_000}, knobs={"kv_ratio": Choice([1, 2, 4])})
 CPU = nas.Serving()
@@ -66,7 +66,10 @@ def test_what_the_embeddings_take_from_the_blocks_is_kept():
 @pytest.mark.parametrize("seed", range(40))
 def test_any_shape_has_a_proxy_and_a_stand_in_that_run(seed):
     shape = random_shape(seed)
-    for small in (*(Shrinking(each, 11, 8)(shape) for each in (1e-6, 0.2, 0.9)), stand_in(shape, CPU, 1)):
+    for small in (
+        *(Shrinking(each, 11, 8)(shape) for each in (1e-6, 0.2, 0.9)),
+        stand_in(shape, PyTorch(CPU), 1),
+    ):
         assert Decoder(small)(torch.zeros(1, 3, dtype=torch.long)).isfinite().all()
 
 
@@ -125,8 +128,10 @@ def test_a_7b_search_fits_a_24_gb_machine(here, monkeypatch):
     allowed = plan.objectives["latency"].allowance
     assert plan.capacity.workers * plan.capacity.tensor_memory < 20 * 10**9
     for _, shape in draw_shapes(WidthSchedule(), plan.space.budget, 30, seed=0):
-        part = stand_in(shape, CPU, allowed)
-        assert STACK_BYTES / 2.2 < served_bytes(part, CPU) < allowed and set(part.layers) <= set(shape.layers)
+        part = stand_in(shape, PyTorch(CPU), allowed)
+        assert STACK_BYTES / 2.2 < served_bytes(part, PyTorch(CPU)) < allowed and set(part.layers) <= set(
+            shape.layers
+        )
 
 
 @pytest.mark.parametrize("objective", ["latency", "throughput"])
@@ -135,7 +140,7 @@ def test_a_stand_in_is_scaled_up_and_marked(inline, monkeypatch, objective):
 
     def by_flops(model, reference, serving, *_):
         ours, theirs = (each.shape.flops_per_token(serving.context) for each in (model, reference))
-        return nas.model.timer.Timing(ours, [ours] * 5, theirs, 5)
+        return nas.model.Timing(ours, [ours] * 5, theirs, 5)
 
     monkeypatch.setattr("nas.model.time_against", by_flops)
     shapes = [uniform(12).to_dict(), uniform(9, 48).to_dict()]

@@ -1,6 +1,7 @@
 import itertools
 import shutil
-import time
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from shapes import random_shape, uniform, varying
 
 import nas
 from nas import Layer, Serving, Shape
-from nas.model import timer
+from nas.model.serving import DTYPES, served_cache, served_model, serving_step, time_against
+from nas.timer import GROUPS
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 EXPERTS = Shape(vocab=64, d_model=16, layers=(Layer(16, 8, 2, experts=4, active_experts=2),))
@@ -23,14 +25,14 @@ EXPERTS = Shape(vocab=64, d_model=16, layers=(Layer(16, 8, 2, experts=4, active_
 def test_kv_cache_equals_the_bytes_allocated(here, seed, kv_dtype):
     serving = {"batch": 3, "context": 20, "kv_dtype": kv_dtype, "device": "cpu"}
     candidate = nas.testing.candidate(kv_cache, random_shape(seed), serving=serving)
-    assert kv_cache(candidate) == timer.served_cache(candidate.shape, candidate.serving).nbytes
+    assert kv_cache(candidate) == served_cache(candidate.shape, candidate.serving).nbytes
 
 
 @pytest.mark.parametrize(("phase", "tokens", "start"), [("decode", 1, 39), ("prefill", 40, 0)])
 @pytest.mark.parametrize(("dtype", "kv_dtype"), [("float32", "float32"), ("bfloat16", "float8")])
 def test_the_step_is_what_is_served(phase, tokens, start, dtype, kv_dtype):
     serving = Serving(batch=3, context=40, dtype=dtype, kv_dtype=kv_dtype, threads=2)
-    model, seen = timer.served_model(varying(), serving), set()
+    model, seen = served_model(varying(), serving), set()
 
     def note(block, arguments):
         stream, _, cache, position = arguments
@@ -38,30 +40,36 @@ def test_the_step_is_what_is_served(phase, tokens, start, dtype, kv_dtype):
 
     for block in model.blocks:
         block.register_forward_pre_hook(note)
-    timer.time_against(model, model, serving, phase, seconds=0)
-    assert seen == {((3, tokens), timer.DTYPES[dtype], timer.DTYPES[kv_dtype], start, 2)}
+    time_against(model, model, serving, phase, seconds=0)
+    assert seen == {((3, tokens), DTYPES[dtype], DTYPES[kv_dtype], start, 2)}
 
 
-def test_drift_and_interruptions_cancel_in_the_ratio(monkeypatch):
-    now, calls = [0.0], itertools.count()
+def test_a_pytorch_model_is_not_timed_in_the_name_of_another_runtime():
+    model = served_model(uniform(), Serving())
+    with pytest.raises(nas.BadInput, match="eager or compiled, not by 'numpy'"):
+        time_against(model, model, Serving(runtime="numpy"))
 
-    def step_of(seconds, *_):
-        def step():  # the machine slows to a third of its speed, and now and then stalls
-            now[0] += seconds * (1 + 2 * now[0]) + (0.01 if next(calls) % 17 == 0 else 0)
 
-        return step
+def test_sizes_load_no_torch():
+    script = """
+import sys
+import nas
+from nas_objectives.kv_cache import kv_cache
+from nas_objectives.weight_memory import weight_memory
 
-    monkeypatch.setattr(timer, "serving_step", step_of)
-    monkeypatch.setattr(time, "thread_time", lambda: now[0])
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    timing = timer.time_against(0.0006, 0.0004, Serving(), seconds=1)
-    assert timing.ratio == pytest.approx(1.5, rel=0.015) and timing.reference > 0.6
+for objective in (kv_cache, weight_memory):
+    candidate = nas.testing.candidate(objective, serving={"runtime": "compiled", "device": "cpu"})
+    candidate.prepare()
+    assert objective(candidate) > 0
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("objective", [latency, prefill, throughput])
 def test_the_timed_objectives(here, objective):
     result = objective(nas.testing.candidate(objective, uniform(), options={"seconds": 0}))
-    assert len(result.samples) == timer.GROUPS and result.reference > 0
+    assert len(result.samples) == GROUPS and result.reference > 0
     assert min(result.samples) <= result.value <= max(result.samples)
 
 
@@ -86,13 +94,11 @@ def test_milliseconds_are_the_ratio_times_one_reference(inline):
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 def test_a_compiled_step_decodes_the_same_tokens(device):
-    model, tokens = timer.served_model(EXPERTS, Serving(device=device)), []
+    model, tokens = served_model(EXPERTS, Serving(device=device)), []
     with torch.no_grad():
         for runtime in ("eager", "compiled"):
             torch.manual_seed(0)
-            step = timer.serving_step(
-                model, Serving(device=device, batch=2, context=8, runtime=runtime), "decode"
-            )
+            step = serving_step(model, Serving(device=device, batch=2, context=8, runtime=runtime), "decode")
             tokens.append([step().tolist(), step().tolist()])
     assert tokens[0] == tokens[1]
 
@@ -102,5 +108,5 @@ def test_a_compiled_step_decodes_the_same_tokens(device):
 @pytest.mark.parametrize("phase", ["decode", "prefill"])
 def test_timing_on_a_gpu(runtime, phase):
     serving = Serving(device="cuda", dtype="bfloat16", kv_dtype="bfloat16", context=128, runtime=runtime)
-    models = [timer.served_model(shape, serving) for shape in (varying(), uniform())]
-    assert timer.time_against(*models, serving, phase).ms > 0
+    models = [served_model(shape, serving) for shape in (varying(), uniform())]
+    assert time_against(*models, serving, phase).ms > 0

@@ -1,0 +1,137 @@
+"""The PyTorch model as it is served: building it, one step of it, and that step's time and memory."""
+
+import time
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from nas.errors import BadInput
+from nas.model.attention import KVCache
+from nas.model.decoder import Decoder
+from nas.settings import PYTORCH_RUNTIMES, Serving
+from nas.shape import Shape
+from nas.timer import SECONDS, WARM_UP_STEPS, Clock, Phase, Step, Timing, time_in_turns
+
+DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float8": torch.float8_e4m3fn,
+}
+_DRAWN_VALUES = 2**17
+
+
+def served_model(shape: Shape, serving: Serving) -> Decoder:
+    """The shape with random weights, built on the serving device and in its dtype."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(DTYPES[serving.dtype])
+    try:
+        with torch.device(serving.device), _TiledInit():
+            return Decoder(shape).eval().requires_grad_(False)
+    finally:
+        torch.set_default_dtype(before)
+
+
+class _TiledInit(TorchFunctionMode):
+    """Draws only the first rows of a large matrix, and repeats them: copying is far faster than drawing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensor = (kwargs or {}).get("tensor")
+        if getattr(func, "__module__", None) != "torch.nn.init" or tensor is None or tensor.ndim < 2:
+            return func(*args, **(kwargs or {}))
+        first, *rest = tensor.detach().flatten(0, -2).split(max(1, _DRAWN_VALUES // tensor.size(-1)))
+        func(**kwargs | {"tensor": first})
+        for rows in rest:
+            rows.copy_(first[: len(rows)])
+        return tensor
+
+
+def served_cache(shape: Shape, serving: Serving) -> KVCache:
+    return KVCache(shape, serving.batch, serving.context, DTYPES[serving.kv_dtype], serving.device)
+
+
+def time_against(
+    model: Decoder, reference: Decoder, serving: Serving, phase: Phase = "decode", seconds: float = SECONDS
+) -> Timing:
+    """Time one decoded token at the end of the context, or the prefill of a whole context."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(serving.threads)
+    try:
+        if serving.runtime == "compiled":
+            torch.compiler.reset()  # every shape is a recompilation, and PyTorch allows only a few
+        with torch.no_grad():
+            ours, theirs = serving_step(model, serving, phase), serving_step(reference, serving, phase)
+            return time_in_turns(ours, theirs, _clock(serving), seconds)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
+    """All that a server does in one step, from token ids to the next ones, to be run again and again."""
+    if serving.runtime not in PYTORCH_RUNTIMES:
+        raise BadInput(f"a PyTorch model is served eager or compiled, not by {serving.runtime!r}")
+    cache = served_cache(model.shape, serving)
+    count = 1 if phase == "decode" else serving.context
+    for tensor in cache.tensors():
+        tensor.copy_(torch.randn(tensor.shape[-2:], device=tensor.device))
+    tokens_BT = torch.randint(model.shape.vocab, (serving.batch, count), device=serving.device)
+
+    def step() -> Tensor:
+        cache.length = serving.context - count
+        return F.linear(model.hidden(tokens_BT, cache)[:, -1], model.unembedding).argmax(-1)
+
+    if serving.runtime == "eager":
+        return step
+    compiled = torch.compile(step, dynamic=False, fullgraph=True)
+    return _captured(compiled) if serving.device == "cuda" else compiled
+
+
+def _captured(step: Step) -> Step:
+    """The step as a CUDA graph, which launches all its kernels at once."""
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_STEPS):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step()
+
+    def replay(keep_alive: Step = step) -> object:  # the graph points into the step's cache and tokens
+        graph.replay()
+        return result
+
+    return replay
+
+
+def _clock(serving: Serving) -> Clock:
+    def synchronized() -> float:
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+    if serving.device == "cuda":
+        return synchronized
+    # A thread's own clock leaves out the time for which other programs had its core.
+    return time.thread_time if serving.threads == 1 else time.perf_counter
+
+
+@torch.no_grad()
+def peak_bytes(model: Decoder, serving: Serving) -> int:
+    """The most memory that the weights, the KV cache and the activations hold during a prefill."""
+    weights, device = sum(weight.nbytes for weight in model.parameters()), model.unembedding.device
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        before = torch.accelerator.memory_allocated(device)
+        serving_step(model, serving, "prefill")()
+        return weights + torch.accelerator.max_memory_allocated(device) - before
+    # The CPU allocator keeps no peak, but it reports every block to the profiler, kernels' scratch included.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        serving_step(model, serving, "prefill")()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return weights + int(max(accumulate(event.nbytes() for event in changes)))

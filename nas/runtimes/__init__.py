@@ -1,0 +1,1 @@
+"""The built-in runtimes, one file each. The registry finds them through their entry points."""

@@ -1,0 +1,40 @@
+import gc
+import itertools
+import random
+
+import pytest
+
+from nas.timer import GROUPS, time_in_turns
+
+
+class Machine:
+    """A clock that advances only when a step runs. `slowdown(seconds, now, call)` is its real length."""
+
+    def __init__(self, slowdown):
+        self.now, self.calls, self.slowdown = 0.0, itertools.count(), slowdown
+
+    def clock(self):
+        return self.now
+
+    def step(self, seconds):
+        def run():
+            assert not gc.isenabled()
+            self.now += self.slowdown(seconds, self.now, next(self.calls))
+
+        return run
+
+
+def test_drift_and_interruptions_cancel_in_the_ratio():
+    # The machine slows to a third of its speed, and now and then stalls.
+    machine = Machine(lambda seconds, now, call: seconds * (1 + 2 * now) + (0.01 if call % 17 == 0 else 0))
+    timing = time_in_turns(machine.step(0.0006), machine.step(0.0004), machine.clock, seconds=1)
+    assert timing.ratio == pytest.approx(1.5, rel=0.015) and timing.reference > 0.6
+    assert len(timing.samples) == GROUPS and gc.isenabled()
+
+
+@pytest.mark.parametrize(("noise", "seconds"), [(0, 1), (0.5, 4)])
+def test_a_noisy_machine_is_timed_for_longer(noise, seconds):
+    rng = random.Random(0)
+    machine = Machine(lambda length, *_: length * (1 + noise * rng.random()))
+    time_in_turns(machine.step(0.03), machine.step(0.03), machine.clock, seconds=1)
+    assert seconds <= machine.now < seconds + 0.5
