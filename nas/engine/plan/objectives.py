@@ -97,9 +97,11 @@ class ObjectiveBinder:
         for number, fidelities in enumerate(ladder, 1):
             shrinking = fidelities[0].shrinking
             assert shrinking is not None
+            untrained = [replace(fidelities[0], tokens=self._spec.proxy.tokens)]
             for name, objective in (quality | sizes | timings).items():
+                own = fidelities if objective.expensive else untrained
                 step_name = name._replace(profile=step_profile(number))
-                step = self._bind(step_name, objective, self._spec.serving, context, fidelities)
+                step = self._bind(step_name, objective, self._spec.serving, context, own)
                 metric = replace(step.metric, kind="step", repeats=self._spec.ladder.seeds)
                 if name not in quality:
                     conditions = metric.conditions | {"shrinking": [shrinking.factor, shrinking.vocab]}
