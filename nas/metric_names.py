@@ -10,8 +10,6 @@ _NAME = re.compile(r"([A-Za-z_]\w*)(?:\.(\w+))?(?:@([\w-]+))?", re.ASCII)
 # The profiles that name a ladder's metrics. What a metric is, its `kind` says, and never its name.
 TARGET_PROFILE = "target"
 RESERVED_PROFILE = re.compile(r"target|step\d+")
-TARGET = "loss@target"
-LADDER_PROFILE = re.compile(r"target|step\d+")
 
 
 def step_profile(number: int) -> str:
@@ -35,18 +33,6 @@ class MetricName(NamedTuple):
         """The name of what is measured to get this value."""
         return f"{self.objective}@{self.profile}" if self.profile else self.objective
 
-    @property
-    def on_ladder(self) -> bool:
-        return LADDER_PROFILE.fullmatch(self.profile or "") is not None
-
-    @property
-    def on_step(self) -> bool:
-        """Whether it was measured at one of a ladder's sizes."""
-        return self.on_ladder and self.profile != "target"
-
     def __str__(self) -> str:
-        return (
-            self.objective
-            + (f".{self.field}" if self.field else "")
-            + (f"@{self.profile}" if self.profile else "")
-        )
+        value = f"{self.objective}.{self.field}" if self.field else self.objective
+        return f"{value}@{self.profile}" if self.profile else value
