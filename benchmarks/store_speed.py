@@ -29,7 +29,7 @@ import httpx
 import optuna
 
 from nas import Layer, Shape, Spec
-from nas.client.enrolment import create_search
+from nas.client.local import create_search
 from nas.plugins.metric import Metric, Outcome
 from nas.store import Reading, SearchWriter, Store, TrialRecord, tables
 

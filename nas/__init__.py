@@ -16,16 +16,16 @@ if TYPE_CHECKING:
     from nas import text as text
     from nas import training as training
     from nas import units as units
+    from nas.client.api import delete as delete
     from nas.client.api import dry_run as dry_run
+    from nas.client.api import list_objectives as list_objectives
+    from nas.client.api import list_spaces as list_spaces
+    from nas.client.api import load as load
     from nas.client.api import resume as resume
     from nas.client.api import search as search
+    from nas.client.api import searches as searches
     from nas.client.api import time_shapes as time_shapes
-    from nas.client.catalogue import list_objectives as list_objectives
-    from nas.client.catalogue import list_spaces as list_spaces
     from nas.client.search import Search as Search
-    from nas.client.search import delete as delete
-    from nas.client.search import load as load
-    from nas.client.search import searches as searches
     from nas.engine.events import Progress as Progress
     from nas.errors import BadInput as BadInput
     from nas.errors import Busy as Busy

@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nas.errors import BadInput
 
@@ -14,6 +14,10 @@ RESERVED_PROFILE = re.compile(r"target|step\d+")
 
 def step_profile(number: int) -> str:
     return f"step{number}"
+
+
+# Where a value comes from.
+Source = Literal["exact", "measured", "proxy", "predicted"]
 
 
 class MetricName(NamedTuple):

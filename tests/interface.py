@@ -48,9 +48,6 @@ CONSTANTS = {
 # Members that the package needs across its own files, and that are no promise.
 INTERNAL = {
     "Search": "__init__",
-    "Trials": "from_dict",
-    "Trial": "from_dict",
-    "Estimate": "from_dict",
     "Suggestion": "to_row to_dict",
     "Objective": "default_source",
     "Range": "whole options at draw",
@@ -152,6 +149,10 @@ def declared(field):
 
 
 def written(annotation):
+    if isinstance(annotation, ast.BinOp):
+        return f"{written(annotation.left)} | {written(annotation.right)}"
+    if ast.unparse(annotation).startswith("Annotated["):  # the rest is about its JSON form
+        return written(annotation.slice.elts[0])
     return annotation.value if isinstance(getattr(annotation, "value", 0), str) else ast.unparse(annotation)
 
 

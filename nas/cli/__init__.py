@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nas.cli import advice, comparing, exporting, plugins, queries, running, scaling, serving, shape
+from nas.cli import export, plugins, queries, scaling, search, serve, shape
 from nas.cli.output import reader_may_leave
 from nas.errors import NasError
 
@@ -51,32 +51,32 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
 
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "search": running.search,
-    "resume": running.resume,
-    "wait": running.wait,
-    "cancel": running.cancel,
+    "search": search.search,
+    "resume": search.resume,
+    "wait": search.wait,
+    "cancel": search.cancel,
     "list": queries.list_searches,
     "show": queries.show,
     "trials": queries.trials,
     "front": queries.front,
     "pick": queries.pick,
-    "compare": comparing.compare,
-    "savings": comparing.savings,
+    "compare": queries.compare,
+    "savings": queries.savings,
     "check": queries.check,
-    "report": exporting.report,
-    "study": exporting.study,
+    "report": export.report,
+    "study": export.study,
     "delete": queries.delete,
-    "evaluate": running.evaluate,
-    "time": running.time_shapes,
-    "export": exporting.export,
+    "evaluate": search.evaluate,
+    "time": search.time_shapes,
+    "export": export.export,
     "shape": shape.shape,
     "fit": scaling.fit,
     "predict": scaling.predict,
-    "advise": advice.advise,
+    "advise": scaling.advise,
     "objectives": plugins.objectives,
     "spaces": plugins.spaces,
-    "serve": serving.serve,
-    "worker": serving.worker,
+    "serve": serve.serve,
+    "worker": serve.worker,
 }
 for _name, _command in _COMMANDS.items():
     app.command(_name)(_reporting(_command))

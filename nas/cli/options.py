@@ -40,21 +40,21 @@ Where = Annotated[
     ),
 ]
 TrialId = Annotated[int | None, typer.Option(metavar="ID", help="By default, the recommended one.")]
+Against = Annotated[int | None, typer.Option(metavar="ID", help="By default, the baseline.")]
 Plugins = Annotated[
     list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A plug-in file. Repeatable.")
 ]
 
 
-def pairs(flag: str, texts: Iterable[str], example: str) -> dict[str, Any]:
+def parse_pairs(flag: str, texts: Iterable[str], example: str) -> dict[str, Any]:
     """KEY=VALUE arguments. A value is read as in TOML, and is text if that fails."""
     found = {}
     for text in texts:
         key, equals, value = (part.strip() for part in text.partition("="))
-        if not (key and equals) or key in found:
-            raise BadInput(
-                f"{flag}: {f'{key} is given twice' if key in found else f'cannot read {text!r}'}; write it "
-                f"like {example}"
-            )
+        if key in found:
+            raise BadInput(f"{flag}: {key} is given twice; write it like {example}")
+        if not (key and equals):
+            raise BadInput(f"{flag}: cannot read {text!r}; write it like {example}")
         try:
             found[key] = tomllib.loads(f"value = {value}")["value"]
         except ValueError:

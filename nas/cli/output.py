@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -18,7 +18,7 @@ _UNBOUNDED = 250
 
 @contextmanager
 def reader_may_leave() -> Iterator[None]:
-    """As in `nas trials NAME | head`."""
+    """Ignore a closed standard output, as in `nas trials NAME | head`."""
     try:
         yield
         sys.stdout.flush()
@@ -46,11 +46,9 @@ def print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, dict | list):
         return json.dumps(value, default=str)
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else value
-    )
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return value
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
@@ -68,3 +66,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
     with (terminal := console()).capture() as text:  # by itself, Rich exits when the reader has left
         terminal.print(table)
     print(text.get(), end="")
+
+
+def print_notes(warnings: Sequence[str], file: TextIO | None = None) -> None:
+    for warning in warnings:
+        print(f"Note: {warning}", file=file)

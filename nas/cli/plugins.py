@@ -16,17 +16,17 @@ Entry = dict[str, Any]
 def objectives(plugin: Plugins = None, format: FormatOption = Format.table) -> None:
     """List the objectives, with their units and options."""
 
-    def row(each: Entry) -> list[str]:
+    def row(entry: Entry) -> list[str]:
         options = "\n".join(
-            f"{key} = {json.dumps(value, default=str)}" for key, value in each.get("options", {}).items()
+            f"{key} = {json.dumps(value, default=str)}" for key, value in entry.get("options", {}).items()
         )
         return [
-            each["name"],
-            each.get("unit", ""),
-            each.get("goal", ""),
-            each.get("needs", ""),
+            entry["name"],
+            entry.get("unit", ""),
+            entry.get("goal", ""),
+            entry.get("needs", ""),
             options,
-            each["summary"],
+            entry["summary"],
         ]
 
     _print(
@@ -45,12 +45,12 @@ def spaces(
 ) -> None:
     """List the search spaces, with their knobs."""
 
-    def row(each: Entry) -> list[str]:
+    def row(entry: Entry) -> list[str]:
         keys = [
-            *(f"{name}: {knob}" for name, knob in each.get("knobs", {}).items()),
-            *each.get("options", ()),
+            *(f"{name}: {knob}" for name, knob in entry.get("knobs", {}).items()),
+            *entry.get("options", ()),
         ]
-        return [each["name"], "\n".join(keys), each["summary"]]
+        return [entry["name"], "\n".join(keys), entry["summary"]]
 
     _print("spaces", nas.list_spaces(budget, plugin or ()), ["Name", "Knobs and options", ""], row, format)
 

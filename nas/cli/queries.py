@@ -1,32 +1,36 @@
-"""Commands that read or remove stored searches."""
+"""Commands that read, compare or remove stored searches."""
 
 import sys
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Joint, Name, Server, Where
-from nas.cli.output import print_csv, print_json, print_table, reader_may_leave
-from nas.cli.tables import print_front, print_notes, print_trial, print_trials
+from nas.cli.options import Against, Db, Format, FormatOption, Joint, Name, Server, TrialId, Where
+from nas.cli.output import print_csv, print_json, print_notes, print_table, reader_may_leave
+from nas.cli.tables import interval, print_front, print_trial, print_trials
+from nas.metric_names import MetricName
+from nas.shape.summary import summary as shape_summary
+from nas.units import format_quantity
 
 
 def list_searches(db: Db = None, server: Server = None, format: FormatOption = Format.table) -> None:
     """List the stored searches."""
-    from nas.client.backend import connect
+    from nas.client.api import connect
     from nas.client.search import summaries_of
 
     summaries = summaries_of(connect(db, server))
     if format is Format.json:
         print_json({"searches": summaries, "next": None})
     elif format is Format.csv:
-        print_csv([_row(each) for each in summaries])
+        print_csv([_row(summary) for summary in summaries])
     elif not summaries:
         print("No searches yet; `nas search` runs one.", file=sys.stderr)
     else:
         rows = [
-            (each["name"], each["state"], _counts(each), len(each["front"]), each["created"])
-            for each in summaries
+            (summary["name"], summary["state"], _counts(summary), len(summary["front"]), summary["created"])
+            for summary in summaries
         ]
         print_table(["Name", "State", "Trials", "Front", "Created"], rows, right=[3])
 
@@ -67,7 +71,7 @@ def show(
                 if machine
                 else "",
             ),
-            *((metric, _conditions(each)) for metric, each in summary["metrics"].items()),
+            *((key, _conditions(metric)) for key, metric in summary["metrics"].items()),
         ]
         print_table(["", ""], rows)
 
@@ -123,11 +127,86 @@ def pick(
     """Pick one shape from the front, by score."""
     from nas.results.query import parse_weights
 
-    weighed = parse_weights(weights)
+    parsed = parse_weights(weights)
     search = nas.load(name, db=db, server=server)
-    _print_one(search.pick(where, weighed, best=best, knee=knee, joint=joint), format)
-    names = [*search.spec.objectives, *(weighed or ()), *filter(None, [best])]
+    _print_one(search.pick(where, parsed, best=best, knee=knee, joint=joint), format)
+    names = [*search.spec.objectives, *(parsed or ()), *filter(None, [best])]
     print_notes(search.front(where, names, joint=joint).warnings, sys.stderr)
+
+
+def compare(
+    name: Name,
+    trial: TrialId = None,
+    against: Against = None,
+    db: Db = None,
+    server: Server = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Show how one trial differs from another in every metric, with 90% intervals."""
+    found = nas.load(name, db=db, server=server).compare(trial, against)
+    if format is Format.json:
+        print_json(found.to_dict())
+        return
+    if format is Format.csv:
+        print_csv(found.to_dict()["metrics"])
+    else:
+        pair = (found.trial, found.against)
+        print(*(f"Trial {side.id}: {shape_summary(side.shape)}" for side in pair), sep="\n", end="\n\n")
+        rows = [
+            [
+                metric,
+                *(format_quantity(side.metrics[metric].value, side.metrics[metric].unit) for side in pair),
+                _signed(difference.change, found.trial.metrics[metric].unit),
+                "" if difference.share is None else f"{difference.share:+.1%}",
+                interval(difference.low, difference.high, found.trial.metrics[metric].unit, _signed),
+                difference.verdict,
+            ]
+            for metric, difference in found.metrics.items()
+        ]
+        header = ["Metric", *(f"Trial {side.id}" for side in pair), "Change", "", "90% interval", "Verdict"]
+        print_table(header, rows, right=range(1, 5))
+    print_notes(found.warnings, sys.stderr)
+
+
+def _signed(value: float, unit: str) -> str:
+    return ("+" if value > 0 else "") + format_quantity(value, unit)
+
+
+def savings(
+    name: Name,
+    trial: TrialId = None,
+    against: Against = None,
+    loss: Annotated[float | None, typer.Option(help="By default, the middle of both ladders.")] = None,
+    db: Db = None,
+    server: Server = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Show what one kind of shape saves over another at equal loss, from a search's ladder."""
+    search = nas.load(name, db=db, server=server)
+    found = search.savings(trial, against, loss)
+    rows = [
+        {"metric": metric, "loss": found.loss} | saving._asdict() for metric, saving in found.costs.items()
+    ]
+    if format is Format.json:
+        print_json({"search": name, "loss": found.loss, "savings": rows, "warnings": found.warnings})
+        return
+    if format is Format.csv:
+        print_csv(rows)
+    else:
+        metrics = search.summary()["metrics"].values()
+        units = {MetricName.parse(metric["name"]).objective: metric["unit"] for metric in metrics}
+        table = [
+            [
+                metric,
+                *(format_quantity(cost, units[metric]) for cost in (saving.cost, saving.reference_cost)),
+                f"{saving.share:.1%}",
+                f"{saving.low:.1%} to {saving.high:.1%}",
+            ]
+            for metric, saving in found.costs.items()
+        ]
+        print(f"At a loss of {found.loss:.4g}, at the ladder's sizes (predicted):\n")
+        print_table(["Cost", "Trial", "Against", "Saved", "90% interval"], table, right=[1, 2, 3])
+    print_notes(found.warnings, sys.stderr)
 
 
 def check(
@@ -149,7 +228,9 @@ def check(
         elif format is Format.csv:
             print_csv(found.findings)
         else:
-            print_table(["Check", "Verdict", "Reason"], [list(each.values()) for each in found.findings])
+            print_table(
+                ["Check", "Verdict", "Reason"], [list(finding.values()) for finding in found.findings]
+            )
             print(f"\n{name}: {found.verdict}")
     raise typer.Exit({"pass": 0, "fail": 3, "inconclusive": 4}[found.verdict])
 
@@ -185,13 +266,12 @@ def _repeated(flag: str, values: list[str] | None) -> list[str]:
     return [word for value in values or () for word in (flag, value)]
 
 
-def _row(summary: dict[str, Any]) -> dict[str, Any]:
-    return {key: summary[key] for key in ("name", "state", "created", "reused", "seconds")} | dict(
-        summary["counts"]
-    )
+def _row(summary: Mapping[str, Any]) -> dict[str, Any]:
+    facts = {key: summary[key] for key in ("name", "state", "created", "reused", "seconds")}
+    return facts | dict(summary["counts"])
 
 
-def _counts(summary: dict[str, Any]) -> str:
+def _counts(summary: Mapping[str, Any]) -> str:
     return ", ".join(f"{count} {state}" for state, count in summary["counts"].items() if count) or "none"
 
 

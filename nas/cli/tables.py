@@ -4,10 +4,10 @@ import math
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from nas.cli.options import Format
-from nas.cli.output import print_csv, print_json, print_table
+from nas.cli.output import print_csv, print_json, print_notes, print_table
 from nas.errors import NoMatch
 from nas.metric_names import MetricName
 from nas.shape.summary import summary
@@ -44,20 +44,17 @@ def print_trials(trials: "Trials", search: "Search") -> None:
     """Further values are shown only if the spec names them, and then in place of their objective's own."""
     spec = search.spec
     asked, steps = [*spec.objectives, *spec.track], _metrics_of_kind("step", [search])
-    found = map(MetricName.parse, dict.fromkeys(name for trial in trials for name in trial.metrics))
-    replaced = {MetricName.parse(name).base for name in asked}
+    hidden = {*steps, *(MetricName.parse(name).base for name in asked)}
     names = [
-        str(each)
-        for each in found
-        if str(each) in asked or not (each.field or each.base in steps or each.base in replaced)
+        name
+        for name in dict.fromkeys(name for trial in trials for name in trial.metrics)
+        if name in asked or (name not in hidden and MetricName.parse(name).field is None)
     ]
     rows = []
     for trial in trials:
-        notes = (
-            ["front"] * trial.on_front + ["baseline"] * trial.baseline + [trial.reason] * bool(trial.reason)
-        )
+        notes = ["front" if trial.on_front else None, "baseline" if trial.baseline else None, trial.reason]
         figures = (_figure(trial.metrics.get(name)) for name in names)
-        rows.append([trial.id, trial.state, summary(trial.shape), *figures, ", ".join(map(str, notes))])
+        rows.append([trial.id, trial.state, summary(trial.shape), *figures, ", ".join(filter(None, notes))])
     print_table(["Trial", "State", "Shape", *names, "Notes"], rows, right=[0, *range(3, 3 + len(names))])
     print_notes(trials.warnings)
 
@@ -75,42 +72,40 @@ def print_trial(trial: "Trial") -> None:
     if trial.proxy_shape is not None:
         print(f"Its proxy: {summary(trial.proxy_shape)}; {trial.proxy_shape.params.total:,} parameters")
     rows = []
-    for name, each in trial.metrics.items():
-        bounds = interval(each.low, each.high, each.unit) + f" ({each.interval})" * (each.low != each.high)
+    for name, estimate in trial.metrics.items():
+        value = format_quantity(estimate.value, estimate.unit)
+        if bounds := interval(estimate.low, estimate.high, estimate.unit):
+            bounds += f" ({estimate.interval})"
         ties = ", ".join(map(str, trial.ties.get(name, ())))
-        rows.append(
-            [
-                name,
-                format_quantity(each.value, each.unit),
-                bounds,
-                each.source,
-                each.n,
-                _change(trial, name),
-                ties,
-            ]
-        )
+        rows.append([name, value, bounds, estimate.source, estimate.n, _change(trial, name), ties])
     print()
     print_table(
         ["Metric", "Value", "90% interval", "Source", "n", "vs baseline", "Ties with"], rows, right=[1, 4]
     )
-    unsure = ["Not confirmed by repeats."] * (trial.state == "complete" and not trial.confirmed)
-    print_notes(unsure + [f"Borderline on {limit}." for limit in trial.borderline])
+    if trial.state == "complete" and not trial.confirmed:
+        print_notes(["Not confirmed by repeats."])
+    print_notes([f"Borderline on {limit}." for limit in trial.borderline])
     for failure in trial.failures:
-        story = failure["traceback"] or failure["error"]
-        print(f"\n{failure['metric']}, seed {failure['seed']}: {story.rstrip()}")
+        text = failure["traceback"] or failure["error"]
+        print(f"\n{failure['metric']}, seed {failure['seed']}: {text.rstrip()}")
 
 
 def _print_front(front: "Trials", recommended: "Trial", derived: Sequence[str], query: Sequence[str]) -> None:
     searched = [objective["name"] for objective in front.objectives]
     names = list(dict.fromkeys([*searched, *(name for name in derived if name in recommended.metrics)]))
-    others = {
-        _label(each, front): each for each in (front.best_stock, front.baseline) if each and not each.rank
+    unranked = {
+        _label(trial, front): trial
+        for trial in (front.best_stock, front.baseline)
+        if trial and not trial.rank
     }
-    shown = [*front, *(each for each in others.values() if each.state == "complete")]
+    shown = [*front, *(trial for trial in unranked.values() if trial.state == "complete")]
     rows = []
     for trial in shown:
         label = _label(trial, front)
-        label = f"{'*' * (trial == recommended)}{label}" if trial.on_front else f"({label})"
+        if not trial.on_front:
+            label = f"({label})"
+        elif trial == recommended:
+            label = f"*{label}"
         cells = (
             "\n".join(filter(None, [_figure(trial.metrics.get(name)), _change(trial, name)]))
             for name in names
@@ -119,9 +114,9 @@ def _print_front(front: "Trials", recommended: "Trial", derived: Sequence[str], 
             [label, summary(trial.shape).replace(", ", "\n", 1), *cells, ", ".join(_notes(trial, front))]
         )
     count = sum(trial.on_front for trial in front)
-    print(f"Pareto front of {front.search!r}: {count} shape{'s' * (count > 1)}\n")
+    print(f"Pareto front of {front.search!r}: {count} {'shapes' if count > 1 else 'shape'}\n")
     sources = ({trial.metrics[name].source for trial in shown if name in trial.metrics} for name in names)
-    header = [f"{name}\n{', '.join(sorted(each))}" for name, each in zip(names, sources, strict=True)]
+    header = [f"{name}\n{', '.join(sorted(own))}" for name, own in zip(names, sources, strict=True)]
     print_table(["Trial", "Layers x width", *header, "Notes"], rows, right=[0, *range(2, 2 + len(names))])
 
     print()
@@ -139,16 +134,10 @@ def _print_front(front: "Trials", recommended: "Trial", derived: Sequence[str], 
         f"\nRecommended: trial {_label(recommended, front)}, {summary(recommended.shape)}, "
         f"{format_count(recommended.params.total)} parameters"
     )
-    if not recommended.stock:
-        stock = front.best_stock
-        print(
-            "It needs custom code. "
-            + (
-                f"The best stock shape is trial {_label(stock, front)}."
-                if stock
-                else "No stock shape qualifies."
-            )
-        )
+    if not recommended.stock and front.best_stock:
+        print(f"It needs custom code. The best stock shape is trial {_label(front.best_stock, front)}.")
+    elif not recommended.stock:
+        print("It needs custom code. No stock shape qualifies.")
     print(
         f"To weigh the objectives your way: nas pick {shlex.join([front.search, *query])} --weights "
         f"{','.join(f'{name}=1' for name in searched)}"
@@ -160,21 +149,27 @@ def _label(trial: "Trial", front: "Trials") -> str:
 
 
 def _notes(trial: "Trial", front: "Trials") -> list[str]:
-    notes = ["baseline"] * trial.baseline + ["custom code"] * (not trial.stock)
-    notes += ["best stock"] * (trial == front.best_stock) + [f"front {trial.rank}"] * ((trial.rank or 0) > 1)
-    notes += ["unconfirmed"] * (not trial.confirmed) + [f"borderline {limit}" for limit in trial.borderline]
+    flags = {
+        "baseline": trial.baseline,
+        "custom code": not trial.stock,
+        "best stock": trial == front.best_stock,
+        f"front {trial.rank}": (trial.rank or 0) > 1,
+        "unconfirmed": not trial.confirmed,
+    }
+    notes = [note for note, applies in flags.items() if applies]
+    notes += [f"borderline {limit}" for limit in trial.borderline]
     return notes + [f"{name} ties {' '.join(map(str, ids))}" for name, ids in trial.ties.items()]
 
 
 def _figure(estimate: "Estimate | None") -> str:
     if estimate is None:
         return ""
-    if estimate.low is None or estimate.high is None or not (reach := (estimate.high - estimate.low) / 2):
+    if estimate.low is None or estimate.high is None or not (margin := (estimate.high - estimate.low) / 2):
         return format_quantity(estimate.value, estimate.unit)
     if estimate.unit == "bytes" or not 1e-4 < abs(estimate.value) < 1e4:
-        return f"{format_quantity(estimate.value, estimate.unit)} ±{reach / (abs(estimate.value) or 1):.0%}"
-    digits = min(max(1 - math.floor(math.log10(reach)), 0), 5)
-    return f"{estimate.value:.{digits}f} ±{reach:.{digits}f} {estimate.unit}".rstrip()
+        return f"{format_quantity(estimate.value, estimate.unit)} ±{margin / (abs(estimate.value) or 1):.0%}"
+    digits = min(max(1 - math.floor(math.log10(margin)), 0), 5)
+    return f"{estimate.value:.{digits}f} ±{margin:.{digits}f} {estimate.unit}".rstrip()
 
 
 def interval(
@@ -183,7 +178,7 @@ def interval(
     """The ends, if they differ. Only bytes repeat the unit, as theirs varies with the size."""
     if low is None or high is None or low == high:
         return ""
-    return " to ".join(show(end, unit * (unit == "bytes")) for end in (low, high))
+    return " to ".join(show(end, unit if unit == "bytes" else "") for end in (low, high))
 
 
 def _change(trial: "Trial", name: str) -> str:
@@ -191,8 +186,3 @@ def _change(trial: "Trial", name: str) -> str:
         return ""
     change = f"{against.change:+.3g}" if against.share is None else f"{against.share:+.1%}"
     return f"~{change}" if against.verdict == "tie" else change
-
-
-def print_notes(warnings: Sequence[str], file: TextIO | None = None) -> None:
-    for warning in warnings:
-        print(f"Note: {warning}", file=file)

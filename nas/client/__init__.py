@@ -1,1 +1,1 @@
-"""The Python API, whose names `nas` exports. The commands are thin fronts over it."""
+"""The Python API, whose names `nas` exports. The commands are thin wrappers around it."""

@@ -1,17 +1,21 @@
-"""Starting and resuming searches."""
+"""The functions that `nas` exports: starting, finding and removing searches, and listing plug-ins."""
 
-from collections.abc import Mapping
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nas.client.backend import Backend, connect
-from nas.client.portable import name_of
-from nas.client.progress import Watcher, watching
-from nas.client.search import Search
-from nas.client.waiting import see_through
+from nas.client.backend import Backend, Resumption
+from nas.client.progress import Watcher, wait_for, watching
+from nas.client.search import Search, objective_name, summaries_of
 from nas.errors import BadInput
+from nas.plugins import Budget
+from nas.plugins.knobs import as_knob
+from nas.plugins.registry import Kind, Registry
 from nas.settings import PathLike
 from nas.spec import Spec, load_spec, validate
+from nas.units import parse_count
 
 SpecLike = Spec | Mapping[str, Any] | PathLike | None
 
@@ -41,7 +45,7 @@ def search(
     with watching(progress) as notify:
         name, queued = backend.start(stated, folder, fresh, notify, detach)
         if queued and not detach:
-            see_through(backend, name, notify)
+            wait_for(backend, name, notify)
     return Search(name, backend)
 
 
@@ -60,11 +64,10 @@ def resume(
     `retry` takes the measurements that failed again.
     """
     backend, trials = connect(db, server), Spec().changed({"run.trials": trials}).run.trials
-    task = {key: value for key, value in {"trials": trials, "retry": retry}.items() if value}
     with watching(progress) as notify:
-        queued = backend.run(name, task, notify, detach)
+        queued = backend.resume(name, Resumption(trials=trials, retry=bool(retry)), notify, detach)
         if queued and not detach:
-            see_through(backend, name, notify)
+            wait_for(backend, name, notify)
     return Search(name, backend)
 
 
@@ -82,7 +85,7 @@ def dry_run(
     backend = connect(db, server)
     stated, folder = _read(spec)
     with watching(progress) as notify:
-        return backend.forecast(_overridden(stated, backend, budget, data, trials), folder, notify)
+        return backend.dry_run(_overridden(stated, backend, budget, data, trials), folder, notify)
 
 
 def time_shapes(
@@ -97,6 +100,87 @@ def time_shapes(
         return time_sample(*_read(spec), profile, shapes, Path(to), notify)
 
 
+def load(name: str, *, db: PathLike | None = None, server: str | None = None) -> Search:
+    """A stored search. `db` is a path or a URL; by default NAS_SERVER's service, NAS_DB, or ./nas.db."""
+    backend = connect(db, server)
+    backend.summary(name)
+    return Search(name, backend)
+
+
+def searches(*, db: PathLike | None = None, server: str | None = None) -> list[Search]:
+    """Every stored search, the oldest first."""
+    backend = connect(db, server)
+    return [Search(summary["name"], backend) for summary in summaries_of(backend)]
+
+
+def delete(name: str, *, db: PathLike | None = None, server: str | None = None) -> None:
+    """Remove a search, its checkpoints, and the measurements that no other search uses."""
+    connect(db, server).delete(name)
+
+
+def list_objectives(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
+    """Each objective's unit, goal, needs, options and further metrics."""
+
+    def describe(objective: Any) -> dict[str, Any]:
+        fields = ("unit", "goal", "needs", "expensive", "fidelity", "noisy", "version")
+        return {name: getattr(objective, name) for name in fields} | {
+            "options": dict(objective.options or {}),
+            "metrics": dict(objective.metrics),
+            "summary": _first_paragraph(objective.function),
+        }
+
+    return _list_plugins("objective", plugins, describe)
+
+
+def list_spaces(budget: int | str = "100k", plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
+    """Each space's options, and its default knobs at this budget if it needs no option."""
+    if (params := parse_count(budget)) < 1:
+        raise BadInput(f"the budget must be above zero, not {budget}")
+
+    def describe(space: Any) -> dict[str, Any]:
+        options, knobs = inspect.signature(space).parameters, {}
+        if all(option.default is not option.empty for option in options.values()):
+            for name, declared in space().knobs(Budget(params)).items():
+                knob = as_knob(declared)
+                knobs[name] = "follows from the rest" if knob.optional else str(knob)
+        return {"knobs": knobs, "options": list(options), "summary": _first_paragraph(space)}
+
+    return _list_plugins("space", plugins, describe)
+
+
+def _list_plugins(
+    kind: Kind, files: Sequence[PathLike], describe: Callable[[Any], dict[str, Any]]
+) -> list[dict[str, Any]]:
+    registry = Registry.of(files, Path.cwd())
+    entries: list[dict[str, Any]] = []
+    for name in registry.names(kind):
+        try:
+            found = registry.find(kind, name)
+        except BadInput as error:  # one broken package must not hide the rest
+            entries.append({"name": name, "origin": None, "summary": str(error)})
+        else:
+            entries.append({"name": name, "origin": found.origin} | describe(found.plugin))
+    return entries
+
+
+def _first_paragraph(documented: object) -> str:
+    return " ".join((documented.__doc__ or "").strip().split("\n\n")[0].split())
+
+
+def connect(db: PathLike | None, server: str | None) -> Backend:
+    """An argument wins over the environment, where NAS_SERVER wins over NAS_DB."""
+    if db is not None and server is not None:
+        raise BadInput("give --db or --server, not both")
+    if server is not None or (db is None and (server := os.environ.get("NAS_SERVER"))):
+        from nas.client.remote import Remote
+
+        return Remote(server)
+    from nas.client.local import Local
+    from nas.store import Store
+
+    return Local(Store(db))
+
+
 def _read(spec: SpecLike) -> tuple[Spec, Path]:
     """The spec, and the folder that its paths are relative to."""
     if isinstance(spec, Spec):
@@ -106,7 +190,7 @@ def _read(spec: SpecLike) -> tuple[Spec, Path]:
     table = dict(spec or {})
     for key in ("objectives", "track"):
         if isinstance(table.get(key), list | tuple):
-            table[key] = [name_of(each) for each in table[key]]
+            table[key] = [objective_name(objective) for objective in table[key]]
     return validate(Spec, table), Path.cwd()
 
 

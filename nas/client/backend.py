@@ -1,12 +1,18 @@
-"""What the Python API needs of a database or of a service. Both give the same answers."""
+"""What the Python API needs of a database or of a service, and the requests that it makes of them."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
+
+from pydantic import BaseModel, Field, JsonValue, StrictBool
 
 from nas.engine.events import Notify
 from nas.errors import BadInput
+from nas.metric_names import MetricName
+from nas.pareto.where import parse_conditions
+from nas.plugins.registry import scripted
+from nas.results import schemas
+from nas.results.overview import Overview
 from nas.results.query import Query
 from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
@@ -17,13 +23,29 @@ from nas.store.records import TrialState
 PAGE = 1_000
 
 
+class Resumption(BaseModel, extra="forbid"):
+    trials: Annotated[int, Field(ge=1, strict=True)] | None = Field(
+        None, description="Extend to so many in all."
+    )
+    retry: StrictBool = Field(False, description="Take the measurements that failed again.")
+
+
+class Evaluation(BaseModel, extra="forbid"):
+    objectives: list[str] = Field(min_length=1, max_length=20)
+    plugins: list[str] = Field([], description="Only the operator's, which need not be named.")
+    options: dict[str, JsonValue] = {}
+    serving: dict[str, JsonValue] = Field({}, description="The settings of the objectives' profile.")
+    all_trials: StrictBool = False
+    replace: StrictBool = False
+
+
 class Backend(Protocol):
-    """A cursor is the `next` of the page before. Tasks are described in `nas.engine.search.tasks`."""
+    """`Local` and `Remote` give the same answers. A cursor is the `next` of the previous page."""
 
-    flags: Sequence[str]  # that make a command use this backend
+    flags: Sequence[str]  # the flags that make a command use this backend
 
-    def searches(self, cursor: str | None, limit: int) -> dict[str, Any]: ...
-    def summary(self, name: str) -> dict[str, Any]: ...
+    def searches(self, cursor: str | None, limit: int) -> schemas.Searches: ...
+    def summary(self, name: str) -> schemas.Search: ...
     def trials(self, name: str, cursor: str | None, limit: int, states: Sequence[TrialState]) -> Trials: ...
     def trial(self, name: str, id: int) -> Trial: ...
     def shape(self, name: str, id: int) -> Shape: ...
@@ -31,7 +53,7 @@ class Backend(Protocol):
     def front(self, name: str, query: Query) -> Trials: ...
     def pick(self, name: str, query: Query) -> Trial: ...
     def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check: ...
-    def overview(self, name: str) -> dict[str, Any]: ...
+    def overview(self, name: str) -> Overview: ...
     def tokenizer(self, name: str) -> str | None: ...
 
     def weights(self, name: str, id: int, scratch: Path) -> Path:
@@ -40,27 +62,37 @@ class Backend(Protocol):
     def path(self, given: PathLike) -> str:
         """A path that the caller names, as the search will find it."""
 
-    def forecast(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]: ...
+    def dry_run(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]: ...
 
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
         """The search's name, and whether it was left to a job runner."""
 
-    def run(self, name: str, task: Mapping[str, Any], notify: Notify, detach: bool) -> bool:
-        """Carry out a task on a stored search. True if it was left to a job runner."""
+    def resume(self, name: str, request: Resumption, notify: Notify, detach: bool) -> bool:
+        """True if it was left to a job runner."""
+
+    def evaluate(self, name: str, request: Evaluation, notify: Notify) -> bool:
+        """True if it was left to a job runner."""
 
     def cancel(self, name: str) -> None: ...
     def delete(self, name: str) -> None: ...
 
 
-def connect(db: PathLike | None, server: str | None) -> Backend:
-    """An argument wins over the environment, where NAS_SERVER wins over NAS_DB."""
-    if db is not None and server is not None:
-        raise BadInput("give --db or --server, not both")
-    if server is not None or (db is None and (server := os.environ.get("NAS_SERVER"))):
-        from nas.client.remote import Remote
+def objectives_of(spec: Spec) -> set[str]:
+    """Every name that the spec measures or limits, without field or profile."""
+    names = [*spec.objectives, *spec.track, *(limit.name for limit in parse_conditions(spec.limits))]
+    return {MetricName.parse(name).objective for name in names}
 
-        return Remote(server)
-    from nas.client.local import Local
-    from nas.store import Store
 
-    return Local(Store(db))
+def require_portable(spec: Spec) -> None:
+    """Refuse plug-ins that the caller's script defines. A job runner has only packages and files."""
+    used = {*objectives_of(spec), *(table.use for table in spec.objective.values() if table.use)}
+    own = sorted(name for name in used if scripted("objective", name))
+    if scripted("space", spec.space.kind):
+        own.append(spec.space.kind)
+    runtimes = (table.runtime for table in [spec.serving, *spec.profile.values()])
+    own += [name for name in runtimes if name and scripted("runtime", name)]
+    if own and not spec.plugins:
+        raise BadInput(
+            f"{own[0]} is defined in this script, which a job runner cannot reach; "
+            "move it to a file, and name that in plugins"
+        )

@@ -1,19 +1,27 @@
-"""The backend of a database. What plans or runs a search is imported only when called."""
+"""The backend of a database. The planner and the driver are slow to import, so queries do not."""
 
+import itertools
 import shlex
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nas.client.enrolment import create_search, require_same, task_for
-from nas.client.portable import require_portable
+from sqlalchemy import Connection
+
+from nas.client.backend import Evaluation, Resumption, require_portable
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.checkpoints import Checkpoints, weights_file
-from nas.errors import BadInput, NasError, NotFound
-from nas.results import front as answers
+from nas.engine.search.changes import spec_changes
+from nas.errors import BadInput, NasError, NotFound, Taken
+from nas.hashing import digest
+from nas.results import schemas
+from nas.results.check import check
 from nas.results.front import Answer
-from nas.results.query import Query, names_of
+from nas.results.overview import Overview, measurements, overview, summary
+from nas.results.query import Query
 from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
 from nas.shape import Shape
@@ -36,13 +44,13 @@ class Local:
     def __str__(self) -> str:
         return str(self.store.database)
 
-    def searches(self, cursor: str | None, limit: int) -> dict[str, Any]:
+    def searches(self, cursor: str | None, limit: int) -> schemas.Searches:
         found = self.store.page(int(cursor or 0), limit + 1)
         after = str(found[limit - 1].id) if len(found) > limit else None
-        return {"searches": list(map(answers.summary, found[:limit])), "next": after}
+        return {"searches": list(map(summary, found[:limit])), "next": after}
 
-    def summary(self, name: str) -> dict[str, Any]:
-        return answers.summary(self.store.head(name))
+    def summary(self, name: str) -> schemas.Search:
+        return summary(self.store.head(name))
 
     def trials(self, name: str, cursor: str | None, limit: int, states: Sequence[TrialState]) -> Trials:
         with self.store.snapshot(name) as snapshot:
@@ -58,24 +66,22 @@ class Local:
 
     def measurements(self, name: str, id: int) -> list[dict[str, Any]]:
         with self.store.snapshot(name) as snapshot:
-            return answers.measurements(snapshot, id)
+            return measurements(snapshot, id)
 
     def front(self, name: str, query: Query) -> Trials:
-        with self.store.snapshots(names_of(name, query.joint)) as snapshots:
+        with self.store.snapshots([name, *query.joint]) as snapshots:
             return Answer(snapshots, query).front()
 
     def pick(self, name: str, query: Query) -> Trial:
-        with self.store.snapshots(names_of(name, query.joint)) as snapshots:
+        with self.store.snapshots([name, *query.joint]) as snapshots:
             return Answer(snapshots, query).pick()
 
     def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check:
-        from nas.results.check import check
 
-        with self.store.snapshots(names_of(name, [] if against is None else [against])) as snapshots:
+        with self.store.snapshots([name] if against is None else [name, against]) as snapshots:
             return check(snapshots[0], where, None if against is None else snapshots[-1], tolerance)
 
-    def overview(self, name: str) -> dict[str, Any]:
-        from nas.results.overview import overview
+    def overview(self, name: str) -> Overview:
 
         with self.store.snapshot(name) as snapshot:
             return overview(snapshot)
@@ -93,7 +99,7 @@ class Local:
         kept = Checkpoints(search.inputs.get("checkpoints") or str(self.store.files(search).parent))
         try:
             # A measurement that was reused has its weights with the search that took it.
-            for uid in sorted(kept.names(), key=lambda each: each != search.uid):
+            for uid in sorted(kept.names(), key=lambda uid: uid != search.uid):
                 with suppress(FileNotFoundError, NotADirectoryError):
                     kept.fetch(f"{uid}/{file}", found := scratch / "proxy.safetensors")
                     return found
@@ -107,7 +113,7 @@ class Local:
     def path(self, given: PathLike) -> str:
         return str(Path(given).expanduser().absolute())
 
-    def forecast(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
+    def dry_run(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
         from nas.engine.plan.dry_run import estimate_cost
         from nas.engine.search.tasks import plan_search
 
@@ -123,8 +129,11 @@ class Local:
         search = create_search(self.store, spec, folder, fresh)
         return search.name, self._run(search, task_for(search, spec), notify, detach, plan)
 
-    def run(self, name: str, task: Mapping[str, Any], notify: Notify, detach: bool) -> bool:
-        search = self.store.head(name)
+    def evaluate(self, name: str, request: Evaluation, notify: Notify) -> bool:
+        return self._run(self.store.head(name), {"evaluate": dict(request)}, notify, False, None)
+
+    def resume(self, name: str, request: Resumption, notify: Notify, detach: bool) -> bool:
+        search, task = self.store.head(name), request.model_dump(exclude_defaults=True)
         check_extension(search, task)
         return bool(task or not search.done) and self._run(search, task, notify, detach, None)
 
@@ -183,3 +192,68 @@ def check_extension(search: SearchRecord, task: Mapping[str, Any]) -> None:
         raise BadInput(
             f"--trials is the number in all, and {search.name!r} has {search.stats.trials} already"
         )
+
+
+def require_same(store: Store, spec: Spec, fresh: bool) -> SearchRecord | None:
+    """The search with the spec's name, if any. Raises Taken if it has another spec."""
+    try:
+        search = None if spec.name is None else store.head(spec.name)
+    except NotFound:
+        return None
+    if search is None or _failed_at_start(search):
+        return None
+    if changes := spec_changes(spec, search):
+        longer = len(changes) == 1 and spec.run.trials not in (None, search.spec.run.trials)
+        hint = f"nas resume {shlex.quote(search.name)} --trials {spec.run.trials}"
+        raise Taken(
+            f"name: {search.name!r} is taken by another spec ({'; '.join(changes[:3])}). "
+            + (f"To extend it, run: {hint}" if longer else "Choose another name with --name")
+        )
+    if fresh and not search.fresh:
+        raise Taken(f"--fresh starts a new search, and {search.name!r} exists; choose another with --name")
+    return search
+
+
+def create_search(
+    store: Store, spec: Spec, folder: Path, fresh: bool, queued: bool = False, key: str | None = None
+) -> SearchRecord:
+    """The spec's search. A new one is stored, and with `queued` gets a job.
+
+    A repeated `key` gives the same search. Without a key, so does a nameless spec whose job is pending.
+    """
+    with suppress(NotFound):
+        if spec.name is not None and _failed_at_start(failed := store.head(spec.name)):
+            store.delete(failed)
+    taken, database = set(store.names()), store.database
+    numbered = (f"search-{number}" for number in itertools.count(len(taken) + 1))
+    job_key = None
+    if queued and not spec.name:
+        job_key = f"given {key}" if key else digest([spec.to_dict(), fresh])
+
+    def create(connection: Connection) -> str:
+        for name in [spec.name] if spec.name else numbered:
+            named = spec.changed({"name": name})
+            record = SearchRecord(name, uuid.uuid4().hex, named, str(folder), fresh, datetime.now(UTC))
+            if store.create(connection, record):
+                if queued:
+                    queue.push(database, connection, name, {}, job_key)
+                break
+        return name
+
+    with database.writing() as connection:
+        earlier = job_key and queue.submitted_under(database, connection, job_key, permanent=key is not None)
+        name = earlier or create(connection)
+    return require_same(store, spec.changed({"name": name}), fresh) or store.head(name)
+
+
+def task_for(search: SearchRecord, spec: Spec) -> dict[str, Any]:
+    """The task that continues a search under this spec. If the spec may fix failures, they are retried."""
+    named = spec.changed({"name": search.name})
+    old = (search.spec.objective, search.spec.run.timeout, search.spec.run.retries)
+    new = (spec.objective, spec.run.timeout, spec.run.retries)
+    return {} if named == search.spec else {"spec": named.to_dict(), "retry": old != new}
+
+
+def _failed_at_start(search: SearchRecord) -> bool:
+    """Such a search gives up its name."""
+    return search.state == "failed" and not search.stats.trials and not search.active

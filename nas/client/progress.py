@@ -1,16 +1,24 @@
-"""Showing progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
+"""Showing the progress of a search, and waiting for one that runs elsewhere."""
 
+import shlex
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nas.client.backend import Backend
 from nas.engine.events import Notify, Progress
+from nas.errors import BadInput, NasError, StillRunning, Unreachable
+from nas.results import schemas
 
 # True shows progress, False hides it, and a function is given each event.
 Watcher = bool | Notify
+# A service that is restarting gets this long to come back.
+PATIENCE_SECONDS = 600
 
 
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[Notify]:
+    """Progress goes to standard error: as a live bar on a terminal, and as plain lines elsewhere."""
     if not isinstance(watcher, bool):
         yield watcher
         return
@@ -35,7 +43,7 @@ def watching(watcher: Watcher) -> Iterator[Notify]:
         nonlocal phase
         count = f"{event.done}/{event.total}" if event.total < 10**6 else f"{event.done / event.total:.0%}"
         status = count + (f", {event.running} running, {event.front} on the front" if event.running else "")
-        # One short of the end, at which Rich would stop the clock.
+        # The total is slightly too large, since Rich stops the clock once it is reached.
         bar.update(
             task, description=event.phase, completed=event.done, total=event.total + 1e-6, status=status
         )
@@ -52,3 +60,38 @@ def watching(watcher: Watcher) -> Iterator[Notify]:
         return
     with bar:
         yield show
+
+
+def _poll(backend: Backend, name: str, notify: Notify, timeout: float | None) -> schemas.Search:
+    """The search's summary, once it is no longer active."""
+    summary = backend.summary(name)
+    start = answered = time.monotonic()
+    command = shlex.join(["nas", "wait", name, *backend.flags])
+    try:
+        while summary["active"]:
+            notify(Progress(**summary["progress"] or {"phase": summary["state"].title()}))
+            waited = time.monotonic() - start
+            if timeout is not None and waited >= timeout:
+                raise StillRunning(f"{name!r} is still {summary['state']}. To go on waiting, run: {command}")
+            time.sleep(min(0.2 + waited / 50, 2))
+            try:
+                summary, answered = backend.summary(name), time.monotonic()
+            except Unreachable:
+                if time.monotonic() - answered > PATIENCE_SECONDS:
+                    raise
+    except KeyboardInterrupt as interruption:
+        interruption.add_note(f"The search goes on. To watch it again, run: {command}")
+        raise
+    return summary
+
+
+def wait_for(
+    backend: Backend, name: str, notify: Notify, kind: str = "search", timeout: float | None = None
+) -> None:
+    """Wait for a job that runs elsewhere, and raise what it would have raised in the foreground."""
+    summary = _poll(backend, name, notify, timeout)
+    if (job := summary["job"]) and job["kind"] == kind and job["error"]:
+        raise (BadInput if job["exit_status"] == BadInput.exit_status else NasError)(job["error"])
+    if kind == "search" and summary["state"] != "finished":
+        reason = summary["reason"] or "finished trials are kept, and `nas resume` goes on"
+        raise NasError(f"the search {name!r} is {summary['state']}: {reason}")

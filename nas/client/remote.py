@@ -5,15 +5,17 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
 
-from nas import errors
-from nas.client.portable import require_portable
+from nas import errors, serialization
+from nas.client.backend import Evaluation, Resumption, require_portable
 from nas.engine.events import Notify, Progress
 from nas.errors import BadInput, NasError, Unreachable
+from nas.results import schemas
+from nas.results.overview import Overview
 from nas.results.query import Query
 from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
@@ -22,7 +24,9 @@ from nas.spec import Spec
 from nas.store.migrations.definitions import with_role_and_kind
 from nas.store.records import TrialState
 
-# Every request is safe to repeat, and is tried again after so many seconds.
+T = TypeVar("T")
+
+# The pauses before each retry, in seconds. Every request is safe to repeat.
 RETRIES = (0.2, 0.8, 2.0)
 
 
@@ -49,86 +53,86 @@ class Remote:
     def __str__(self) -> str:
         return self._url
 
-    def searches(self, cursor: str | None, limit: int) -> dict[str, Any]:
-        return dict(self._json("GET", "/searches", {"cursor": cursor, "limit": limit}))
+    def searches(self, cursor: str | None, limit: int) -> schemas.Searches:
+        return self._get(schemas.Searches, "/searches", cursor=cursor, limit=limit)
 
-    def summary(self, name: str) -> dict[str, Any]:
-        summary = dict(self._json("GET", _at(name)))
+    def summary(self, name: str) -> schemas.Search:
+        summary = self._get(schemas.Search, _route(name))
         # An older service sends no roles or kinds.
         summary["metrics"] = {key: with_role_and_kind(metric) for key, metric in summary["metrics"].items()}
         return summary
 
     def trials(self, name: str, cursor: str | None, limit: int, states: Sequence[TrialState]) -> Trials:
-        asked = {"cursor": cursor, "limit": limit, "state": list(states)}
-        return Trials.from_dict(self._json("GET", _at(name, "trials"), asked))
+        return self._get(Trials, _route(name, "trials"), cursor=cursor, limit=limit, state=states)
 
     def trial(self, name: str, id: int) -> Trial:
-        return Trial.from_dict(self._json("GET", _at(name, "trials", id)))
+        return self._get(Trial, _route(name, "trials", id))
 
     def shape(self, name: str, id: int) -> Shape:
         return self.trial(name, id).shape
 
     def measurements(self, name: str, id: int) -> list[dict[str, Any]]:
-        return list(self._json("GET", _at(name, "trials", id, "measurements"))["measurements"])
+        return self._get(schemas.Measurements, _route(name, "trials", id, "measurements"))["measurements"]
 
     def front(self, name: str, query: Query) -> Trials:
-        return Trials.from_dict(self._json("GET", _at(name, "front"), _asked(query) | {"ranks": query.ranks}))
+        return self._get(Trials, _route(name, "front"), **_params(query), ranks=query.ranks)
 
     def pick(self, name: str, query: Query) -> Trial:
         weights = ",".join(f"{name}={float(weight)!r}" for name, weight in (query.weights or {}).items())
-        asked = _asked(query) | {"weights": weights or None, "knee": query.knee}
-        return Trial.from_dict(self._json("GET", _at(name, "pick"), asked))
+        return self._get(
+            Trial, _route(name, "pick"), **_params(query), weights=weights or None, knee=query.knee
+        )
 
     def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check:
-        found = self._json(
-            "GET", _at(name, "check"), {"where": list(where), "against": against, "tolerance": tolerance}
-        )
-        return Check(found["search"], found["verdict"], found["findings"])
+        return self._get(Check, _route(name, "check"), where=where, against=against, tolerance=tolerance)
 
-    def overview(self, name: str) -> dict[str, Any]:
-        return dict(self._json("GET", _at(name, "overview")))
+    def overview(self, name: str) -> Overview:
+        return self._get(Overview, _route(name, "overview"))
 
     def tokenizer(self, name: str) -> str | None:
-        text: str | None = self._json("GET", _at(name, "tokenizer"))["tokenizer"]
-        return text
+        return self._get(schemas.Tokenizer, _route(name, "tokenizer"))["tokenizer"]
 
     def weights(self, name: str, id: int, scratch: Path) -> Path:
         file = scratch / "proxy.safetensors"
-        file.write_bytes(self._request("GET", _at(name, "trials", id, "weights")).content)
+        file.write_bytes(self._request("GET", _route(name, "trials", id, "weights")).content)
         return file
 
     def path(self, given: PathLike) -> str:
         return os.fspath(given)
 
-    def forecast(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
+    def dry_run(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
         require_portable(spec)
-        return dict(self._json("POST", "/forecasts", json=spec.to_dict()))
+        return self._parse(dict, self._request("POST", "/forecasts", json=spec.to_dict()))
 
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
         require_portable(spec)
         key = {"Idempotency-Key": uuid.uuid4().hex}
-        found = self._json("POST", "/searches", {"fresh": fresh}, json=spec.to_dict(), headers=key)
+        response = self._request("POST", "/searches", {"fresh": fresh}, json=spec.to_dict(), headers=key)
+        found = self._parse(schemas.Search, response)
         notify(Progress("Starting", line=f"Search {found['name']!r}, on {self}"))
         return found["name"], found["active"] or found["state"] != "finished"
 
-    def run(self, name: str, task: Mapping[str, Any], notify: Notify, detach: bool) -> bool:
-        if "evaluate" in task:
-            require_portable(Spec(track=task["evaluate"]["objectives"]))
-        route = _at(name, "evaluate" if "evaluate" in task else "resume")
-        self._request("POST", route, json=task.get("evaluate", task))
+    def resume(self, name: str, request: Resumption, notify: Notify, detach: bool) -> bool:
+        self._request("POST", _route(name, "resume"), json=dict(request))
+        return True
+
+    def evaluate(self, name: str, request: Evaluation, notify: Notify) -> bool:
+        require_portable(Spec(track=tuple(request.objectives)))
+        self._request("POST", _route(name, "evaluate"), json=dict(request))
         return True
 
     def cancel(self, name: str) -> None:
-        self._request("POST", _at(name, "cancel"))
+        self._request("POST", _route(name, "cancel"))
 
     def delete(self, name: str) -> None:
-        self._request("DELETE", _at(name))
+        self._request("DELETE", _route(name))
 
-    def _json(self, method: str, path: str, params: Mapping[str, Any] | None = None, **more: Any) -> Any:
+    def _get(self, cls: type[T], path: str, **params: Any) -> T:
+        return self._parse(cls, self._request("GET", path, params))
+
+    def _parse(self, cls: type[T], response: httpx.Response) -> T:
         try:
-            return self._request(method, path, params, **more).json()
-        except NasError:
-            raise
+            return serialization.from_json(cls, response.content)
         except ValueError:
             raise NasError(f"{self} does not answer as an aspect-nas service does; check --server") from None
 
@@ -164,13 +168,13 @@ class Remote:
             return kind(f"{self} answered {response.status_code} {response.reason_phrase}; check --server")
 
 
-def _at(name: str, *parts: object) -> str:
+def _route(name: str, *parts: object) -> str:
     if not name.isprintable() or "/" in name or name in ("", ".", ".."):
         raise errors.NotFound(f"there is no search {name!r}")
     return "/".join(["/searches", quote(name, safe=""), *map(str, parts)])
 
 
-def _asked(query: Query) -> dict[str, Any]:
+def _params(query: Query) -> dict[str, Any]:
     return {
         "where": list(query.where),
         "objectives": ",".join(query.objectives) or None,

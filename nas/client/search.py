@@ -1,25 +1,33 @@
-"""A stored search, and the questions that it answers. None of them loads PyTorch, Ray or a plug-in."""
+"""A stored search: queries, evaluation and export. Queries load no PyTorch, Ray or plug-in."""
 
 import re
+import tempfile
 import time
+import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nas.client.backend import PAGE, Backend, connect
-from nas.client.portable import name_of
-from nas.client.progress import Watcher, watching
-from nas.client.waiting import see_through
+from sqlalchemy.exc import SQLAlchemyError
+
+from nas import serialization
+from nas.client.backend import PAGE, Backend, Evaluation
+from nas.client.progress import Watcher, wait_for, watching
 from nas.errors import BadInput, NotFound
 from nas.metric_names import MetricName
 from nas.plugins import Objective
-from nas.results.compare import Comparison, compare
-from nas.results.query import Query, listed, only
+from nas.plugins.registry import define
+from nas.results import schemas
+from nas.results.compare import Comparison, compare, savings
+from nas.results.query import Query, as_tuple, pick_weights
 from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
 from nas.shape import Shape
+from nas.shape.summary import summary
 from nas.spec.schema import STORED, Spec
+from nas.store.database import Database
 from nas.units import parse_duration, parse_fraction
 
 if TYPE_CHECKING:
@@ -56,7 +64,7 @@ class Search:
 
     def summary(self) -> dict[str, Any]:
         """The search's state, spec, counts of trials, metrics and environment."""
-        return self._backend.summary(self.name)
+        return dict(self._backend.summary(self.name))
 
     def front(
         self, where: Texts = None, objectives: Texts = None, *, ranks: int = 1, joint: Texts = None
@@ -67,7 +75,7 @@ class Search:
         `joint` names other searches to take the front over too; BadInput says why if they do not compare.
         """
         return self._backend.front(
-            self.name, Query(listed(where), listed(objectives, ","), listed(joint), ranks)
+            self.name, Query(as_tuple(where), as_tuple(objectives, ","), as_tuple(joint), ranks)
         )
 
     def pick(
@@ -84,7 +92,7 @@ class Search:
         Objectives weigh the same by default. Once `weights` is given, those left out weigh nothing.
         Or ask for the `best` in one metric, or for the `knee`.
         """
-        query = Query(listed(where), joint=listed(joint), weights=only(best, weights), knee=knee)
+        query = Query(as_tuple(where), joint=as_tuple(joint), weights=pick_weights(best, weights), knee=knee)
         return self._backend.pick(self.name, query)
 
     def trials(self) -> Trials:
@@ -98,25 +106,27 @@ class Search:
 
     def trial(self, id: int) -> Trial:
         """One trial. Raises NotFound if there is none with that id."""
-        return self._backend.trial(self.name, self._checked(id))
+        return self._backend.trial(self.name, self._valid_id(id))
 
     def shape(self, id: int) -> Shape:
         """A trial's shape."""
-        return self._backend.shape(self.name, self._checked(id))
+        return self._backend.shape(self.name, self._valid_id(id))
 
     def measurements(self, id: int) -> list[dict[str, Any]]:
         """A trial's raw measurements, with their samples and details, such as learning curves."""
-        return self._backend.measurements(self.name, self._checked(id))
+        return self._backend.measurements(self.name, self._valid_id(id))
 
     def check(self, where: Texts = None, against: str | None = None, tolerance: float | str = "5%") -> Check:
         """Whether the search is finished and sound, and some trial surely meets the limits and `where`.
 
         With `against`, also whether its front has lost at most `tolerance` of that search's hypervolume.
         """
-        return self._backend.check(self.name, Query(listed(where)).where, against, parse_fraction(tolerance))
+        return self._backend.check(
+            self.name, Query(as_tuple(where)).where, against, parse_fraction(tolerance)
+        )
 
     def compare(self, trial: int | None = None, against: int | None = None) -> Comparison:
-        """One trial less another, in every metric. By default, the recommended one and the baseline."""
+        """One trial minus another, in every metric. By default, the recommended one and the baseline."""
         return compare(*self._pair(trial, against), self.summary()["metrics"])
 
     def savings(
@@ -126,7 +136,6 @@ class Search:
 
         By default they are the recommended one and the baseline, at a loss in the middle of both ladders.
         """
-        from nas.results.savings import savings
 
         return savings(*self._pair(trial, against), self.summary()["metrics"], self.measurements, loss)
 
@@ -134,7 +143,7 @@ class Search:
         """Return once the search is finished, or raise why it is not. After `timeout`, StillRunning."""
         seconds = None if timeout is None else parse_duration(timeout)
         with watching(progress) as notify:
-            see_through(self._backend, self.name, notify, timeout=seconds)
+            wait_for(self._backend, self.name, notify, timeout=seconds)
         return self
 
     def cancel(self) -> "Search":
@@ -163,18 +172,19 @@ class Search:
         `replace` drops a metric's stored values if its code, options or conditions have changed.
         """
         wanted = [objective] if isinstance(objective, str | Objective) else objective
-        names = [str(MetricName.parse(name_of(each))) for each in wanted]
-        asked = {
-            "objectives": names,
-            "plugins": list(map(self._backend.path, plugins)),
-            "options": dict(options or {}),
-            "serving": dict(serving or {}),
-            "all_trials": all_trials,
-            "replace": replace,
-        }
+        names = [str(MetricName.parse(objective_name(one))) for one in wanted]
+        # Only a service validates the request, as it would any other client's.
+        request = Evaluation.model_construct(
+            objectives=names,
+            plugins=list(map(self._backend.path, plugins)),
+            options=dict(options or {}),
+            serving=dict(serving or {}),
+            all_trials=all_trials,
+            replace=replace,
+        )
         with watching(progress) as notify:
-            if self._backend.run(self.name, {"evaluate": asked}, notify, detach=False):
-                see_through(self._backend, self.name, notify, kind="evaluate")
+            if self._backend.evaluate(self.name, request, notify):
+                wait_for(self._backend, self.name, notify, kind="evaluate")
         return self.front(objectives=list(dict.fromkeys([*self.spec.objectives, *names])))
 
     def export(
@@ -184,18 +194,42 @@ class Search:
 
         Its weights are freshly initialised, or with `weights` those of the trained proxy.
         """
-        from nas.client.exporting import export
+        from nas.engine.measure.checkpoints import load_proxy
+        from nas.export import Card, Row, write_model
 
         chosen = self.pick() if trial is None else self.trial(trial)
-        context = self.spec.serving.resolve(gpu=False).context
-        return export(self._backend, chosen, context, self.front().warnings, Path(to), weights, config_only)
+        shape, state, notes = chosen.shape, None, self.front().warnings
+        if weights:
+            with tempfile.TemporaryDirectory() as scratch:
+                proxy = load_proxy(self._backend.weights(self.name, chosen.id, Path(scratch)))
+            if proxy is None:
+                raise BadInput(f"the trained proxy of trial {chosen.id} is damaged; export without --weights")
+            shape, state = proxy.model.shape, proxy.model.state_dict()
+        if shape != chosen.shape:
+            notes.append(
+                f"This is the proxy, {summary(shape)}, with the tokenizer's vocabulary. The target is "
+                f"{summary(chosen.shape)}, with a vocabulary of {chosen.shape.vocab:,}."
+            )
+        rows = [
+            Row(name, metric.value, metric.unit, metric.source, metric.low, metric.high, metric.conditions)
+            for name, metric in chosen.metrics.items()
+        ]
+        return write_model(
+            shape,
+            Path(to),
+            context=self.spec.serving.resolve(gpu=False).context,
+            tokenizer_json=self._backend.tokenizer(self.name),
+            card=Card(f"{self.name}, trial {chosen.id}", rows, notes),
+            weights=state,
+            config_only=config_only,
+        )
 
     def report(self, to: PathLike | None = None) -> Path:
         """Write the dashboard's views as one HTML file, by default named after the search."""
         from nas.report import report_html
 
         path = Path(re.sub(r"[^\w.-]+", "_", self.name).lstrip(".-")[:60] + ".html" if to is None else to)
-        text = report_html(self._backend.overview(self.name))
+        text = report_html(serialization.to_dict(self._backend.overview(self.name)))
         try:
             path.write_text(text, encoding="utf-8")
         except OSError as error:
@@ -204,9 +238,8 @@ class Search:
 
     def to_optuna(self, storage: PathLike | None = None) -> "optuna.Study":
         """A copy as an Optuna study: in memory, or in a SQLite file or at a URL for optuna-dashboard."""
-        from nas.client.study import to_study
 
-        return to_study(self.trials(), storage)
+        return _to_study(self.trials(), storage)
 
     def _pair(self, trial: int | None, against: int | None) -> tuple[Trial, Trial]:
         ours = self.pick() if trial is None else self.trial(trial)
@@ -218,26 +251,13 @@ class Search:
             )
         return ours, theirs
 
-    def _checked(self, id: int) -> int:
+    def _valid_id(self, id: int) -> int:
         if not 0 < id < 2**31:
             raise NotFound(f"the search {self.name!r} has no trial {id}; trials are numbered from 1")
         return id
 
 
-def load(name: str, *, db: PathLike | None = None, server: str | None = None) -> Search:
-    """A stored search. `db` is a path or a URL; by default NAS_SERVER's service, NAS_DB, or ./nas.db."""
-    backend = connect(db, server)
-    backend.summary(name)
-    return Search(name, backend)
-
-
-def searches(*, db: PathLike | None = None, server: str | None = None) -> list[Search]:
-    """Every stored search, the oldest first."""
-    backend = connect(db, server)
-    return [Search(each["name"], backend) for each in summaries_of(backend)]
-
-
-def summaries_of(backend: Backend) -> list[dict[str, Any]]:
+def summaries_of(backend: Backend) -> list[schemas.Search]:
     page = backend.searches(None, PAGE)
     found = list(page["searches"])
     while page["next"] is not None:
@@ -246,6 +266,76 @@ def summaries_of(backend: Backend) -> list[dict[str, Any]]:
     return found
 
 
-def delete(name: str, *, db: PathLike | None = None, server: str | None = None) -> None:
-    """Remove a search, its checkpoints, and the measurements that no other search uses."""
-    connect(db, server).delete(name)
+def objective_name(objective: str | Objective) -> str:
+    """The name by which a spec refers to an objective. One that a script defines is registered under it."""
+    if not isinstance(objective, Objective):
+        return objective
+    define("objective", objective.name, objective)
+    return objective.name
+
+
+def _to_study(trials: Trials, storage: PathLike | None) -> "optuna.Study":
+    """Trials that have not ended are left out. Those that are not eligible break a constraint."""
+    import optuna
+    from optuna.trial import TrialState
+
+    from nas.sampler.study import quiet
+
+    if not trials.objectives:
+        raise BadInput(f"the search {trials.search!r} has not started")
+    database = None if storage is None else Database(storage)
+    try:
+        with quiet():
+            study = optuna.create_study(
+                storage=None if database is None else database.url.render_as_string(hide_password=False),
+                study_name=trials.search,
+                directions=[
+                    "minimize" if objective["goal"] == "min" else "maximize"
+                    for objective in trials.objectives
+                ],
+            )
+    except optuna.exceptions.DuplicatedStudyError:
+        raise BadInput(
+            f"{database} already holds a study named {trials.search!r}; name another file"
+        ) from None
+    except (SQLAlchemyError, RuntimeError) as error:
+        raise BadInput(f"cannot write a study to {database}: {getattr(error, 'orig', error)}") from None
+    names = [objective["name"] for objective in trials.objectives]
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        study.set_metric_names(names)
+    ended = [trial for trial in trials if trial.state not in ("queued", "running")]
+    values = defaultdict(list)
+    for trial in ended:
+        for knob, value in (trial.knobs or {}).items():
+            values[knob].append(value)
+    distributions = {knob: _distribution(seen) for knob, seen in values.items()}
+    states = {"complete": TrialState.COMPLETE, "stopped": TrialState.PRUNED}
+    for trial in ended:
+        facts = {
+            "trial": trial.id,
+            "shape": summary(trial.shape),
+            "state": trial.state,
+            "reason": trial.reason,
+        }
+        frozen = optuna.trial.create_trial(
+            state=states.get(trial.state, TrialState.FAIL),
+            values=[trial.metrics[name].value for name in names] if trial.state == "complete" else None,
+            params=dict(trial.knobs or {}),
+            distributions={knob: distributions[knob] for knob in trial.knobs or ()},
+            user_attrs=facts | {name: estimate.value for name, estimate in trial.metrics.items()},
+            constraints={"limits": 0.0 if trial.eligible else 1.0},
+        )
+        study.add_trial(frozen)
+    return study
+
+
+def _distribution(values: Sequence[Any]) -> "optuna.distributions.BaseDistribution":
+    """The smallest one that holds these values."""
+    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+    kinds = set(map(type, values))
+    if kinds <= {int}:
+        return IntDistribution(min(values), max(values))
+    if kinds <= {int, float}:
+        return FloatDistribution(min(values), max(values))
+    return CategoricalDistribution(list(dict.fromkeys(values)))

@@ -29,7 +29,7 @@ def undominated(points: Points) -> list[int]:
 
 
 def ranked(points: NDArray[np.float64], fronts: int) -> NDArray[np.intp]:
-    """1 for the front, 2 for the front of the rest, and so on; 0 for the points behind so many fronts."""
+    """1 for the front, 2 for the front of the rest, and so on; 0 for the points behind all `fronts`."""
     ranks = np.zeros(len(points), np.intp)
     for rank in range(1, fronts + 1):
         left = np.flatnonzero(ranks == 0)
@@ -45,7 +45,7 @@ def _scaled(points: Points, front: Points) -> NDArray[np.float64]:
 
 
 def knee(front: Points) -> int:
-    """The index of the point that bulges furthest toward the ideal: past it, a gain costs more than it is."""
+    """The index of the point with the least sum of scaled objectives, where the front bends most."""
     scaled = _scaled(front, front)
     return int(np.lexsort((scaled[:, 0], scaled.max(1).round(12), scaled.sum(1).round(12)))[0])
 
@@ -53,7 +53,7 @@ def knee(front: Points) -> int:
 def best(points: Points, weights: Sequence[float], front: Points) -> int:
     """The index of the point whose worst weighted shortfall is least (Chebyshev's score).
 
-    A weighted sum can never choose a point in a hollow of the front; this score chooses any point,
+    A weighted sum can never choose a point in a non-convex part of the front; this score chooses any point,
     given the right weights.
     """
     scaled = _scaled(points, front)
@@ -63,7 +63,7 @@ def best(points: Points, weights: Sequence[float], front: Points) -> int:
 
 
 def hypervolume(points: NDArray[np.float64], low: NDArray[np.float64], span: NDArray[np.float64]) -> float:
-    """The volume that the points cover, with each objective scaled to run from 0 at `low` to 1 a span on."""
+    """The volume that the points dominate, with objectives scaled to 0 at `low` and 1 at `low + span`."""
     import moocore
 
     scaled = (points - low) / np.where(span > 0, span, 1)

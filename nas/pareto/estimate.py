@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, with_config
 
-# Standard deviations in half of an interval, where they are known exactly.
+from nas import serialization
+from nas.metric_names import Source
+
+# The half-width of an interval, in standard deviations, if those are known exactly.
 NORMAL_REACH = 1.645
 
 
 class Noise(NamedTuple):
-    """A standard deviation, and the degrees of freedom that it rests on. With none, it is unknown."""
+    """A standard deviation, and its degrees of freedom. With zero degrees, the noise is unknown."""
 
     sd: float = 0.0
     dof: int = 0
@@ -32,11 +36,17 @@ class Noise(NamedTuple):
     @property
     def reach(self) -> float:
         """Half the width of the interval, by Student's t."""
-        return _student(self.dof) * self.sd if self.dof else 0.0
+        return _t_factor(self.dof) * self.sd
+
+
+# In JSON a Noise is an object, not a pair.
+_BY_NAME = serialization.written_as(dict[str, int | float], Noise._asdict, lambda parts: Noise(**parts))
 
 
 @cache
-def _student(dof: int) -> float:
+def _t_factor(dof: int) -> float:
+    if not dof:
+        return 0.0
     from scipy.special import stdtrit  # slow to import, and exact values need none of it
 
     return float(stdtrit(dof, 0.95))
@@ -63,7 +73,7 @@ def relative(values: Sequence[float]) -> list[float]:
 
 @dataclass(frozen=True)
 class Difference:
-    """One value less another, with a 90% interval if both have known noise.
+    """One value minus another, with a 90% interval if both have known noise.
 
     `share` is the change over the other value. The `verdict` is better, worse, or tie if noise explains it.
     """
@@ -75,6 +85,7 @@ class Difference:
     verdict: str
 
 
+@with_config(serialization.ALL_FIELDS)
 @dataclass(frozen=True)
 class Estimate:
     """A metric's mean over `n` measurements.
@@ -85,40 +96,35 @@ class Estimate:
 
     value: float
     unit: str
-    low: float | None
+    low: Annotated[float | None, Field(description="With `high`, a 90% interval.")]
     high: float | None
     n: int
-    source: str
+    source: Source
     conditions: Mapping[str, Any]
     interval: str | None = None
-    error: Noise = field(default=Noise(), repr=False)
+    error: Annotated[Noise, _BY_NAME] = field(default=Noise(), repr=False)
 
     def against(self, other: "Estimate", goal: str = "min") -> Difference:
         """The difference from an estimate of the same metric, under the same conditions."""
-        change, errors = self.value - other.value, (self.error, other.error)
-        reach = max(Noise(1, each.dof).reach for each in errors) * math.hypot(*(each.sd for each in errors))
-        low, high = (change - reach, change + reach) if all(each.dof for each in errors) else (None, None)
+        change, ours, theirs = self.value - other.value, self.error, other.error
+        reach = max(_t_factor(ours.dof), _t_factor(theirs.dof)) * math.hypot(ours.sd, theirs.sd)
+        low, high = (change - reach, change + reach) if ours.dof and theirs.dof else (None, None)
         verdict = "tie" if abs(change) <= reach else "better" if (change < 0) == (goal == "min") else "worse"
         return Difference(change, low, high, change / abs(other.value) if other.value else None, verdict)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""
-        return vars(self) | {"error": {"sd": self.error.sd, "dof": self.error.dof}}
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> "Estimate":
-        given = {each.name: data[each.name] for each in fields(cls)}
-        given["error"] = Noise(**data["error"])
-        return cls(**given)
+        return serialization.to_dict(self)
 
 
 def tied(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> NDArray[np.bool_]:
-    """For each pair, whether the difference is within its own interval."""
-    value, sd, factor = (np.array(part).reshape(-1, 1) for part in _parts(ours))
-    other, other_sd, other_factor = map(np.array, _parts(theirs))
+    """A matrix with a row for each of `ours`: whether each difference is within its own interval."""
+    value, sd, factor = _as_rows(ours)[:, :, None]
+    other, other_sd, other_factor = _as_rows(theirs)
     return np.asarray(np.abs(value - other) <= np.maximum(factor, other_factor) * np.hypot(sd, other_sd))
 
 
-def _parts(estimates: Sequence[Estimate]) -> tuple[list[float], ...]:
-    factors = [Noise(1, each.error.dof).reach for each in estimates]
-    return [each.value for each in estimates], [each.error.sd for each in estimates], factors
+def _as_rows(estimates: Sequence[Estimate]) -> NDArray[np.float64]:
+    """Three rows: the values, their standard errors, and Student's factors."""
+    parts = [(estimate.value, estimate.error.sd, _t_factor(estimate.error.dof)) for estimate in estimates]
+    return np.reshape(parts, (-1, 3)).T

@@ -72,8 +72,8 @@ class Condition:
 
 
 def measured(conditions: Iterable[Condition]) -> list[str]:
-    """The names that take a measurement, and not just the shape."""
-    return [each.name for each in conditions if each.name not in SHAPE_FACTS]
+    """The names that need a measurement, as opposed to facts of the shape."""
+    return [condition.name for condition in conditions if condition.name not in SHAPE_FACTS]
 
 
 def parse_conditions(texts: str | Iterable[str] | None) -> list[Condition]:

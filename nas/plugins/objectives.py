@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
 from nas.errors import BadInput, unknown
+from nas.metric_names import Source
 from nas.plugins.runtimes import Runtime
 from nas.settings import Proxy, Serving
 from nas.shape import Shape
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 Goal = Literal["min", "max"]
 Needs = Literal["shape", "model", "export", "trained"]
 Role = Literal["quality", "timing", "size"]
-Source = Literal["exact", "measured", "proxy", "predicted"]
 
 
 class Candidate(Protocol):

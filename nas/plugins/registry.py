@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from nas.errors import BadInput, unknown
-from nas.plugins.objectives import Function, Goal, Needs, Objective, Role, Source
+from nas.metric_names import Source
+from nas.plugins.objectives import Function, Goal, Needs, Objective, Role
 from nas.plugins.pickling import Address, PickledPlugin, SourceFile
 from nas.plugins.runtimes import Runtime
 

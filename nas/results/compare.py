@@ -1,17 +1,30 @@
-"""How two trials of a search differ."""
+"""Comparing two trials, metric by metric or at equal loss, and checking that searches are comparable."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
+from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.pareto.estimate import Difference
+from nas.plugins.metric import Metric
 from nas.results.types import Trial
+from nas.store import Estimator, Snapshot
+
+if TYPE_CHECKING:
+    from nas.scaling import Savings
+
+# The `metrics` of a search's summary.
+Definitions = Mapping[str, Mapping[str, Any]]
+# By training length, and then by ladder step: each seed's loss.
+Runs = Mapping[int, Mapping[str, list[float]]]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`trial` less `against`, in each metric that both have under the same conditions."""
+    """`trial` minus `against`, in each metric that both have under the same conditions."""
 
     trial: Trial
     against: Trial
@@ -20,38 +33,119 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """What `nas compare` prints as JSON."""
-        ours, theirs = self.trial.metrics, self.against.metrics
-        rows = [
-            {
-                "metric": name,
-                "unit": ours[name].unit,
-                "value": ours[name].value,
-                "against": theirs[name].value,
-            }
-            | vars(each)
-            for name, each in self.metrics.items()
-        ]
+        rows = []
+        for name, difference in self.metrics.items():
+            ours, theirs = self.trial.metrics[name], self.against.metrics[name]
+            values = {"metric": name, "unit": ours.unit, "value": ours.value, "against": theirs.value}
+            rows.append(values | vars(difference))
         pair = {"search": self.trial.search, "trial": self.trial.id, "against": self.against.id}
         return pair | {"metrics": rows, "warnings": self.warnings}
 
 
-def compare(ours: Trial, theirs: Trial, definitions: Mapping[str, Mapping[str, Any]]) -> Comparison:
-    """`definitions` are the metrics of the search's summary."""
-    found, unlike, unsure = {}, [], []
-    for name, each in ours.metrics.items():
+def compare(ours: Trial, theirs: Trial, definitions: Definitions) -> Comparison:
+    differences, unlike, unrepeated = {}, [], []
+    for name, estimate in ours.metrics.items():
         if (other := theirs.metrics.get(name)) is None:
             continue
         parsed = MetricName.parse(name)
         definition = definitions[parsed.base]
-        if each.conditions != other.conditions:
+        if estimate.conditions != other.conditions:
             unlike.append(parsed.base)
             continue
-        found[name] = each.against(other, definition["fields"].get(parsed.field, definition)["goal"])
-        if definition["noisy"] and found[name].low is None:
-            unsure.append(parsed.base)
+        differences[name] = estimate.against(
+            other, definition["fields"].get(parsed.field, definition)["goal"]
+        )
+        if definition["noisy"] and differences[name].low is None:
+            unrepeated.append(parsed.base)
     notes = {
         "Left out, as the two were not trained equally long": unlike,
-        "Not repeated, so the verdict may be luck": unsure,
+        "Not repeated, so the verdict may be luck": unrepeated,
     }
     warnings = [f"{text}: {', '.join(dict.fromkeys(names))}." for text, names in notes.items() if names]
-    return Comparison(ours, theirs, found, warnings)
+    return Comparison(ours, theirs, differences, warnings)
+
+
+def savings(
+    ours: Trial,
+    theirs: Trial,
+    definitions: Definitions,
+    measurements: Callable[[int], Sequence[Mapping[str, Any]]],
+    loss: float | None,
+) -> "Savings":
+    """What one trial's family of shapes saves over another's at equal loss, from their ladders.
+
+    Both are taken at one length: the longest of those at which they have the most sizes.
+    """
+    from nas.scaling import Size, savings_at_equal_loss  # slow to import
+
+    steps = {name: metric["role"] for name, metric in definitions.items() if metric["kind"] == "step"}
+    quality = [name for name, role in steps.items() if role == "quality"]
+    costs = [MetricName.parse(name) for name, role in steps.items() if role != "quality"]
+    runs = [_runs(trial, quality, measurements(trial.id)) for trial in (ours, theirs)]
+    sizes, tokens = max((min(len(own.get(tokens, ())) for own in runs), tokens) for tokens in runs[0])
+    if sizes < 2:
+        raise BadInput(f"trials {ours.id} and {theirs.id} have no length at which both finished two sizes")
+    family, reference = (
+        [Size(losses, _costs(trial, costs, step)) for step, losses in own[tokens].items()]
+        for trial, own in zip((ours, theirs), runs, strict=True)
+    )
+    return savings_at_equal_loss(family, reference, loss)
+
+
+def _runs(trial: Trial, quality: Sequence[str], measurements: Sequence[Mapping[str, Any]]) -> Runs:
+    runs: defaultdict[int, dict[str, list[float]]] = defaultdict(dict)
+    for run in measurements:
+        if run["metric"] in quality and run["state"] == "ok":
+            step = str(MetricName.parse(run["metric"]).profile)
+            runs[run["tokens"]].setdefault(step, []).append(run["value"])
+    if not runs:
+        raise BadInput(
+            f"trial {trial.id} was not trained on a ladder; only the front, the runners-up and the baseline "
+            "of a search with a [ladder] table are"
+        )
+    return runs
+
+
+def _costs(trial: Trial, names: Sequence[MetricName], step: str) -> dict[str, float]:
+    known = [name for name in names if name.profile == step and name.base in trial.metrics]
+    return {name.objective: trial.metrics[name.base].value for name in known}
+
+
+def make_comparable(snapshots: Sequence[Snapshot], names: Sequence[str]) -> list[str]:
+    """Put the searches' timings on one scale, and return warnings. Raises BadInput if they do not compare."""
+    first, warnings = snapshots[0], []
+    for name in dict.fromkeys(names):
+        if first.estimator.is_fact(name):
+            continue
+        by_reference: dict[object, list[Estimator]] = defaultdict(list)
+        for snapshot in snapshots:
+            if objections := _objections(first, snapshot, name):
+                pair = f"{first.search.name!r} and {snapshot.search.name!r}"
+                raise BadInput(f"{pair} cannot be compared: {'; '.join(objections[:3])}")
+            if name in (estimator := snapshot.estimator).scales:
+                by_reference[estimator.metric(name).conditions.get("reference")].append(estimator)
+        # The machine's drift from one search to the next says nothing about their shapes.
+        for group in by_reference.values():
+            scale = fmean(estimator.scales[name] for estimator in group)
+            for estimator in group:
+                estimator.scales[name] = scale
+        if len(by_reference) > 1:
+            warnings.append(
+                f"The searches timed {name} against different reference models, so a difference between "
+                "them that is smaller than the intervals may be the machine's drift."
+            )
+    return warnings
+
+
+def _objections(first: Snapshot, other: Snapshot, name: str) -> list[str]:
+    if MetricName.parse(name).base not in other.search.metrics:
+        return [f"{other.search.name!r} has not measured {name}"]
+    ours, theirs = first.estimator.metric(name), other.estimator.metric(name)
+    if (ours.unit, ours.goal) != (theirs.unit, theirs.goal):
+        return [f"{name} has another unit or goal"]
+    return _comparable(theirs).changes_since(_comparable(ours))
+
+
+def _comparable(metric: Metric) -> Metric:
+    conditions = {key: value for key, value in metric.conditions.items() if key != "reference"}
+    return replace(metric, conditions=conditions | {"tokens": metric.tokens})

@@ -1,7 +1,7 @@
-"""What may be asked of a search's trials, and checking it against the search."""
+"""A query for a front or a pick, and its validation against a search."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from nas.errors import BadInput
@@ -9,6 +9,7 @@ from nas.pareto.where import Condition, parse_conditions
 from nas.store import Estimator
 
 MOST_OBJECTIVES, MOST_RANKS, MOST_JOINT = 10, 20, 20
+_ONE_WAY = "choose by weights, by the best of one objective, or by the knee; not by several"
 
 
 @dataclass(frozen=True)
@@ -36,25 +37,26 @@ class Query:
         if self.weights and not any(self.weights.values()):
             raise BadInput("at least one weight must be above zero")
         if self.weights and self.knee:
-            raise BadInput("choose by weights, by the best of one objective, or by the knee; not by several")
+            raise BadInput(_ONE_WAY)
 
     def conditions(self, estimator: Estimator) -> list[Condition]:
-        found = [
-            replace(each, name=estimator.resolve(each.name, facts=True))
-            for each in parse_conditions(self.where)
+        """The conditions of `where`, with their metrics' full names."""
+        conditions = [
+            replace(condition, name=estimator.resolve(condition.name, facts=True))
+            for condition in parse_conditions(self.where)
         ]
-        for each in found:
-            each.threshold(estimator.unit(each.name))
-        return found
+        for condition in conditions:
+            condition.threshold(estimator.unit(condition.name))  # raises if the units do not match
+        return conditions
 
-    def weighed(self, estimator: Estimator) -> dict[str, float]:
+    def weighted_objectives(self, estimator: Estimator) -> dict[str, float]:
         """The objectives of the front, with their weights. Those that `weights` leaves out weigh nothing."""
         names = [estimator.resolve(name.strip()) for name in self.objectives or estimator.objectives]
         given = {estimator.resolve(name): weight for name, weight in (self.weights or {}).items()}
         return dict.fromkeys(names, 0.0 if given else 1.0) | given
 
 
-def listed(given: str | Iterable[str] | None, separator: str | None = None) -> tuple[str, ...]:
+def as_tuple(given: str | Iterable[str] | None, separator: str | None = None) -> tuple[str, ...]:
     """One text, several or none."""
     if isinstance(given, str):
         return tuple(given.split(separator)) if separator else (given,)
@@ -76,12 +78,8 @@ def parse_weights(text: str | None) -> dict[str, float] | None:
     return weights
 
 
-def only(best: str | None, weights: Mapping[str, float] | None) -> Mapping[str, float] | None:
-    """The best of one objective is the pick that gives it all the weight."""
+def pick_weights(best: str | None, weights: Mapping[str, float] | None) -> Mapping[str, float] | None:
+    """The weights of a pick. Asking for the `best` in one objective gives it all the weight."""
     if best is not None and weights:
-        raise BadInput("choose by weights, by the best of one objective, or by the knee; not by several")
+        raise BadInput(_ONE_WAY)
     return weights if best is None else {best: 1.0}
-
-
-def names_of(name: str, joint: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys([name, *joint]))

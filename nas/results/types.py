@@ -1,18 +1,28 @@
-"""Trials as users see them: each figure with its interval, and what is and is not settled."""
+"""The public result classes. Their JSON forms and OpenAPI schemas are derived from their fields."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Annotated, Any, overload
 
+from pydantic import Field, PlainSerializer, computed_field, with_config
+
+from nas import serialization
+from nas.metric_names import MetricName
 from nas.pareto.estimate import Difference, Estimate
+from nas.results import schemas
 from nas.shape import Params, Shape
 from nas.shape.summary import summary
+from nas.store.records import TrialState
 
 if TYPE_CHECKING:
     import pandas
 
+_AS_SHAPE_DICT = serialization.written_as(dict[str, Any], Shape.to_dict, Shape.from_dict)
+_ParamsDict = Annotated[dict[str, int], PlainSerializer(Params.to_dict)]
 
+
+@with_config(serialization.ALL_FIELDS)
 @dataclass(frozen=True)
 class Trial:
     """One shape of a search, and its metrics by name.
@@ -20,15 +30,15 @@ class Trial:
     It is `eligible` for the front if it is complete and meets the limits and conditions. `rank` is 1 on the
     front, 2 on the next-best one, and None if it is on none that was asked for. It is `confirmed` if its
     noisy objectives were repeated as often as the spec asks. `ties` names, for each such objective, the
-    members of the front that noise does not tell it from; those of another search are written SEARCH:ID.
+    members of the front that it ties with, given the noise; those of another search are written SEARCH:ID.
     `borderline` lists the limits that lie within its intervals. `proxy_shape` is what was trained in its
     place, if the search sets `proxy.params`.
     """
 
     id: int
-    state: str
+    state: TrialState
     reason: str | None
-    shape: Shape
+    shape: Annotated[Shape, _AS_SHAPE_DICT]
     metrics: Mapping[str, Estimate]
     knobs: Mapping[str, Any] | None
     baseline: bool
@@ -40,49 +50,34 @@ class Trial:
     borderline: list[str]
     against_baseline: Mapping[str, Difference]
     failures: list[Mapping[str, Any]]
-    proxy_shape: Shape | None = None
+    proxy_shape: Annotated[Shape, _AS_SHAPE_DICT] | None = None
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def on_front(self) -> bool:
         """Whether its rank is 1."""
         return self.rank == 1
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def stock(self) -> bool:
         """Whether stock model classes can hold its shape."""
         return self.shape.stock
 
+    @computed_field(return_type=_ParamsDict)  # type: ignore[prop-decorator]
     @property
     def params(self) -> Params:
         """The target's parameters."""
         return self.shape.params
 
     def __repr__(self) -> str:
-        values = "".join(
-            f", {name} {each.value:.4g}" for name, each in self.metrics.items() if "." not in name
-        )
+        names = [name for name in self.metrics if MetricName.parse(name).field is None]
+        values = "".join(f", {name} {self.metrics[name].value:.4g}" for name in names)
         return f"<Trial {self.id} {self.state}: {summary(self.shape)}{values}>"
 
     def to_dict(self) -> dict[str, Any]:
         """What `nas pick` prints as JSON."""
-        first = {"id": self.id, "state": self.state, "reason": self.reason, "shape": self.shape.to_dict()}
-        first |= {"stock": self.stock, "params": self.params.to_dict()}
-        first |= {"metrics": {name: each.to_dict() for name, each in self.metrics.items()}}
-        first |= {"against_baseline": {name: vars(each) for name, each in self.against_baseline.items()}}
-        first |= {"on_front": self.on_front, "proxy_shape": self.proxy_shape and self.proxy_shape.to_dict()}
-        return first | {key: value for key, value in vars(self).items() if key not in first}
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> "Trial":
-        metrics = {name: Estimate.from_dict(each) for name, each in data["metrics"].items()}
-        given = {each.name: data[each.name] for each in fields(cls)}
-        given.update(shape=Shape.from_dict(data["shape"]), metrics=metrics)
-        given["against_baseline"] = {
-            name: Difference(**{key.name: each[key.name] for key in fields(Difference)})
-            for name, each in data["against_baseline"].items()
-        }
-        given["proxy_shape"] = data["proxy_shape"] and Shape.from_dict(data["proxy_shape"])
-        return cls(**given)
+        return serialization.to_dict(self)
 
     def to_row(self) -> dict[str, Any]:
         """The trial as one flat row of a table."""
@@ -104,36 +99,38 @@ class Trial:
             "rank": self.rank,
             "confirmed": self.confirmed,
         }
-        for name, each in self.metrics.items():
-            row[name] = each.value
-            if each.source != "exact":
+        for name, estimate in self.metrics.items():
+            row[name] = estimate.value
+            if estimate.source != "exact":
                 row |= {
-                    f"{name}_low": each.low,
-                    f"{name}_high": each.high,
-                    f"{name}_n": each.n,
-                    f"{name}_source": each.source,
+                    f"{name}_low": estimate.low,
+                    f"{name}_high": estimate.high,
+                    f"{name}_n": estimate.n,
+                    f"{name}_source": estimate.source,
                 }
-            if "tokens" in each.conditions and "." not in name:
-                row[f"{name}_tokens"] = each.conditions["tokens"]
+            if "tokens" in estimate.conditions and MetricName.parse(name).field is None:
+                row[f"{name}_tokens"] = estimate.conditions["tokens"]
         return row
 
 
+@with_config(serialization.ALL_FIELDS)
 @dataclass(frozen=True)
 class Trials(Sequence[Trial]):
-    """A sequence of trials, either a front or all of a search's, with what a reader should know of them.
+    """A sequence of trials, either a front or all of a search's, with warnings about them.
 
-    Over HTTP it may be one page of them, and `next` then leads to the one after.
+    Each of the `objectives` is a dict with a `name`, a `unit` and a `goal`. Over HTTP this may be one page
+    of trials, and `next` is then the cursor of the next page.
     """
 
     search: str
-    objectives: list[dict[str, str]]
+    objectives: list[schemas.Objective]
     trials: list[Trial]
     recommended: Trial | None
     best_stock: Trial | None
     baseline: Trial | None
     reused: int
     warnings: list[str]
-    next: str | None = None
+    next: Annotated[str | None, Field(description=schemas.NEXT_PAGE)] = None
 
     @overload
     def __getitem__(self, index: int) -> Trial: ...
@@ -155,25 +152,7 @@ class Trials(Sequence[Trial]):
 
     def to_dict(self) -> dict[str, Any]:
         """What `nas front` prints as JSON."""
-        return {
-            "search": self.search,
-            "objectives": self.objectives,
-            "trials": [trial.to_dict() for trial in self.trials],
-            "next": self.next,
-            "recommended": self.recommended and self.recommended.to_dict(),
-            "best_stock": self.best_stock and self.best_stock.to_dict(),
-            "baseline": self.baseline and self.baseline.to_dict(),
-            "reused": self.reused,
-            "warnings": self.warnings,
-        }
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> "Trials":
-        given = {each.name: data[each.name] for each in fields(cls)}
-        for name in ("recommended", "best_stock", "baseline"):
-            given[name] = given[name] and Trial.from_dict(given[name])
-        given["trials"] = list(map(Trial.from_dict, data["trials"]))
-        return cls(**given)
+        return serialization.to_dict(self)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each trial, with the columns of `--format csv`."""
@@ -186,17 +165,17 @@ class Trials(Sequence[Trial]):
 class Check:
     """A gate's `verdict` (pass, fail or inconclusive), and the `findings` that it rests on.
 
-    Each finding has the `check` that it is of (search, limits or regression), a `verdict` and a `reason`.
-    It is true only if it passes.
+    Each finding is a dict with a `check` (search, limits or regression), a `verdict` and a `reason`.
+    A Check is true only if it passes.
     """
 
     search: str
-    verdict: str
-    findings: list[dict[str, str]]
+    verdict: schemas.Verdict
+    findings: list[schemas.Finding]
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
 
     def to_dict(self) -> dict[str, Any]:
         """What `nas check` prints as JSON."""
-        return dict(vars(self))
+        return serialization.to_dict(self)

@@ -1,29 +1,41 @@
-"""What a reader must know before trusting a front, in plain sentences."""
+"""The warnings that come with a front, and the reason why a front is empty."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from nas.pareto.estimate import Estimate
 from nas.pareto.where import Condition
-from nas.results.presenter import Entry
 from nas.store import Snapshot, columns
 from nas.store.index import FEW_TRIALS
 from nas.units import format_count
 
 # At a shorter context, fewer KV heads cost a proxy next to nothing.
 KV_CONTEXT = 512
-# With fewer tokens a parameter, proxies ranked shapes poorly in the benchmark of fidelity.
+# With fewer tokens per parameter, proxies ranked shapes poorly in the benchmark of fidelity.
 LEAST_TOKENS_PER_PARAM = 5
-# How many times the real run's tokens a parameter may differ from the proxy's without a note.
-FAR = 5
+# Warn if the real run's tokens per parameter differ from the proxy's by more than this factor.
+MOST_TOKEN_RATIO = 5
 
 
-def caveats(snapshot: Snapshot, objectives: Sequence[str], front: Sequence[Entry]) -> list[str]:
+def front_warnings(
+    snapshot: Snapshot,
+    objectives: Sequence[str],
+    unconfirmed: Sequence[int],
+    member: Mapping[str, Estimate] | None,
+) -> list[str]:
+    """`unconfirmed` are members of the front, and `member` has the estimates of its first one, if any."""
     search = snapshot.search
+    warnings = list(_progress(snapshot, objectives))
+    if search.state == "finished" and unconfirmed:
+        warnings.append(
+            f"Not confirmed by repeats, and so perhaps on the front by luck: {_ids(unconfirmed)}."
+        )
+    if member is not None:
+        warnings += [warning for name in objectives if (warning := _noise(snapshot, name, member[name]))]
     return [
-        *_progress(snapshot, objectives),
-        *_noise(snapshot, objectives, front),
+        *warnings,
         *_proxy(snapshot),
         *(f"{text} ({_group(group)})" for text, group in search.stats.warnings.items()),
         *search.notes,
@@ -34,7 +46,7 @@ def caveats(snapshot: Snapshot, objectives: Sequence[str], front: Sequence[Entry
 def _ids(ids: Sequence[int]) -> str:
     if len(ids) > FEW_TRIALS:
         return f"{len(ids)} trials"
-    return f"trial{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"
+    return f"{'trials' if len(ids) > 1 else 'trial'} {', '.join(map(str, ids))}"
 
 
 def _group(group: dict[str, Any]) -> str:
@@ -60,38 +72,27 @@ def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
         yield f"{name} failed on {_group(group)}: {group['text']}"
 
 
-def _noise(snapshot: Snapshot, objectives: Sequence[str], front: Sequence[Entry]) -> Iterator[str]:
-    stats = snapshot.search.stats
-    lucky = [each.record.id for each in front if not each.confirmed(objectives)]
-    if snapshot.search.state == "finished" and lucky:
-        yield f"Not confirmed by repeats, and so perhaps on the front by luck: {_ids(lucky)}."
-    for name in objectives if front else ():
-        estimate, noise = front[0].metrics[name], snapshot.estimator.noise(name)
-        if stats.measured[name] < 2 or estimate.source != "proxy":
-            continue
-        if estimate.low is None and not noise.dof:
-            yield f"No shape was repeated, so the seed noise of {name} is unknown: differences may be luck."
-            continue
-        (rows,) = snapshot.table.measured([name]).nonzero()
-        values, runs = (
-            snapshot.table.points(rows, [name])[:, 0],
-            np.fmax(snapshot.table.column(columns.repeats(name))[rows], 1),
-        )
-        one_run = noise.reach if noise.dof else estimate.error.reach * estimate.n**0.5
-        tied = (
-            np.count_nonzero(values - values.min() <= one_run * np.sqrt(1 / runs + 1 / runs[values.argmin()]))
-            - 1
-        )
-        # Rungs stop the shapes that are clearly worse, so those count as told apart.
-        others = len(rows) - 1 + stats.counts.get("stopped", 0)
-        if tied > others / 2:
-            ties = f"{tied} of {others} tie with the best on {name}"
-            yield (
-                f"The proxy was too short to tell the shapes apart: {ties}. "
-                "Raise proxy.tokens or proxy.seeds."
-                if snapshot.estimator.metric(name).by_tokens
-                else f"Most shapes were not told apart: {ties}. Raise proxy.seeds, or change its options."
-            )
+def _noise(snapshot: Snapshot, name: str, estimate: Estimate) -> str | None:
+    """A warning if the seed noise of this objective is unknown, or hides most differences."""
+    stats, table, noise = snapshot.search.stats, snapshot.table, snapshot.estimator.noise(name)
+    if stats.measured[name] < 2 or estimate.source != "proxy":
+        return None
+    if estimate.low is None and not noise.dof:
+        return f"No shape was repeated, so the seed noise of {name} is unknown: differences may be luck."
+    (rows,) = table.measured([name]).nonzero()
+    values = table.points(rows, [name])[:, 0]
+    runs = np.fmax(table.column(columns.repeats(name))[rows], 1)
+    one_run = noise.reach if noise.dof else estimate.error.reach * estimate.n**0.5
+    margins = one_run * np.sqrt(1 / runs + 1 / runs[values.argmin()])
+    tied = np.count_nonzero(values - values.min() <= margins) - 1
+    # Rungs stop the shapes that are clearly worse, so those count as told apart.
+    others = len(rows) - 1 + stats.counts.get("stopped", 0)
+    if tied <= others / 2:
+        return None
+    ties = f"{tied} of {others} tie with the best on {name}"
+    if snapshot.estimator.metric(name).by_tokens:
+        return f"The proxy was too short to tell the shapes apart: {ties}. Raise proxy.tokens or proxy.seeds."
+    return f"Most shapes were not told apart: {ties}. Raise proxy.seeds, or change its options."
 
 
 def _proxy(snapshot: Snapshot) -> Iterator[str]:
@@ -99,7 +100,7 @@ def _proxy(snapshot: Snapshot) -> Iterator[str]:
     proxy, size = search.spec.proxy, search.stats.largest_proxy
     if not size:
         return
-    trained = any(each.by_tokens for each in search.metrics.values())
+    trained = any(metric.by_tokens for metric in search.metrics.values())
     if trained and proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
         yield (
             f"The proxy was too short to be fair to depth: {proxy.tokens / size:.2g} tokens a parameter "
@@ -108,13 +109,13 @@ def _proxy(snapshot: Snapshot) -> Iterator[str]:
         )
     if trained and (tokens := search.spec.budget.tokens) is not None:
         factor = (search.inputs.get("shrinking") or {"factor": 1})["factor"]
-        if not 1 / FAR <= (times := tokens * factor / proxy.tokens) <= FAR:
+        if not 1 / MOST_TOKEN_RATIO <= (times := tokens * factor / proxy.tokens) <= MOST_TOKEN_RATIO:
             yield (
                 f"The real run has about {format_count(times * proxy.tokens / size)} tokens a parameter, "
                 f"and the proxy {format_count(proxy.tokens / size)}. More of them favour depth."
             )
     if twins := search.stats.twins:
-        groups = "; ".join(" and ".join(map(str, each[:FEW_TRIALS])) for each in twins)
+        groups = "; ".join(" and ".join(map(str, ids[:FEW_TRIALS])) for ids in twins)
         yield f"Trials with the same proxy, which cannot tell them apart: {groups}. Raise proxy.params."
     if trained and proxy.context < KV_CONTEXT and len(search.stats.kv_ratios) > 1:
         yield (
@@ -129,12 +130,11 @@ def nearest_miss(snapshot: Snapshot, objectives: Sequence[str], where: Sequence[
     estimator, conditions = snapshot.estimator, [*snapshot.estimator.limits, *where]
     distances = np.fmax(snapshot.table.shortfalls(conditions), 0).sum(0)
     contenders = snapshot.table.contenders(objectives, where)
-    # With none, those that a limit kept from training are the next best thing to show.
+    # With no contender, show a trial that a limit ruled out before training.
     if len(missing := np.flatnonzero((distances > 0) & (contenders if contenders.any() else True))):
         nearest = snapshot.trial(int(missing[distances[missing].argmin()]) + 1)
-        misses = " and ".join(
-            estimator.describe_miss(nearest, each) for each in estimator.broken(nearest, conditions)
-        )
+        broken = estimator.broken(nearest, conditions)
+        misses = " and ".join(estimator.describe_miss(nearest, condition) for condition in broken)
         wanted = " and ".join(map(str, conditions))
         return f"No trial meets {wanted}. The nearest miss is trial {nearest.id}: {misses}."
     states = ", ".join(f"{count} {state}" for state, count in snapshot.search.stats.counts.items())

@@ -1,11 +1,15 @@
-"""The web application: the API, the dashboard, and the job runner that lives as long as they do."""
+"""The web application and its server: the API, the dashboard and a job runner."""
 
+import logging
+import os
+import socket
 import threading
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, HTTPException
 from fastapi.responses import FileResponse, HTMLResponse, Response
 from fastapi.security import HTTPBearer
@@ -14,24 +18,27 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from nas import report
 from nas.client.local import Local
 from nas.engine.search.runner import Runner
-from nas.errors import NasError
-from nas.service import problems, schemas
+from nas.errors import BadInput, NasError
+from nas.hardware.machine import is_loopback
+from nas.service import problems
 from nas.service.guards import Guards
 from nas.service.inspector import Inspector
-from nas.service.jobs import add_jobs
 from nas.service.monitoring import Monitor, make_registry
 from nas.service.policy import Policy
-from nas.service.queries import add_queries, answer
+from nas.service.routes import add_jobs, add_queries, answer
 from nas.store import Store
 
+logger = logging.getLogger(__name__)
+
+LEAST_TOKEN = 16
 _PROBLEM: dict[str, Any] = {
     "description": "Problem details, as in RFC 9457.",
-    "content": {problems.MEDIA_TYPE: {"schema": schemas.Problem.model_json_schema()}},
+    "content": {problems.MEDIA_TYPE: {"schema": problems.Problem.model_json_schema()}},
 }
 
 
 def create_app(store: Store, policy: Policy, jobs: int, token: str | None, hosts: Collection[str]) -> FastAPI:
-    inspectors = Inspector(policy, forecast=False), Inspector(policy, forecast=True)
+    inspectors = Inspector(policy, dry_run=False), Inspector(policy, dry_run=True)
     runner = Runner(store, jobs)
 
     @asynccontextmanager
@@ -41,8 +48,8 @@ def create_app(store: Store, policy: Policy, jobs: int, token: str | None, hosts
         yield
         runner.stopping.set()
         thread.join()
-        for each in inspectors:
-            each.close()
+        for inspector in inspectors:
+            inspector.close()
 
     # FastAPI's own documentation pages load from a CDN.
     app = FastAPI(
@@ -88,3 +95,41 @@ def create_app(store: Store, policy: Policy, jobs: int, token: str | None, hosts
         return FileResponse(file, headers={"Cache-Control": "no-cache"})
 
     return app
+
+
+def serve(store: Store, policy: Policy, host: str, port: int, jobs: int, names: Sequence[str]) -> None:
+    """Run until SIGINT or SIGTERM. The token comes from NAS_TOKEN."""
+    token = os.environ.get("NAS_TOKEN", "").strip() or None
+    if token is not None and not (token.isascii() and token.isprintable()):
+        raise BadInput("NAS_TOKEN may hold only printable ASCII characters")
+    if not is_loopback(host) and len(token or "") < LEAST_TOKEN:
+        raise BadInput(
+            f"--host {host} lets other machines in, so it needs a token of {LEAST_TOKEN} characters or more; "
+            "try: export NAS_TOKEN=$(openssl rand -hex 24)"
+        )
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise BadInput(
+            f"cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}; try another"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits for its headers' ACK
+    with listener:
+        with store.database.writing():  # so that a database that cannot be used is refused now
+            pass
+        own = [host] if is_loopback(host) else [host, socket.gethostname()]
+        app = create_app(store, policy, jobs, token, [*own, *names])
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+            timeout_graceful_shutdown=5,
+        )
+        address = f"[{host}]" if ":" in host else host
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        logger.info("Serving %s at %s", store.database, url, extra={"event": "serving", "url": url})
+        uvicorn.Server(config).run([listener])

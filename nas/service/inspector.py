@@ -19,32 +19,32 @@ from nas.spec import Spec
 from nas.store import SearchRecord
 from nas.units import format_count
 
-CHECK_SECONDS, FORECAST_SECONDS = 30, 240
+CHECK_SECONDS, DRY_RUN_SECONDS = 30, 240
 # A larger corpus that is not yet tokenised is left to the job.
 _QUICK_BYTES = 32 * 2**20
 _SAMPLE = 50
 
 
 class Inspector:
-    """It looks at one spec at a time. With `forecast`, it gives what `--dry-run` prints."""
+    """Checks one spec at a time. With `dry_run`, it returns what `--dry-run` prints."""
 
-    def __init__(self, policy: Policy, forecast: bool) -> None:
-        self._policy, self._forecast = policy, forecast
-        self._seconds = FORECAST_SECONDS if forecast else CHECK_SECONDS
+    def __init__(self, policy: Policy, dry_run: bool) -> None:
+        self._policy, self._dry_run = policy, dry_run
+        self._seconds = DRY_RUN_SECONDS if dry_run else CHECK_SECONDS
         self._lock = threading.Lock()
         self._child = ReusableProcess(__name__, grace=2)
-        # Those who wait hold threads that readers need.
-        self._places = threading.BoundedSemaphore(2 if forecast else 16)
+        # Waiting requests hold threads that queries need, so their number is capped.
+        self._slots = threading.BoundedSemaphore(2 if dry_run else 16)
 
     def __call__(self, spec: Spec, stored: SearchRecord | None = None) -> Any:
-        """With the search that is `stored` for the spec, it checks that its data and code are unchanged."""
-        if not self._places.acquire(blocking=False):
+        """If the spec has a `stored` search, check that its data and code are unchanged."""
+        if not self._slots.acquire(blocking=False):
             raise Unreachable("the service is busy checking other specs; try again")
         try:
             with self._lock:
                 answer = self._ask(spec, stored)
         finally:
-            self._places.release()
+            self._slots.release()
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -55,7 +55,7 @@ class Inspector:
     def _ask(self, spec: Spec, stored: SearchRecord | None) -> object:
         child = self._child.get()
         try:
-            child.connection.send((spec, stored, self._policy, self._forecast))
+            child.connection.send((spec, stored, self._policy, self._dry_run))
             return child.receive(self._seconds)
         except TimeoutError:
             self.close()
@@ -85,23 +85,21 @@ def serve(connection: Connection) -> None:
             )
 
 
-def _inspect(
-    spec: Spec, stored: SearchRecord | None, policy: Policy, forecast: bool
-) -> dict[str, Any] | None:
+def _inspect(spec: Spec, stored: SearchRecord | None, policy: Policy, dry_run: bool) -> dict[str, Any] | None:
     from nas.engine.plan.dry_run import estimate_cost
     from nas.engine.search.tasks import plan_search, require_unchanged
 
-    def hurry(event: Progress) -> None:
-        if event.total > _QUICK_BYTES and not forecast:
+    def stop_if_slow(event: Progress) -> None:
+        if event.total > _QUICK_BYTES and not dry_run:
             raise _Slow
 
     folder = Path(stored.folder) if stored else policy.folders[0]
     if stored is None:
         _check_limits(spec, policy, folder)
-    if forecast:
-        return estimate_cost(plan_search(spec, folder, hurry))
+    if dry_run:
+        return estimate_cost(plan_search(spec, folder, stop_if_slow))
     with suppress(_Slow, NotHere):  # the job's machine may have what this one lacks
-        plan = plan_search(spec, folder, hurry, local=True)
+        plan = plan_search(spec, folder, stop_if_slow, local=True)
         if stored is not None:
             require_unchanged(plan, stored, any_machine=True)
     return None
@@ -124,9 +122,9 @@ def _check_limits(spec: Spec, policy: Policy, folder: Path) -> None:
         drawn = draws(space.plugin.open(), space.budget, seed=0, patience=_SAMPLE)
         shapes = [
             space.reference,
-            *(each.shape for each in itertools.islice(drawn, None if space.listed else _SAMPLE)),
+            *(draw.shape for draw in itertools.islice(drawn, None if space.listed else _SAMPLE)),
         ]
-    if (largest := max(each.params.total for each in shapes)) > policy.max_params:
+    if (largest := max(shape.params.total for shape in shapes)) > policy.max_params:
         raise BadInput(
             f"the spec has a shape of {format_count(largest)} parameters, and this service takes at most "
             f"{format_count(policy.max_params)}"

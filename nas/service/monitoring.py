@@ -3,8 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
-from operator import attrgetter
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 import prometheus_client as prometheus
@@ -22,7 +21,7 @@ _PAGE = 1_000
 logger = logging.getLogger(__name__)
 
 
-class Searches(Collector):
+class SearchCollector(Collector):
     """Read from the database at each scrape, so the figures cover every job runner."""
 
     def __init__(self, store: Store) -> None:
@@ -42,35 +41,37 @@ class Searches(Collector):
 
 
 def _gauges(searches: list[SearchRecord]) -> Iterator[GaugeMetricFamily]:
-    def family(name: str, meaning: str, labels: str, values: dict[Any, float]) -> GaugeMetricFamily:
+    def family(name: str, meaning: str, labels: str, values: Mapping[Any, float]) -> GaugeMetricFamily:
         gauge = GaugeMetricFamily(f"nas_{name}", meaning, labels=labels.split())
         for key, value in values.items():
             gauge.add_metric(key, value)
         return gauge
 
-    states, active = Counter(each.state for each in searches), [each for each in searches if each.active]
-    running = sum(each.held for each in active)
-    yield family("searches", "Searches.", "state", {(each,): states[each] for each in get_args(SearchState)})
+    states = Counter(search.state for search in searches)
+    yield family(
+        "searches", "Searches.", "state", {(state,): states[state] for state in get_args(SearchState)}
+    )
+    active = [search for search in searches if search.active]
+    running = sum(search.held for search in active)
     yield family("jobs", "Jobs.", "state", {("running",): running, ("waiting",): len(active) - running})
     # Only of active searches, or the series would grow without end.
-    trials: dict[tuple[str, ...], float] = {
-        (each.name, state): each.stats.counts.get(state, 0)
-        for each in active
+    trials = {
+        (search.name, state): search.stats.counts.get(state, 0)
+        for search in active
         for state in get_args(TrialState)
     }
     yield family("search_trials", "An active search's trials.", "search state", trials)
-    for name, meaning, field in (
-        ("trials_wanted", "The trials that it is to have.", "trials_wanted"),
-        ("measurements", "Its stored measurements.", "stats.measurements"),
-        ("compute_seconds", "Its workers' time.", "compute"),
+    for name, meaning, values in (
+        ("trials_wanted", "The trials that it is to have.", {(s.name,): s.trials_wanted for s in active}),
+        ("measurements", "Its stored measurements.", {(s.name,): s.stats.measurements for s in active}),
+        ("compute_seconds", "Its workers' time.", {(s.name,): s.compute for s in active}),
     ):
-        values = {(each.name,): attrgetter(field)(each) for each in active}
         yield family(f"search_{name}", meaning, "search", values)
 
 
 def make_registry(store: Store) -> prometheus.CollectorRegistry:
     registry = prometheus.CollectorRegistry()
-    registry.register(Searches(store))
+    registry.register(SearchCollector(store))
     prometheus.ProcessCollector(registry=registry)
     return registry
 

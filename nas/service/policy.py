@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nas.client.portable import objectives_of
+from nas.client.backend import objectives_of
 from nas.data.cache import cache_dir
 from nas.errors import BadInput
 from nas.plugins.registry import Registry
@@ -42,12 +42,14 @@ class Policy:
         if not folders:
             folders = [cache_dir() / "no-data"]
             folders[0].mkdir(parents=True, exist_ok=True)
-        files = [each.resolve() for each in plugins]
+        files = [file.resolve() for file in plugins]
         Registry(files)
         installed = Spec() if commands is None else load_spec(commands)
         if installed != Spec(objective=installed.objective):
             raise BadInput(f"{commands} may hold only [objective.NAME] tables")
-        return cls([each.resolve() for each in folders], files, installed.objective, max_trials, max_params)
+        return cls(
+            [folder.resolve() for folder in folders], files, installed.objective, max_trials, max_params
+        )
 
     def admit(self, spec: Spec, folder: Path | None = None) -> Spec:
         """The spec with the operator's plug-ins and commands. Admitting it again changes nothing."""
@@ -74,18 +76,16 @@ class Policy:
             "baseline": spec.baseline,
             "data": [spec.data.path, spec.data.tokenizer],
             "space": spec.space.rest,
-        }
-        named |= {
             "serving": spec.serving.timings,
-            "profile": [each.timings for each in spec.profile.values()],
+            "profile": [profile.timings for profile in spec.profile.values()],
         }
         named |= {f"objective.{name}": [table.inputs, table.rest] for name, table in own.items()}
         for key, value in named.items():
             for text in dict.fromkeys(_texts(value)):
                 self._check_path(key, text, folder or self.folders[0])
         tables = {
-            name: each.given()
-            for name, each in (self.tables_for(objectives_of(spec)) | spec.objective).items()
+            name: table.given()
+            for name, table in (self.tables_for(objectives_of(spec)) | spec.objective).items()
         }
         return spec.changed({"plugins": list(map(str, self.plugins)), "objective": tables})
 
@@ -99,8 +99,8 @@ class Policy:
     def check_plugins(self, paths: Sequence[str]) -> None:
         """A spec may name the operator's files, so that one spec serves here and on a laptop."""
         for path in paths:
-            if path not in {name for each in self.plugins for name in (str(each), each.name)}:
-                installed = ", ".join(each.name for each in self.plugins) or "none"
+            if path not in {name for file in self.plugins for name in (str(file), file.name)}:
+                installed = ", ".join(file.name for file in self.plugins) or "none"
                 raise BadInput(
                     f"plugins: this service runs only its operator's ({installed}), not {path[:200]!r}"
                 )
@@ -111,7 +111,7 @@ class Policy:
             raise BadInput(f"{key}: this service takes no text of over {MAX_TEXT:,} characters")
         if "\0" not in text and not text.startswith("~"):
             real = Path(os.path.realpath(folder / text))
-            if any(real.is_relative_to(each) for each in self.folders):
+            if any(real.is_relative_to(allowed) for allowed in self.folders):
                 return
             # In a search that was started elsewhere, a word that names no file is just a word.
             if folder not in self.folders and real.parent == folder and not os.path.lexists(real):
@@ -125,5 +125,5 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for each in value.items() if isinstance(value, dict) else value:
-            yield from _texts(each)
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _texts(item)

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
-from pydantic_core import to_json
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from nas.errors import KINDS, NasError
@@ -17,24 +17,26 @@ _STATUS = {"bad-input": 422, "not-found": 404, "taken": 409, "busy": 409, "unrea
 _LONGEST_DETAIL = 4_000
 
 
+class Problem(BaseModel):
+    type: str
+    title: str
+    status: int
+    detail: str
+
+
 def problem(
     status: int, detail: str, kind: str = "bad-input", headers: Mapping[str, str] | None = None
 ) -> Response:
     text = detail[:_LONGEST_DETAIL].encode(errors="replace").decode()
-    body = {
-        "type": f"urn:aspect-nas:{kind}",
-        "title": HTTPStatus(status).phrase,
-        "status": status,
-        "detail": text,
-    }
-    return Response(to_json(body), status, headers, MEDIA_TYPE)
+    body = Problem(type=f"urn:aspect-nas:{kind}", title=HTTPStatus(status).phrase, status=status, detail=text)
+    return Response(body.model_dump_json(), status, headers, MEDIA_TYPE)
 
 
 def report_problems(app: FastAPI) -> None:
     @app.exception_handler(NasError)
     async def ours(_: Request, error: NasError) -> Response:
         kinds = {cls: kind for kind, cls in KINDS.items()}
-        kind = next((kinds[each] for each in type(error).__mro__ if each in kinds), "failed")
+        kind = next((kinds[cls] for cls in type(error).__mro__ if cls in kinds), "failed")
         return problem(_STATUS.get(kind, 500), str(error), kind)
 
     @app.exception_handler(RequestValidationError)

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
+from typing import cast
 
 from nas.errors import BadInput, unknown
-from nas.metric_names import MetricName
+from nas.metric_names import MetricName, Source
 from nas.pareto.estimate import Estimate, Noise, pooled, relative
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
 from nas.plugins.metric import Metric
+from nas.plugins.objectives import Goal
 from nas.store.records import Reading, SearchRecord, TrialRecord
 from nas.units import format_quantity
 
@@ -62,7 +64,7 @@ class Estimator:
     def unit(self, name: str) -> str:
         return "" if self.is_fact(name) else self.metric(name).unit_of(MetricName.parse(name).field)
 
-    def goal(self, name: str) -> str:
+    def goal(self, name: str) -> Goal:
         return self.metric(name).goal_of(MetricName.parse(name).field)
 
     def by_rung(self, trial: TrialRecord, name: str) -> dict[int | None, list[Reading]]:
@@ -101,7 +103,7 @@ class Estimator:
             return None
         metric, tokens = self.metric(name), max(rungs, key=lambda tokens: tokens or 0)
         readings, references = rungs[tokens], self.search.stats.references.get(name)
-        value, source = self._mean(readings, name), str(readings[0].outcome.source)
+        value, source = self._mean(readings, name), cast(Source, readings[0].outcome.source)
         conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
         if interval := readings[0].outcome.interval:
             low, high, standard_error = interval

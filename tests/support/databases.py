@@ -13,7 +13,7 @@ from alembic.config import Config
 from shapes import uniform
 
 from nas import Spec
-from nas.client.enrolment import create_search
+from nas.client.local import create_search
 from nas.plugins.metric import Metric, Outcome
 from nas.store import Reading, SearchWriter, Store, tables
 from nas.store.database import database_url

@@ -18,8 +18,9 @@ from nas.engine.measure.candidate import LiveCandidate, release_memory
 from nas.engine.measure.request import BoundObjective, Request, open_plugin, within
 from nas.errors import Infeasible, NasError, NotHere
 from nas.hardware import machine
+from nas.metric_names import Source
 from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
-from nas.plugins.objectives import Measurement, Source
+from nas.plugins.objectives import Measurement
 
 MAX_RESULT_BYTES = 2**22
 _MAX_ERROR, _MAX_TRACEBACK = 500, 20_000

@@ -7,8 +7,7 @@ import pytest
 from databases import METRICS, add, execute, opened
 
 import nas
-from nas.client.enrolment import create_search
-from nas.client.local import Local
+from nas.client.local import Local, create_search
 from nas.errors import Busy
 from nas.store import SearchWriter, Store, queue
 

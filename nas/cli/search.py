@@ -2,21 +2,21 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import nas
-from nas.cli.dry_run import print_forecast
-from nas.cli.options import Db, Format, FormatOption, Name, Plugins, Server, pairs
+from nas.cli.options import Db, Format, FormatOption, Name, Plugins, Server, parse_pairs
+from nas.cli.output import print_csv, print_json, print_table
 from nas.cli.queries import print_state
 from nas.cli.tables import print_front
+from nas.shape.summary import summary
+from nas.units import format_count, format_quantity
 
 SpecFile = Annotated[
     Path | None, typer.Argument(metavar="[SPEC]", help="A TOML, YAML or JSON file. Every key has a default.")
 ]
-
-
 Detach = Annotated[
     bool, typer.Option("--detach", help="Print the name at once; `nas wait` gives the result.")
 ]
@@ -39,7 +39,7 @@ def search(
 ) -> None:
     """Run a search, and print its Pareto front."""
     if dry_run:
-        print_forecast(
+        _print_dry_run(
             nas.dry_run(spec, budget=budget, data=data, trials=trials, db=db, server=server), format
         )
     else:
@@ -54,7 +54,7 @@ def search(
             db=db,
             server=server,
         )
-        (print_state if detach else _print_result)(started, format)
+        _print_outcome(started, detach, format)
 
 
 def resume(
@@ -68,7 +68,7 @@ def resume(
 ) -> None:
     """Go on with a search that was interrupted, or extend it."""
     resumed = nas.resume(name, trials=trials, retry=retry, detach=detach, db=db, server=server)
-    (print_state if detach else _print_result)(resumed, format)
+    _print_outcome(resumed, detach, format)
 
 
 def wait(
@@ -114,8 +114,8 @@ def evaluate(
     front = search.evaluate(
         objective,
         plugins=plugin or (),
-        options=pairs("--option", option or (), "hops=3"),
-        serving=pairs("--serving", serving or (), "batch=32"),
+        options=parse_pairs("--option", option or (), "hops=3"),
+        serving=parse_pairs("--serving", serving or (), "batch=32"),
         all_trials=all_trials,
         replace=replace,
     )
@@ -136,6 +136,13 @@ def time_shapes(
     print(f'Timed {count} shapes. In the spec, set timings = "{to.name}" under [{table}].', file=sys.stderr)
 
 
+def _print_outcome(search: "nas.Search", detached: bool, format: Format) -> None:
+    if detached:
+        print_state(search, format)
+    else:
+        _print_result(search, format)
+
+
 def _print_result(search: "nas.Search", format: Format) -> None:
     try:
         print_front(search.front(), [search], format)
@@ -144,3 +151,50 @@ def _print_result(search: "nas.Search", format: Format) -> None:
         if counts["failed"] and not counts["complete"]:
             raise nas.NasError(str(error)) from None
         raise
+
+
+def _print_dry_run(estimate: dict[str, Any], format: Format) -> None:
+    if format is Format.json:
+        print_json(estimate)
+        return
+    space, memory = estimate["space"], estimate["memory"]
+    rows = [
+        (
+            "Space",
+            f"{space['kind']}: {'' if space['all_counted'] else 'more than '}{space['shapes']:,} shapes",
+        ),
+        *((f"  {name}", knob) for name, knob in space["knobs"].items()),
+        ("Baseline", _describe_shape(estimate["baseline"]) if estimate["baseline"] else "none"),
+        *([("Its proxy", _describe_shape(estimate["proxy"]))] if estimate["proxy"] else []),
+        *(("Sample", _describe_shape(shape)) for shape in estimate["samples"]),
+        ("Trials", f"{estimate['trials']}, up to {estimate['workers']} at a time"),
+        (
+            "Rungs",
+            ", ".join(f"{format_count(tokens)} tokens" for tokens in estimate["rungs"]) or "none",
+        ),
+        (
+            "Memory",
+            f"about {format_quantity(memory['host'], 'bytes')}; one job's tensors take "
+            f"{format_quantity(memory['job'], 'bytes')}",
+        ),
+    ]
+    total = sum(phase["tokens"] for phase in estimate["phases"].values())
+    for name, phase in estimate["phases"].items() if total else ():
+        time = f", about {phase['seconds'] / 60:.1f} minutes" if phase["seconds"] else ""
+        rows.append(
+            (
+                name.title(),
+                f"{phase['tokens'] / total:.0%}: about {format_count(phase['tokens'])} tokens{time}",
+            )
+        )
+    if estimate["not_estimated"]:
+        rows.append(("Not estimated", f"the time for {', '.join(estimate['not_estimated'])}"))
+    if format is Format.csv:
+        print_csv([{"item": item.strip(), "value": value} for item, value in rows])
+    else:
+        print_table(["", ""], rows)
+
+
+def _describe_shape(data: dict[str, Any]) -> str:
+    shape = nas.Shape.from_dict(data)
+    return f"{summary(shape)}; {shape.params.total:,} parameters"

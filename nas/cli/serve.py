@@ -35,13 +35,13 @@ def serve(
     db: Db = None,
 ) -> None:
     """Run the REST API, the dashboard and a job runner."""
-    from nas.service import server
+    from nas.service import app
     from nas.service.policy import Policy
     from nas.store import Store
 
     policy = Policy.of(data_dir or (), plugin or (), commands, max_trials, parse_count(max_params))
     start_logging()
-    server.serve(Store(db, pooled=True), policy, host, port, jobs, allow_host or ())
+    app.serve(Store(db, pooled=True), policy, host, port, jobs, allow_host or ())
 
 
 def worker(
