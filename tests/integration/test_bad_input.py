@@ -1,10 +1,12 @@
 """Bad input gets status 2 and a short message, before anything is stored."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from corpora import prose, save
 from searching import cli
 
 import nas
@@ -127,3 +129,10 @@ def test_a_fixed_knob_means_the_same_however_its_number_is_written(inline, kind,
     assert forecast(str(value)) == forecast(float(value)) == forecast(value)
     with pytest.raises(nas.BadInput, match=f"space.{knob}: 'wide' is not a number"):
         forecast("wide")
+
+
+def test_the_encoding_of_the_corpus_is_a_key_that_is_stored_only_if_set(inline):
+    save(Path("text.txt"), prose(50_000).encode("cp1252"))
+    with pytest.raises(nas.BadInput, match=r"data: .*text\.txt, line 1: byte 0xE9 is not valid UTF-8"):
+        nas.dry_run({"data": {"path": "text.txt", "encoding": "utf-8"}})
+    assert "encoding" not in nas.Spec().to_dict()["data"]
