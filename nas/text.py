@@ -34,6 +34,8 @@ _HEAD = 2**13
 _EXCERPT = 32
 _EVIDENCE = 256  # non-ASCII bytes in a sample
 _NON_ASCII = re.compile(rb"[\x80-\xff]")
+# These are common in logs, but chardet takes them for a sign of binary data.
+_BLANK_TERMINAL_CODES = bytes.maketrans(b"\a\b\x1a\x1b", b"    ")
 _MAX_DEPTH = 100
 
 
@@ -155,7 +157,7 @@ def _sample(file: io.BufferedIOBase) -> bytes:
         excerpts += [block[start : start + _EXCERPT] for start in sorted(starts)]
         wanted -= len(found)
         block = file.read(_BLOCK)
-    return b"".join(excerpts)
+    return b"".join(excerpts).translate(_BLANK_TERMINAL_CODES)
 
 
 def require_text(file: io.BufferedIOBase, encoding: str | None, path: Path) -> str:

@@ -92,6 +92,11 @@ def test_utf8_is_not_mistaken_for_anything_else(save, caplog, sample):
     assert not caplog.text
 
 
+def test_a_coloured_log_in_a_code_page_is_text(save):
+    sample = "\x1b[1mcafé\x1b[0m\n" * 50
+    assert read_text(save(sample.encode("cp1252"))) == sample
+
+
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 70), st.text("éż€я漢😀", max_size=90))), st.integers(1, 9))
 def test_utf8_is_recognised_wherever_its_sample_is_cut(parts, excerpts):
