@@ -84,6 +84,8 @@ search.pick(weights={"loss": 2, "latency": 1}).shape.layers[0].d_ff
 | `PathLike` | A string or a path. |
 | `Texts` | One string, several, or None. |
 | `Watcher` | True shows progress, False hides it, and a function is given each `Progress`. |
+| `TrialState` | One of the [trial states](commands.md#json). |
+| `Source`, of a value | `exact`, `measured`, `proxy` or `predicted`. |
 | `Source`, of a law | A CSV file's path, a DataFrame, or dicts. |
 """
 

@@ -8,7 +8,7 @@ import typer
 
 import nas
 from nas.cli.options import Db, Format, FormatOption, Name, Server, TrialId
-from nas.cli.output import print_csv, print_json
+from nas.cli.output import print_data
 
 
 def export(
@@ -25,10 +25,9 @@ def export(
     exported = nas.load(name, db=db, server=server).export(
         to, trial, weights=weights, config_only=config_only
     )
-    if format is Format.json:
-        print_json(vars(exported))
-    elif format is Format.csv:
-        print_csv([vars(exported) | {"folder": str(exported.folder), "notes": " ".join(exported.notes)}])
+    if format is not Format.table:
+        row = vars(exported) | {"folder": str(exported.folder), "notes": " ".join(exported.notes)}
+        print_data(format, vars(exported), [row])
     else:
         print(f"Wrote {exported.folder} ({exported.model_type}).", *exported.notes, sep="\n")
 

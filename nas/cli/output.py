@@ -12,6 +12,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from nas.cli.options import Format
+
 # Where output is not a terminal, nothing is gained by wrapping a table.
 _UNBOUNDED = 250
 
@@ -30,6 +32,14 @@ def console() -> Console:
     return Console(
         markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _UNBOUNDED
     )
+
+
+def print_data(format: Format, data: object, rows: Iterable[Mapping[str, Any]]) -> None:
+    """For programs to read: `data` as JSON, or `rows` as CSV."""
+    if format is Format.json:
+        print_json(data)
+    else:
+        print_csv(list(rows))
 
 
 def print_json(data: object) -> None:

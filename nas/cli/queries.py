@@ -8,7 +8,7 @@ import typer
 
 import nas
 from nas.cli.options import Against, Db, Format, FormatOption, Joint, Name, Server, TrialId, Where
-from nas.cli.output import print_csv, print_json, print_notes, print_table, reader_may_leave
+from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table, reader_may_leave
 from nas.cli.tables import interval, print_front, print_trial, print_trials
 from nas.metric_names import MetricName
 from nas.shape.summary import summary as shape_summary
@@ -21,10 +21,8 @@ def list_searches(db: Db = None, server: Server = None, format: FormatOption = F
     from nas.client.search import summaries_of
 
     summaries = summaries_of(connect(db, server))
-    if format is Format.json:
-        print_json({"searches": summaries, "next": None})
-    elif format is Format.csv:
-        print_csv([_row(summary) for summary in summaries])
+    if format is not Format.table:
+        print_data(format, {"searches": summaries, "next": None}, map(_row, summaries))
     elif not summaries:
         print("No searches yet; `nas search` runs one.", file=sys.stderr)
     else:
@@ -50,10 +48,8 @@ def show(
         _print_one(search.trial(trial), format, measurements=search.measurements(trial))
         return
     summary = search.summary()
-    if format is Format.json:
-        print_json(summary)
-    elif format is Format.csv:
-        print_csv([_row(summary)])
+    if format is not Format.table:
+        print_data(format, summary, [_row(summary)])
     else:
         machine = summary["environment"]
         rows = [
@@ -223,10 +219,8 @@ def check(
     """A gate for pipelines. Exits with 0 if it passes, 3 if it fails, and 4 if it is inconclusive."""
     found = nas.load(name, db=db, server=server).check(where, against, tolerance)
     with reader_may_leave():  # the status must be the verdict's all the same
-        if format is Format.json:
-            print_json(found.to_dict())
-        elif format is Format.csv:
-            print_csv(found.findings)
+        if format is not Format.table:
+            print_data(format, found.to_dict(), found.findings)
         else:
             print_table(
                 ["Check", "Verdict", "Reason"], [list(finding.values()) for finding in found.findings]
@@ -244,20 +238,16 @@ def delete(name: Name, db: Db = None, server: Server = None) -> None:
 def print_state(search: "nas.Search", format: Format) -> None:
     """What a command prints that only starts or stops something."""
     summary = search.summary()
-    if format is Format.json:
-        print_json(summary)
-    elif format is Format.csv:
-        print_csv([_row(summary)])
+    if format is not Format.table:
+        print_data(format, summary, [_row(summary)])
     else:
         print(search.name)
         print(f"The search is {summary['state']}.", file=sys.stderr)
 
 
 def _print_one(trial: "nas.Trial", format: Format, **more: object) -> None:
-    if format is Format.json:
-        print_json(trial.to_dict() | more)
-    elif format is Format.csv:
-        print_csv([trial.to_row()])
+    if format is not Format.table:
+        print_data(format, trial.to_dict() | more, [trial.to_row()])
     else:
         print_trial(trial)
 

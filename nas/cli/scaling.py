@@ -9,7 +9,7 @@ import typer
 
 import nas
 from nas.cli.options import Db, Format, FormatOption, Server, Where
-from nas.cli.output import print_csv, print_json, print_notes, print_table
+from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table
 from nas.errors import BadInput, NotFound
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
@@ -42,10 +42,8 @@ def fit(
         raise BadInput(f"--to {to} would overwrite the runs; name another file")
     else:
         law = nas.fit(runs[0], to)
-    if format is Format.json:
-        print_json(law.summary())
-    elif format is Format.csv:
-        print_csv([law.summary()])
+    if format is not Format.table:
+        print_data(format, law.summary(), [law.summary()])
     else:
         print(f"{law.formula}\n")
         rows = (
@@ -79,10 +77,8 @@ def predict(
     """Predict the loss of models from a fitted law, with 90% intervals."""
     fitted = nas.Law.load(law)
     found = fitted.predict(rows)
-    if format is Format.json:
-        print_json(found)
-    elif format is Format.csv:
-        print_csv([row | {"warnings": "; ".join(row["warnings"])} for row in found])
+    if format is not Format.table:
+        print_data(format, found, (row | {"warnings": "; ".join(row["warnings"])} for row in found))
     else:
         _print_predictions(found)
         print("\nThese losses hold for the text, tokenizer and recipe of the law's runs.")

@@ -54,7 +54,7 @@ def search(
             db=db,
             server=server,
         )
-        _print_outcome(started, detach, format)
+        _print_result(started, format, detach)
 
 
 def resume(
@@ -68,7 +68,7 @@ def resume(
 ) -> None:
     """Go on with a search that was interrupted, or extend it."""
     resumed = nas.resume(name, trials=trials, retry=retry, detach=detach, db=db, server=server)
-    _print_outcome(resumed, detach, format)
+    _print_result(resumed, format, detach)
 
 
 def wait(
@@ -136,14 +136,10 @@ def time_shapes(
     print(f'Timed {count} shapes. In the spec, set timings = "{to.name}" under [{table}].', file=sys.stderr)
 
 
-def _print_outcome(search: "nas.Search", detached: bool, format: Format) -> None:
+def _print_result(search: "nas.Search", format: Format, detached: bool = False) -> None:
     if detached:
         print_state(search, format)
-    else:
-        _print_result(search, format)
-
-
-def _print_result(search: "nas.Search", format: Format) -> None:
+        return
     try:
         print_front(search.front(), [search], format)
     except nas.NoMatch as error:

@@ -158,6 +158,7 @@ class Local:
     def _run(
         self, search: SearchRecord, task: Mapping[str, Any], notify: Notify, detach: bool, plan: "Plan | None"
     ) -> bool:
+        """Run the task here, or leave it to a job runner and return True."""
         from nas.engine.search import driver
         from nas.engine.search.runner import run_in_background
         from nas.engine.search.tasks import make_request
@@ -177,11 +178,8 @@ class Local:
         try:
             driver.run_driver(self.store.location, search.name, request, notify)
         except KeyboardInterrupt as interruption:
-            again = (
-                "the command again"
-                if request.evaluate
-                else shlex.join(["nas", "resume", search.name, *self.flags])
-            )
+            resume = shlex.join(["nas", "resume", search.name, *self.flags])
+            again = "the command again" if request.evaluate else resume
             interruption.add_note(f"Every finished trial is kept. To go on, run: {again}")
             raise
         return False

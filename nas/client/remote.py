@@ -38,9 +38,7 @@ class Remote:
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host or url.query or url.userinfo:
             raise BadInput("--server takes a URL like http://127.0.0.1:8000; a token goes in NAS_TOKEN")
-        self._url, token = str(url).rstrip("/"), os.environ.get("NAS_TOKEN", "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise BadInput("NAS_TOKEN may hold only printable ASCII characters")
+        self._url, token = str(url).rstrip("/"), read_token()
         self.flags: Sequence[str] = [] if server == os.environ.get("NAS_SERVER") else ["--server", self._url]
         self._http = httpx.Client(
             base_url=f"{self._url}/api/v1",
@@ -166,6 +164,13 @@ class Remote:
         except (ValueError, KeyError, TypeError, AttributeError):
             kind = Unreachable if response.status_code in (502, 503, 504) else NasError
             return kind(f"{self} answered {response.status_code} {response.reason_phrase}; check --server")
+
+
+def read_token() -> str | None:
+    token = os.environ.get("NAS_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise BadInput("NAS_TOKEN may hold only printable ASCII characters")
+    return token or None
 
 
 def _route(name: str, *parts: object) -> str:

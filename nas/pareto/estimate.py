@@ -14,7 +14,7 @@ from nas import serialization
 from nas.metric_names import Source
 
 # The half-width of an interval, in standard deviations, if those are known exactly.
-NORMAL_REACH = 1.645
+NORMAL_MARGIN = 1.645
 
 
 class Noise(NamedTuple):
@@ -34,8 +34,8 @@ class Noise(NamedTuple):
         return Noise(self.sd * abs(factor), self.dof)
 
     @property
-    def reach(self) -> float:
-        """Half the width of the interval, by Student's t."""
+    def margin(self) -> float:
+        """The margin of error: half the width of the interval, by Student's t."""
         return _t_factor(self.dof) * self.sd
 
 
@@ -107,9 +107,9 @@ class Estimate:
     def against(self, other: "Estimate", goal: str = "min") -> Difference:
         """The difference from an estimate of the same metric, under the same conditions."""
         change, ours, theirs = self.value - other.value, self.error, other.error
-        reach = max(_t_factor(ours.dof), _t_factor(theirs.dof)) * math.hypot(ours.sd, theirs.sd)
-        low, high = (change - reach, change + reach) if ours.dof and theirs.dof else (None, None)
-        verdict = "tie" if abs(change) <= reach else "better" if (change < 0) == (goal == "min") else "worse"
+        margin = max(_t_factor(ours.dof), _t_factor(theirs.dof)) * math.hypot(ours.sd, theirs.sd)
+        low, high = (change - margin, change + margin) if ours.dof and theirs.dof else (None, None)
+        verdict = "tie" if abs(change) <= margin else "better" if (change < 0) == (goal == "min") else "worse"
         return Difference(change, low, high, change / abs(other.value) if other.value else None, verdict)
 
     def to_dict(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nas.errors import NasError
+from nas.serialization import to_json
 
 _STATIC = Path(__file__).with_name("static")
 _PLOTLY = "plotly.min.js"
@@ -44,7 +45,7 @@ def report_html(overview: Mapping[str, Any]) -> str:
     """One search, with the dashboard's own modules inside the file. Its policy forbids any request."""
     nonce = secrets.token_hex(16)
     policy = f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'unsafe-inline'; img-src data: blob:"
-    data = json.dumps(_finite(overview), separators=(",", ":")).replace("<", r"\u003c")
+    data = to_json(overview).decode().replace("<", r"\u003c")
     plotly = _SCRIPT_MARKUP.sub(r"\\x3c", _read(_PLOTLY))
     modules = {name: _embedded(name) for name in assets() if name.endswith(".js") and name != _PLOTLY}
     return _document(
@@ -83,8 +84,3 @@ def _embedded(name: str) -> str:
     """A module as a data URL. Nothing is relative to one, so it imports the others by their mapped names."""
     source = _RELATIVE_IMPORT.sub("", _read(name))
     return "data:text/javascript;base64," + base64.b64encode(source.encode()).decode()
-
-
-def _finite(data: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null, as in the API."""
-    return json.loads(json.dumps(data), parse_constant=lambda _: None)

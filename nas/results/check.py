@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nas.errors import BadInput
 from nas.pareto.dominance import hypervolume
-from nas.pareto.estimate import NORMAL_REACH
+from nas.pareto.estimate import NORMAL_MARGIN
 from nas.pareto.where import Condition
 from nas.results.compare import make_comparable
 from nas.results.front import Answer, EstimatedTrial
@@ -134,7 +134,7 @@ def _hypervolume_change(
         [hypervolume(mean + error * rng.standard_normal(mean.shape), low, span) for _ in range(draws)]
         for mean, error in zip(means, errors, strict=True)
     ]
-    margin = NORMAL_REACH * float(np.std(np.subtract(resampled[0], resampled[1]))) / before
+    margin = NORMAL_MARGIN * float(np.std(np.subtract(resampled[0], resampled[1]))) / before
     return hypervolume(means[0], low, span) / before - 1, margin
 
 
@@ -144,5 +144,5 @@ def _means_and_errors(
     """Means to be minimised, and standard errors that are widened by Student's t."""
     signs = [1 if front[0].estimator.goal(name) == "min" else -1 for name in names]
     means = [[trial.metrics[name].value for name in names] for trial in front]
-    margins = [[trial.metrics[name].error.reach for name in names] for trial in front]
-    return np.array(means) * signs, np.array(margins) / NORMAL_REACH
+    margins = [[trial.metrics[name].error.margin for name in names] for trial in front]
+    return np.array(means) * signs, np.array(margins) / NORMAL_MARGIN

@@ -82,7 +82,7 @@ def _noise(snapshot: Snapshot, name: str, estimate: Estimate) -> str | None:
     (rows,) = table.measured([name]).nonzero()
     values = table.points(rows, [name])[:, 0]
     runs = np.fmax(table.column(columns.repeats(name))[rows], 1)
-    one_run = noise.reach if noise.dof else estimate.error.reach * estimate.n**0.5
+    one_run = noise.margin if noise.dof else estimate.error.margin * estimate.n**0.5
     margins = one_run * np.sqrt(1 / runs + 1 / runs[values.argmin()])
     tied = np.count_nonzero(values - values.min() <= margins) - 1
     # Rungs stop the shapes that are clearly worse, so those count as told apart.

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from nas.errors import BadInput
-from nas.pareto.estimate import NORMAL_REACH, Noise
+from nas.pareto.estimate import NORMAL_MARGIN, Noise
 from nas.scaling.form import VARIED
 from nas.scaling.solver import Array, LeastSquares, interval
 
@@ -89,14 +89,14 @@ def extrapolate_ladder(
 
     beyond = np.maximum(np.maximum(asked - inputs.max(0), inputs.min(0) - asked), 0)
     distance, base = np.linalg.norm(beyond, axis=1), list(targets).index(reference)
-    low, high = np.exp(interval(fits[0], fits[1:], np.hypot(NORMAL_REACH * _DRIFT * distance, noise.reach)))
+    low, high = np.exp(interval(fits[0], fits[1:], np.hypot(NORMAL_MARGIN * _DRIFT * distance, noise.margin)))
     losses = np.exp(fits)
     changes = losses - losses[:, base, None]
     apart = np.hypot(
         _OWN_DRIFT * np.maximum(distance, distance[base]),
         _DRIFT * np.linalg.norm(beyond - beyond[base], axis=1),
     )
-    margin = NORMAL_REACH * losses[0] * apart * (np.arange(len(targets)) != base)
+    margin = NORMAL_MARGIN * losses[0] * apart * (np.arange(len(targets)) != base)
     figures = np.column_stack([losses[0], low, high, changes[0], *interval(changes[0], changes[1:], margin)])
     return Extrapolation(
         {name: Prediction(*row) for name, row in zip(targets, figures.tolist(), strict=True)},

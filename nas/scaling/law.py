@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nas.errors import BadInput, about
-from nas.pareto.estimate import NORMAL_REACH, Noise
+from nas.pareto.estimate import NORMAL_MARGIN, Noise
 from nas.scaling.form import VARIABLES, VARIED, Form
 from nas.scaling.runs import Source, load_rows
 from nas.scaling.solver import Array, interval
@@ -203,7 +203,7 @@ class Law:
         distance = np.where(np.equal(VARIABLES, "tokens"), self.domain.beyond(values), off_trend)
         slopes = [_IGNORED_SLOPE[name] for name in VARIABLES]
         drift = np.linalg.norm(np.where(ranked, self.drift * distance, slopes * off_trend), axis=1)
-        return Noise(1, self.models - 1).reach * misfit, NORMAL_REACH * drift
+        return Noise(1, self.models - 1).margin * misfit, NORMAL_MARGIN * drift
 
     def summary(self) -> dict[str, Any]:
         """The law's formula, error, range and notes."""

@@ -17,6 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nas import report
 from nas.client.local import Local
+from nas.client.remote import read_token
 from nas.engine.search.runner import Runner
 from nas.errors import BadInput, NasError
 from nas.hardware.machine import is_loopback
@@ -99,9 +100,7 @@ def create_app(store: Store, policy: Policy, jobs: int, token: str | None, hosts
 
 def serve(store: Store, policy: Policy, host: str, port: int, jobs: int, names: Sequence[str]) -> None:
     """Run until SIGINT or SIGTERM. The token comes from NAS_TOKEN."""
-    token = os.environ.get("NAS_TOKEN", "").strip() or None
-    if token is not None and not (token.isascii() and token.isprintable()):
-        raise BadInput("NAS_TOKEN may hold only printable ASCII characters")
+    token = read_token()
     if not is_loopback(host) and len(token or "") < LEAST_TOKEN:
         raise BadInput(
             f"--host {host} lets other machines in, so it needs a token of {LEAST_TOKEN} characters or more; "

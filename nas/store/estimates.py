@@ -128,19 +128,19 @@ class Estimator:
         if groups and MetricName.parse(name).field is None:
             within = pooled(map(relative, groups)).scaled(value) if references else pooled(groups)
             error = max(repeats, within.of_mean(sum(map(len, groups))))
-        reach = error.reach
+        margin = error.margin
         covers = "seed noise only" if error is repeats and metric.cost == "expensive" else "spread"
-        low = value - reach
+        low = value - margin
         if references:
             # The whole spread, not that of its mean: the next day's machine is one more draw from it.
-            drift = Noise(references[1], references[2] - 1).reach
-            reach, covers = math.hypot(reach, drift * value), "spread and drift"
-            low = value / (1 + reach / value)  # drift multiplies, and no time is negative
+            drift = Noise(references[1], references[2] - 1).margin
+            margin, covers = math.hypot(margin, drift * value), "spread and drift"
+            low = value / (1 + margin / value)  # drift multiplies, and no time is negative
             conditions["reference_value"] = self.scales[name]
         if not error.dof:
             return Estimate(value, self.unit(name), None, None, len(readings), source, conditions)
         return Estimate(
-            value, self.unit(name), low, value + reach, len(readings), source, conditions, covers, error
+            value, self.unit(name), low, value + margin, len(readings), source, conditions, covers, error
         )
 
     def broken(self, trial: TrialRecord, conditions: Sequence[Condition]) -> list[Condition]:

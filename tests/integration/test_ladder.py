@@ -140,6 +140,18 @@ def test_a_ladder_goes_by_role_and_not_by_name(inline):
     metrics = search.pick(best="known@target").metrics
     assert metrics["bytes_held@step1"].value < metrics["bytes_held@step2"].value
 
+    ids = {trial.shape: trial.id for trial in search.trials()}
+    pair = ("--trial", ids[DEEP], "--against", ids[SHALLOW], "--db", "other.db")
+    saved = {row["metric"]: row["share"] for row in cli_json("savings", "own", *pair)["savings"]}
+    assert saved["flops"] == nas.load("ladder").savings(ids[DEEP], ids[SHALLOW]).costs["flops"].share
+    assert "bytes_held" in saved and "bytes_held" in cli("savings", "own", *pair).stdout
+    assert "known@target" in cli("front", "own", "--db", "other.db").stdout
+    table = cli("trials", "own", "--db", "other.db").stdout
+    assert "known@target" in table and "@step" not in table
+    assert any(
+        "not trained on the ladder" in text for text in search.front(objectives="known@target").warnings
+    )
+
 
 def test_a_ladder_does_without_the_runs_that_fail(inline):
     given = spec()

@@ -11,7 +11,7 @@ from nas.engine.search.dispatcher import Work
 from nas.errors import BadInput
 from nas.metric_names import TARGET_PROFILE, MetricName
 from nas.pareto.dominance import ranked
-from nas.pareto.estimate import NORMAL_REACH
+from nas.pareto.estimate import NORMAL_MARGIN
 from nas.plugins.metric import Metric, Outcome
 from nas.scaling import Point, Target, extrapolate_ladder
 from nas.store import SearchWriter, TrialRecord
@@ -118,7 +118,7 @@ class Ladder:
         outcomes = {}
         for id in targets:
             prediction = result.candidates[id]
-            standard_error = (prediction.change_high - prediction.change_low) / 2 / NORMAL_REACH
+            standard_error = (prediction.change_high - prediction.change_low) / 2 / NORMAL_MARGIN
             interval = [prediction.low, prediction.high, standard_error]
             outcomes[id] = Outcome(
                 "ok", prediction.loss, source="predicted", warnings=result.warnings, interval=interval

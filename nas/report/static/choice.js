@@ -4,7 +4,7 @@ import { command } from "./format.js";
 
 const MARGIN = 1e-3;
 
-const sum = (values) => values.reduce((total, each) => total + each, 0);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
 const settled = (value) => Math.round(value * 1e12) / 1e12;
 const beats = (ours, theirs) => ours.every((x, i) => x <= theirs[i]) && ours.some((x, i) => x < theirs[i]);
 
@@ -73,7 +73,7 @@ export function borderline(trial, limits) {
 
 export function pickCommand({ search, objectives }, { limits, weights, stock }) {
   const conditions = [...limits.map((limit) => limit.text), ...(stock ? ["stock==true"] : [])];
-  const options = conditions.flatMap((each) => ["--where", each]);
+  const options = conditions.flatMap((condition) => ["--where", condition]);
   if (weights.some((weight) => weight !== 1)) {
     options.push("--weights", objectives.map(({ name }, i) => `${name}=${weights[i]}`).join(","));
   }

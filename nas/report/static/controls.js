@@ -90,7 +90,7 @@ export function controls(axes, changed) {
   const stock = h("input", { type: "checkbox", onchange: changed });
 
   function reset() {
-    for (const each of [...limits, ...weights]) each.reset();
+    for (const control of [...limits, ...weights]) control.reset();
     stock.checked = false;
     changed();
   }

@@ -20,14 +20,14 @@ export const svg = (tag, attributes = {}, ...children) =>
 /** Replaces the content. Elements with a `data-key` keep their focus, scroll position and open state. */
 export function fill(parent, ...children) {
   const keyed = () => [...parent.querySelectorAll("[data-key]")];
-  const stateOf = (each) => [each.open, each.scrollLeft, each === document.activeElement];
-  const before = new Map(keyed().map((each) => [each.dataset.key, stateOf(each)]));
+  const stateOf = (node) => [node.open, node.scrollLeft, node === document.activeElement];
+  const before = new Map(keyed().map((node) => [node.dataset.key, stateOf(node)]));
   parent.replaceChildren(...present(children));
-  for (const each of keyed().filter((each) => before.has(each.dataset.key))) {
-    const [open, left, focused] = before.get(each.dataset.key);
-    if (open) each.open = true;
-    if (left) each.scrollLeft = left;
-    if (focused) each.focus({ preventScroll: true });
+  for (const node of keyed().filter((node) => before.has(node.dataset.key))) {
+    const [open, left, focused] = before.get(node.dataset.key);
+    if (open) node.open = true;
+    if (left) node.scrollLeft = left;
+    if (focused) node.focus({ preventScroll: true });
   }
 }
 

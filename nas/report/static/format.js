@@ -9,7 +9,7 @@ export const plural = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ?
 
 export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
 
-export const mean = (values) => values.reduce((sum, each) => sum + each, 0) / values.length;
+export const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 
 export function count(value) {
   const short = rounded(value, 3);

@@ -19,7 +19,7 @@ function searchOf({ trials: page, ...rest }) {
     ...rest,
     ...page,
     comparable,
-    axes: page.objectives.map((each) => objectiveAxis(each, comparable)),
+    axes: page.objectives.map((objective) => objectiveAxis(objective, comparable)),
   };
 }
 
@@ -66,7 +66,7 @@ function results(parent, search) {
     section("trials", "Trials", everyTrial),
     section("conditions", "Conditions", setup),
   ];
-  const links = sections.map((each) => h("a", { href: `#${each.id}` }, each.firstChild.textContent));
+  const links = sections.map((part) => h("a", { href: `#${part.id}` }, part.firstChild.textContent));
   fill(parent, h("nav", { "aria-label": "Sections" }, links), sections);
 
   function compared() {
@@ -75,7 +75,7 @@ function results(parent, search) {
   }
 
   function toggle(id) {
-    pinned = pinned.includes(id) ? pinned.filter((each) => each !== id) : [...pinned, id].slice(-MOST_PINNED);
+    pinned = pinned.includes(id) ? pinned.filter((pin) => pin !== id) : [...pinned, id].slice(-MOST_PINNED);
     redraw();
   }
 

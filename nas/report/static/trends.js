@@ -30,8 +30,8 @@ function drawTrend(plot, x, y, { comparable, objectives }) {
 
 function importanceTable({ importance, objectives }) {
   const shares = objectives.map(({ name }) => new Map(Object.entries(importance[name] ?? {})));
-  const most = (knob) => Math.max(...shares.map((each) => each.get(knob) ?? 0));
-  const knobs = [...new Set(shares.flatMap((each) => [...each.keys()]))].sort((a, b) => most(b) - most(a));
+  const most = (knob) => Math.max(...shares.map((share) => share.get(knob) ?? 0));
+  const knobs = [...new Set(shares.flatMap((share) => [...share.keys()]))].sort((a, b) => most(b) - most(a));
   if (!knobs.length) return empty("This needs at least 6 complete trials, and knobs that varied among them.");
   const bar = (share) =>
     share === undefined

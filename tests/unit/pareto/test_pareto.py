@@ -52,7 +52,7 @@ def test_intervals_hold_the_truth_nine_times_in_ten():
     rng, held = random.Random(0), []
     for _ in range(1500):
         groups = [[rng.gauss(mean, 0.1) for _ in range(3)] for mean in (0, 5)]
-        held.append(abs(fmean(groups[0])) <= pooled(groups).of_mean(3).reach)
+        held.append(abs(fmean(groups[0])) <= pooled(groups).of_mean(3).margin)
     assert fmean(held) == pytest.approx(0.9, abs=0.025)
 
 
