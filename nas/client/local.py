@@ -14,9 +14,10 @@ from sqlalchemy import Connection
 from nas.client.backend import Evaluation, Resumption, require_portable
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.checkpoints import Checkpoints, weights_file
-from nas.engine.search.changes import spec_changes
 from nas.errors import BadInput, NasError, NotFound, Taken
 from nas.hashing import digest
+from nas.metric_names import MetricName
+from nas.plugins.metric import changed_keys
 from nas.results import schemas
 from nas.results.check import check
 from nas.results.front import Answer
@@ -32,6 +33,12 @@ from nas.store.records import TrialState
 
 if TYPE_CHECKING:
     from nas.engine.plan.plan import Plan
+
+# These say where and how patiently a search runs, and change no result.
+_FREE_KEYS = [
+    *(("run", key) for key in ("ray", "node", "wait", "workers", "checkpoints", "retries", "timeout")),
+    ("serving", "node"),
+]
 
 
 class Local:
@@ -77,12 +84,10 @@ class Local:
             return Answer(snapshots, query).pick()
 
     def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check:
-
         with self.store.snapshots([name] if against is None else [name, against]) as snapshots:
             return check(snapshots[0], where, None if against is None else snapshots[-1], tolerance)
 
     def overview(self, name: str) -> Overview:
-
         with self.store.snapshot(name) as snapshot:
             return overview(snapshot)
 
@@ -200,7 +205,7 @@ def require_same(store: Store, spec: Spec, fresh: bool) -> SearchRecord | None:
         return None
     if search is None or _failed_at_start(search):
         return None
-    if changes := spec_changes(spec, search):
+    if changes := _spec_changes(spec, search):
         longer = len(changes) == 1 and spec.run.trials not in (None, search.spec.run.trials)
         hint = f"nas resume {shlex.quote(search.name)} --trials {spec.run.trials}"
         raise Taken(
@@ -255,3 +260,19 @@ def task_for(search: SearchRecord, spec: Spec) -> dict[str, Any]:
 def _failed_at_start(search: SearchRecord) -> bool:
     """Such a search gives up its name."""
     return search.state == "failed" and not search.stats.trials and not search.active
+
+
+def _spec_changes(spec: Spec, search: SearchRecord) -> list[str]:
+    """The differences that make it another search.
+
+    An objective that has failed may change its timeout, and all of its table if it never gave a value.
+    """
+    allowed: list[tuple[str, ...]] = list(_FREE_KEYS)
+    valued = {MetricName.parse(name).objective for name in search.stats.valued}
+    for name in {MetricName.parse(name).objective for name in search.stats.failures}:
+        allowed.append(("objective", name, "timeout") if name in valued else ("objective", name))
+    return [
+        str(change)
+        for change in changed_keys(search.spec.to_dict(), spec.to_dict())
+        if not any(change.path[: len(path)] == path for path in allowed)
+    ]

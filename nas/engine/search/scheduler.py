@@ -1,6 +1,7 @@
 """What a search does next: continue, start or promote a trial, confirm the front, or train the ladder."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ from nas.engine.plan.plan import Plan
 from nas.engine.search.confirm import Confirmation
 from nas.engine.search.derived import DerivedMetric
 from nas.engine.search.dispatcher import Work, first_run
-from nas.engine.search.history import History
 from nas.engine.search.ladder import Ladder
 from nas.metric_names import MetricName
 from nas.pareto.dominance import hypervolume_gain
 from nas.sampler import Observed, Promote, Strategy
 from nas.store import Estimator, SearchWriter, TrialRecord, columns
+from nas.store.index import StatsCounter
 from nas.store.records import Verdict
 from nas.units import format_count
 
@@ -26,6 +27,8 @@ STARTING_SHARE = 0.6
 MIN_GAIN = 0.005
 # A search gives up when this many shapes, and ten for each wanted trial, were ruled out before training.
 MIN_RULED_OUT = 100
+# Readings per metric: enough to warm the sampler up without slowing it down.
+MAX_BORROWED = 600
 
 
 class SearchScheduler:
@@ -261,3 +264,48 @@ class Stopping:
         if hypervolume_gain(table.points(rows, table.estimator.objectives), patience) >= MIN_GAIN:
             return None
         return f"the last {patience} complete trials added under {MIN_GAIN:.1%} to the hypervolume"
+
+
+class History:
+    """Stored readings in the form that the sampler takes, and its warm start from other searches."""
+
+    def __init__(self, plan: Plan, writer: SearchWriter) -> None:
+        self._plan, self._search = plan, writer.search
+        self._names = [name for name in plan.criteria if plan.cost(name) != "instant"]
+        self._rungs: dict[int | None, int] = {rung.tokens: index for index, rung in enumerate(plan.rungs)}
+        self._rungs[None] = len(plan.rungs) - 1  # timings count as results of the last rung
+        self._borrowed = [] if self._search.fresh else self._borrow(writer)
+
+    def readings(self, estimator: Estimator, trial: TrialRecord) -> dict[str, dict[int, list[float]]]:
+        """The trial's values, by criterion and by rung."""
+        found: dict[str, dict[int, list[float]]] = {}
+        for name in self._names:
+            for tokens, readings in estimator.by_rung(trial, name).items():
+                if tokens in self._rungs:
+                    values = [estimator.value_of(reading, name) for reading in readings]
+                    found.setdefault(name, {})[self._rungs[tokens]] = values
+        return found
+
+    def borrowed(self) -> list[Observed]:
+        """The shapes that other searches measured under the same conditions, and that this one lacks."""
+        own = {trial.shape.id for trial in self._search.trials}
+        return [observed for observed in self._borrowed if observed.shape.id not in own]
+
+    def _borrow(self, writer: SearchWriter) -> list[Observed]:
+        trials: dict[str, TrialRecord] = {}
+        for base in {MetricName.parse(name).base for name in self._names}:
+            for shape, reading in writer.store.comparable(self._plan.objectives[base].metric, MAX_BORROWED):
+                trials.setdefault(shape.id, TrialRecord(0, shape, None)).readings.append(reading)
+        others = replace(self._search, trials=list(trials.values()))
+        estimator = Estimator(replace(others, stats=StatsCounter(others).stats()))
+        borrowed = []
+        for _, trial in sorted(trials.items()):
+            # Shapes of another size would teach the sampler more about size than about shape.
+            if self._plan.space.budget.objection(trial.shape) is not None:
+                continue
+            if readings := self.readings(estimator, trial):
+                rungs = [max(readings[name]) for name in readings if self._plan.cost(name) == "expensive"]
+                borrowed.append(
+                    Observed(None, trial.shape, None, "complete", max(rungs, default=-1), readings)
+                )
+        return borrowed
