@@ -1,4 +1,4 @@
-"""A package's exports, imported on first use. This needs no library, as the trainer has only PyTorch."""
+"""A package's exports, imported on first use. No library is used: the trainer needs only PyTorch."""
 
 import ast
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 
 def exports(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
     """`__getattr__`, `__dir__` and `__all__`, from the imports under the file's `if TYPE_CHECKING`."""
-    (block,) = (each for each in ast.parse(Path(file).read_bytes()).body if isinstance(each, ast.If))
+    (block,) = (node for node in ast.parse(Path(file).read_bytes()).body if isinstance(node, ast.If))
     homes = {
         alias.name: str(line.module)
         for line in block.body

@@ -14,7 +14,7 @@ from scipy.stats import qmc
 from threadpoolctl import ThreadpoolController
 
 from nas.plugins import Draw
-from nas.sampler.candidates import CandidatePool
+from nas.sampler.candidate_pool import CandidatePool
 from nas.sampler.features import Array
 from nas.sampler.gp import Posterior, Surrogate
 from nas.sampler.problem import Observed, Problem

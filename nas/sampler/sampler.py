@@ -16,7 +16,7 @@ from nas.errors import BadInput, NoMatch
 from nas.plugins import Budget, Choice, Knob, Space
 from nas.plugins.spaces import build_valid, draws, resolve_knobs
 from nas.sampler.acquisition import Acquisition
-from nas.sampler.candidates import CandidatePool
+from nas.sampler.candidate_pool import CandidatePool
 from nas.sampler.problem import Criterion, Observed, Problem
 from nas.shape import Shape
 

@@ -16,7 +16,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from nas.plugins import Choice, Draw, Knob
 from nas.plugins.knobs import Value
 from nas.sampler.acquisition import Acquisition
-from nas.sampler.candidates import CandidatePool
+from nas.sampler.candidate_pool import CandidatePool
 from nas.sampler.problem import Criterion, Observed, Problem, Promote
 from nas.sampler.sampler import OBSERVED, STARTS_LEFT, distribution, search_sampler
 

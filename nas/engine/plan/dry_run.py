@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from nas.engine.measure.sandbox import Sandbox
-from nas.engine.plan.candidates import CandidateFilter
+from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.plan import Plan
 from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
 

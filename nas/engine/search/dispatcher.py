@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity
 from nas.engine.measure.request import BoundObjective, Request
-from nas.engine.plan.candidates import FAILURES_TO_STOP, CandidateFilter
+from nas.engine.plan.candidate_filter import FAILURES_TO_STOP, CandidateFilter
 from nas.engine.plan.plan import Plan
 from nas.engine.search.cleanup import CheckpointCleaner
 from nas.engine.search.derived import DerivedMetric, DerivedMetrics

@@ -123,7 +123,7 @@ def _as_nas_error(error: Exception) -> NasError:
 def _run(request: "RunRequest", writer: SearchWriter, notify: Notify) -> str | None:
     """Returns why the search ended early, if it did."""
     from nas.engine.measure.sandbox import Sandbox
-    from nas.engine.plan.candidates import CandidateFilter
+    from nas.engine.plan.candidate_filter import CandidateFilter
     from nas.engine.search.dispatcher import Dispatcher
     from nas.engine.search.evaluate import EvaluationScheduler
     from nas.engine.search.scheduler import SearchScheduler

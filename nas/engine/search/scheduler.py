@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nas.engine.measure.request import BoundObjective
-from nas.engine.plan.candidates import CandidateFilter
+from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.plan import Plan
 from nas.engine.search.confirm import Confirmation
 from nas.engine.search.derived import DerivedMetric

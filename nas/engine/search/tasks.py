@@ -12,7 +12,7 @@ from typing import Any
 
 from nas.engine.events import Notify
 from nas.engine.measure.sandbox import Sandbox
-from nas.engine.plan.candidates import CandidateFilter
+from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.plan import Plan, make_plan
 from nas.engine.plan.resources import cluster_address
 from nas.errors import BadInput

@@ -129,7 +129,7 @@ def test_failures_are_taken_again_when_asked_or_mended_in_the_spec(inline, here)
 
 @pytest.mark.parametrize("works", [True, False])
 def test_a_slow_objective_of_the_shape_is_not_asked_about_the_whole_space(inline, monkeypatch, works):
-    monkeypatch.setattr("nas.engine.plan.candidates._FILTER_SECONDS", 0)
+    monkeypatch.setattr("nas.engine.plan.candidate_filter._FILTER_SECONDS", 0)
     asked = []
 
     @nas.objective

@@ -14,7 +14,7 @@ from nas.plugins import Draw, draw_shapes
 from nas.plugins.spaces import build_valid, resolve_knobs
 from nas.sampler import Criterion, Observed, Problem, Promote, ShapeSampler, Strategy
 from nas.sampler.acquisition import Acquisition
-from nas.sampler.candidates import CandidatePool
+from nas.sampler.candidate_pool import CandidatePool
 from nas.sampler.gp import Surrogate
 from nas.sampler.sampler import OBSERVED
 from nas.sampler.study import DefaultStudy, StockStudy
