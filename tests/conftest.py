@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,11 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=1, help="above 1, the fault tests take their long form")
     parser.addoption("--fault-seed", type=int, default=0, help="it chooses the moments of the faults")
+
+
+def pytest_collection_finish():
+    # Or each full garbage collection would walk all that PyTorch and transformers have imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from nas_search_spaces import Aspect
 from typer.testing import CliRunner
 
 from nas.cli import app
@@ -36,6 +37,17 @@ def slowness(candidate):
 """
 
 
+_build, _built = Aspect.build, {}
+
+
+def build_once(space, values, budget):
+    """Most searches draw the same 300 candidates, and sizing them is most of a short search's time."""
+    key = type(space), repr(values), repr(budget)
+    if key not in _built:
+        _built[key] = _build(space, values, budget)
+    return _built[key]
+
+
 class InlinePool:
     """Takes the place of the driver's process and of Ray. Jobs finish in a seeded random order."""
 
@@ -44,6 +56,7 @@ class InlinePool:
         monkeypatch.setattr(driver, "run_driver", driver.drive)
         monkeypatch.setattr(tracker, "run_on_pool", self.run)
         monkeypatch.setattr(Sandbox, "measure", lambda _, request: measure(request))
+        monkeypatch.setattr(Aspect, "build", build_once)
 
     def run(self, dispatcher, plan, first):
         running, order = [first], random.Random(0)
