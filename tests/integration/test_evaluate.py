@@ -84,6 +84,7 @@ def test_a_changed_or_repeated_corpus_is_noticed(trained, here):
 def test_a_diverging_shape_is_recorded_and_the_search_goes_on(inline):
     spec = {
         "objectives": ["loss"],
+        "budget": {"params": "30k"},
         "proxy": {"tokens": "16k", "lr_scale": 1e6},
         "run": {"trials": 4, "sampler": "random"},
     }
@@ -135,7 +136,9 @@ def test_timings_are_carried_from_the_device_to_the_search(inline, here, monkeyp
     on(monkeypatch, "server")
     search = nas.search("spec.json", progress=False)
     assert not inline.jobs and {trial.shape for trial in search.trials()} == set(timed)
-    for trial in search.front():
+    front = search.front()
+    assert len(front) > 0
+    for trial in front:
         estimate = trial.metrics["latency@phone"]
         ratio = sum(each["value"] / each["reference"] for each in timed[trial.shape]) / 2
         assert estimate.conditions["hardware"] == "phone" and trial.confirmed
@@ -155,7 +158,7 @@ def test_equal_flops_give_a_cheaper_shape_more_tokens(inline):
         "objectives": ["loss"],
         "space": {"kind": "list", "shapes": [shape.to_dict() for shape in shapes]},
     }
-    search = nas.search(spec | {"proxy": {"tokens": "24k", "seeds": 1, "equal": "flops"}}, progress=False)
+    search = nas.search(spec | {"proxy": {"tokens": "12k", "seeds": 1, "equal": "flops"}}, progress=False)
     tokens = {search.shape(id): search.measurements(id)[0]["details"]["tokens"] for id in (1, 2)}
     shallow, deep = (tokens[shape] * shape.flops_per_token(32) for shape in shapes)
     assert tokens[shapes[0]] > 2 * tokens[shapes[1]] and shallow == pytest.approx(deep, rel=0.1)

@@ -37,7 +37,9 @@ def test_a_space(example):
 
 
 def test_an_outside_trainer(example):
-    for trial in example("trainer", **{"proxy.rungs": 1}):
+    trials = example("trainer", **{"proxy.rungs": 1})
+    assert len(trials) == 2
+    for trial in trials:
         loss = trial.metrics["loss"]
         assert (loss.unit, loss.source) == ("nats", "proxy") and loss.value < math.log(256) - 1
         assert trial.metrics["loss.perplexity"].value == pytest.approx(math.exp(loss.value))

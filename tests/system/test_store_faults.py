@@ -45,7 +45,7 @@ def survive(database, ray, luck, fault, complaint):
 def own_server():
     """A PostgreSQL server that no other test uses: its URL, and its pg_ctl."""
     if not os.environ.get("NAS_TEST_POSTGRES"):
-        pytest.skip("no PostgreSQL server: run `.ci/postgres make test`")
+        pytest.skip("no PostgreSQL server: run `.ci/postgres make test-system`")
     argv = [TESTS.parent / ".ci/postgres", "sh", "-c", 'echo "$NAS_TEST_POSTGRES"; cat']
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
         url = holder.stdout.readline().strip()

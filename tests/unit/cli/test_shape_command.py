@@ -82,7 +82,7 @@ def test_sources_and_flags_stand_side_by_side(run, tmp_path):
     assert "[red]a:1" in table.splitlines()[0]
 
 
-def test_a_stored_trial(run, tmp_path):
+def test_a_stored_trial(run, inline, tmp_path):
     shapes = tmp_path / "shapes.json"
     shapes.write_text(json.dumps([varying().to_dict()]))
     spec = {"name": "one", "objectives": ["kv_cache"], "space": {"kind": "list", "shapes": str(shapes)}}

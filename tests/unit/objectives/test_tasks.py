@@ -1,4 +1,4 @@
-"""The generated tasks. benchmarks/task_evidence.py has the long forms."""
+"""The generated tasks' data and scoring. tests/system/test_task_learning.py trains models on them."""
 
 from itertools import pairwise
 
@@ -36,12 +36,6 @@ def test_any_shape_gives_a_repeatable_score_with_the_declared_metrics(objective,
     first, again = (measure(objective, random_shape(seed), steps=2, batch=2, **small) for _ in range(2))
     assert first == again
     assert first.metrics.keys() == objective.metrics.keys()
-
-
-def test_induction_fails_with_one_layer_and_succeeds_with_two():
-    one, two = (measure(induction, uniform(depth=depth), length=8, steps=150).value for depth in (1, 2))
-    assert one < 0.4
-    assert two > 0.9
 
 
 def test_induction_wants_what_followed_the_cue():
@@ -92,39 +86,14 @@ def test_multi_hop_never_trains_on_a_tested_table_in_any_order():
     assert len(train | test) == 120  # every cycle of six
 
 
-def two_hops(depth, seed=0, **options):
-    return measure(multi_hop, uniform(depth=depth), seed, hops=2, steps=400, **options)
-
-
-def test_two_narrow_layers_make_one_hop_but_not_two():
-    first, second = two_hops(2).details["by_hops"]
-    assert second < 0.3 < first
-
-
-@pytest.mark.parametrize(("depth", "scratchpad"), [(5, False), (2, True)])
-def test_depth_or_a_scratchpad_makes_the_second_hop(depth, scratchpad):
-    # So short a run can stay on a plateau, and which seeds do varies with the processor.
-    assert any(two_hops(depth, seed, scratchpad=scratchpad).value > 0.6 for seed in range(4))
-
-
 def test_a_scratchpad_earns_nothing_by_copying_earlier_chains(monkeypatch):
     def copier(candidate, options, vocab, answers, train, test):
         asked = test.targets != IGNORED
         return Scores(asked, asked.cumsum(1) > 2, np.zeros(asked.shape))  # wrong in the first chain alone
 
     monkeypatch.setattr("nas_objectives._task_training.train_from_scratch", copier)
-    assert two_hops(1, scratchpad=True).details["by_hops"] == [0, 0]
-    assert two_hops(1).value == 7 / 8
-
-
-def test_recall_needs_capacity():
-    small, large = (
-        measure(recall, uniform(depth=1, width=width, d_ff=2 * width), facts=1024, steps=150, batch=256)
-        for width in (8, 48)
-    )
-    assert small.value < 0.5
-    assert large.value > 0.9
-    assert small.metrics["bits"] < large.metrics["bits"] <= 1024 * 4
+    assert measure(multi_hop, uniform(depth=1), hops=2, scratchpad=True).details["by_hops"] == [0, 0]
+    assert measure(multi_hop, uniform(depth=1), hops=2).value == 7 / 8
 
 
 def test_recall_tests_each_fact_in_the_one_phrasing_that_it_was_not_trained_in():

@@ -186,5 +186,7 @@ def test_ranks_of_any_shape_are_within_their_bounds(seed):
     shape = random_shape(seed)
     model, text = Decoder(shape).eval(), SimpleNamespace(validation=np.arange(300) % shape.vocab)
     assert 0.5 < ff_rank(given(ff_rank, model)).value <= 1
-    for layer in residual_rank(given(residual_rank, model, text)).details["layers"]:
+    layers = residual_rank(given(residual_rank, model, text)).details["layers"]
+    assert len(layers) == shape.depth
+    for layer in layers:
         assert 1 < layer["own_rank"] <= layer["width"]

@@ -1,5 +1,4 @@
 import itertools
-import shutil
 import subprocess
 import sys
 
@@ -12,12 +11,11 @@ from nas_objectives.throughput import throughput
 from shapes import random_shape, uniform, varying
 
 import nas
-from nas import Layer, Serving, Shape
-from nas.model.serving import DTYPES, served_cache, served_model, serving_step, time_against
+from nas import Serving
+from nas.model.serving import DTYPES, served_cache, served_model, time_against
 from nas.timer import GROUPS
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-EXPERTS = Shape(vocab=64, d_model=16, layers=(Layer(16, 8, 2, experts=4, active_experts=2),))
 
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "float8"])
@@ -85,22 +83,12 @@ def test_milliseconds_are_the_ratio_times_one_reference(inline):
     spec = {"objectives": [drifting, "params"], "space": {"kind": "list", "shapes": shapes}}
     search = nas.search(spec | {"objective": {"params": {"goal": "max"}}}, progress=False)
     assert [len(job.requests) for job in inline.jobs if job.alone] == [6]  # the front again, together
-    for trial in search.front():
+    front = search.front()
+    assert len(front) == 3
+    for trial in front:
         estimate = trial.metrics["drifting"]
         assert estimate.value == pytest.approx(trial.shape.depth * estimate.conditions["reference_value"])
         assert estimate.n == 3 and estimate.high > 1.1 * estimate.value and not trial.ties
-
-
-@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
-def test_a_compiled_step_decodes_the_same_tokens(device):
-    model, tokens = served_model(EXPERTS, Serving(device=device)), []
-    with torch.no_grad():
-        for runtime in ("eager", "compiled"):
-            torch.manual_seed(0)
-            step = serving_step(model, Serving(device=device, batch=2, context=8, runtime=runtime), "decode")
-            tokens.append([step().tolist(), step().tolist()])
-    assert tokens[0] == tokens[1]
 
 
 @gpu

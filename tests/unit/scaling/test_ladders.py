@@ -101,6 +101,7 @@ def targets(params=4e6, tokens=8e7):
 def test_a_ladder_finds_an_order_that_its_runs_do_not_show():
     assert truth("deep", 1.5e5, 1e6) > truth("usual", 1.5e5, 1e6)
     found = extrapolate_ladder(points(), targets(), "usual")
+    assert found.candidates.keys() == targets().keys()
     for name, each in found.candidates.items():
         assert each.loss == pytest.approx(truth(name, 4e6, 8e7), rel=0.01)
         assert each.change == pytest.approx(truth(name, 4e6, 8e7) - truth("usual", 4e6, 8e7), abs=0.005)

@@ -127,7 +127,9 @@ def test_a_7b_search_fits_a_24_gb_machine(here, monkeypatch):
     plan = make_plan(nas.Spec(**spec), here)
     allowed = plan.objectives["latency"].allowance
     assert plan.capacity.workers * plan.capacity.tensor_memory < 20 * 10**9
-    for _, shape in draw_shapes(WidthSchedule(), plan.space.budget, 30, seed=0):
+    drawn = draw_shapes(WidthSchedule(), plan.space.budget, 30, seed=0)
+    assert len(drawn) == 30
+    for _, shape in drawn:
         part = stand_in(shape, PyTorch(CPU), allowed)
         assert STACK_BYTES / 2.2 < served_bytes(part, PyTorch(CPU)) < allowed and set(part.layers) <= set(
             shape.layers

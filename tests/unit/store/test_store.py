@@ -136,6 +136,7 @@ def test_what_is_kept_in_step_equals_what_is_worked_out_anew(database, monkeypat
     for module in ("columns", "index"):
         monkeypatch.setattr(f"nas.store.{module}.PAGE", 4)
     rng, writer = random.Random(seed), opened("toy", ["loss", "latency", "score"], limits=["latency <= 5ms"])
+    reader = Store()
     for step in range(70):
         trials = writer.search.trials
         if step % 3 == 0:
@@ -154,7 +155,7 @@ def test_what_is_kept_in_step_equals_what_is_worked_out_anew(database, monkeypat
         writer.stage(trial, new)
         writer.commit(trial, (rng.choices(["complete", "infeasible"], [9, 1])[0], None))
 
-        stored = Store().load("toy")
+        stored = reader.load("toy")
         scale = median(
             each.outcome.reference for t in stored.trials for each in t.readings if each.outcome.reference
         )
