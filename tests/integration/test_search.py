@@ -228,7 +228,8 @@ def test_a_baseline_gives_the_budget_and_the_fixed_parts(inline):
         "baseline": "gpt2",
         "objectives": ["kv_cache", "flops"],
         "limits": ["depth < 12"],
-        "run": {"trials": 10},
+        "space": {"schedule": {"choices": ["uniform", "hourglass"]}},
+        "run": {"trials": 10, "sampler": "random"},
     }
     found = nas.search(spec, progress=False)
     baseline, *others = found.trials()
