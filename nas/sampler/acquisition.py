@@ -89,7 +89,8 @@ class Acquisition:
         scores = Scores()
         if starts_left <= 0 and not any(trial.state == "waiting" for trial in trials):
             return scores
-        live, posterior, feasible = self._predict(trials, borrowed, draws)
+        queries, posterior, feasible = self._predict(trials, borrowed, draws)
+        live = queries[: len(queries) - len(draws)]
         states = np.array([trial.state for trial in live], dtype=str)
         waiting = np.flatnonzero(states == "waiting")
         # Running trials are assumed to end at their posterior mean (the kriging believer).
@@ -106,11 +107,7 @@ class Acquisition:
         improvement = ExpectedHypervolumeImprovement(
             posterior.mean[front], reference, posterior.mean[options], posterior.sd[options]
         )
-        rung_of = {observed.shape.id: observed.rung for observed in borrowed}
-        finished = np.array(
-            [live[index].rung for index in waiting]
-            + [rung_of.get(draws[index].shape.id, -1) for index in shortlist - len(live)]
-        )
+        finished = np.array([queries[index].rung for index in options])
         costs = np.maximum(self._cumulative_cost[1:, None] - self._cumulative_cost[finished + 1], 1e-9)
         costs[:, len(waiting) :] += START_PRICE / max(starts_left, 1)
         ahead = np.arange(len(posterior.revealed))[:, None] > finished
@@ -134,7 +131,7 @@ class Acquisition:
     def _predict(
         self, trials: list[Observed], borrowed: list[Observed], draws: list[Draw]
     ) -> tuple[list[Observed], Posterior, Array]:
-        """Return the trials that may reach the front, and predictions for them followed by the `draws`."""
+        """Return the trials that may join the front, followed by the `draws`, with their predictions."""
         if self._surrogate is None:
             typical = [draw.shape for draw in draws] + [observed.shape for observed in trials + borrowed]
             self._surrogate = Surrogate(self.problem, typical)
@@ -147,7 +144,8 @@ class Acquisition:
         ]
         measured = {observed.shape.id: observed for observed in borrowed}
         untried = [measured.get(shape.id) or Observed(None, shape, None, "waiting") for _, shape in draws]
-        return live, *self._surrogate.predict(data, live + untried, self._objectives)
+        queries = live + untried
+        return queries, *self._surrogate.predict(data, queries, self._objectives)
 
 
 class ExpectedHypervolumeImprovement:
