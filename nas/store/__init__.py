@@ -1,6 +1,6 @@
 """The database: searches, their trials and measurements, each one's front, and the queue of jobs."""
 
-from nas.store.estimates import Estimator
+from nas.store.estimator import Estimator
 from nas.store.metric_table import MetricTable
 from nas.store.read import Snapshot
 from nas.store.records import Reading, SearchRecord, TrialRecord

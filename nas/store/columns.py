@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS
 from nas.store import tables as t
-from nas.store.estimates import unscaled
+from nas.store.estimator import unscaled
 from nas.store.records import SearchRecord, TrialRecord
 
 Column = NDArray[np.float64]

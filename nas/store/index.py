@@ -15,7 +15,7 @@ from nas.pareto.estimate import Noise, relative, squares
 from nas.pareto.where import Condition
 from nas.store import columns
 from nas.store.columns import PAGE, Column, final_values
-from nas.store.estimates import Estimator
+from nas.store.estimator import Estimator
 from nas.store.metric_table import STOCK, MetricTable
 from nas.store.records import SearchRecord, SearchStats, TrialRecord
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from nas.pareto.where import Condition
 from nas.store import columns
 from nas.store.columns import Column
-from nas.store.estimates import Estimator
+from nas.store.estimator import Estimator
 
 Rows = NDArray[np.intp] | slice
 Mask = NDArray[np.bool_]

@@ -16,7 +16,7 @@ from nas.spec.schema import STORED, Spec
 from nas.store import columns, lease
 from nas.store import tables as t
 from nas.store.database import Database
-from nas.store.estimates import Estimator
+from nas.store.estimator import Estimator
 from nas.store.metric_table import MetricTable
 from nas.store.migrations.definitions import with_role_and_kind
 from nas.store.records import JobRecord, Reading, SearchRecord, SearchStats, TrialRecord, TrialState
