@@ -16,7 +16,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / path if path else page
@@ -27,10 +27,10 @@ def test_links_lead_somewhere(page):
 
 def test_the_references_name_every_command_flag_and_key():
     def missing(names, pages):
-        text = "".join(Path(each).read_text() for each in pages)
+        text = "".join(Path(page).read_text() for page in pages)
         return [name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", text)]
 
-    flags = [each.split() for each in interface.flags()]
-    assert not missing({f"nas {each[0]}" for each in flags}, [ROOT / "docs/commands.md"])
-    assert not missing({each[1] for each in flags if each[1:]}, PAGES)
+    flags = [flag.split() for flag in interface.flags()]
+    assert not missing({f"nas {flag[0]}" for flag in flags}, [ROOT / "docs/commands.md"])
+    assert not missing({flag[1] for flag in flags if flag[1:]}, PAGES)
     assert not missing({key.rpartition(".")[2] for key in interface.spec_keys()}, [ROOT / "docs/spec.md"])

@@ -2,18 +2,15 @@
 
 import csv
 import io
-import socket
-import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-import httpx
 import optuna
 import pytest
 from databases import new_database
 from searching import InlinePool, brute_force_front, cli, cli_json, run, toy_spec
-from serving import service, until
+from serving import service
 
 import nas
 
@@ -195,25 +192,6 @@ def test_the_study_has_the_same_front(search):
     assert {each.user_attrs["trial"] for each in study.best_trials} == {each.id for each in search.front()}
     assert study.trials[1].params == search.trial(2).knobs
     assert "already holds" in cli("study", NAME, "--to", "study.db").stderr
-
-
-@pytest.mark.parametrize("place", ["sqlite"], indirect=True)
-def test_optuna_dashboard_opens_the_study(search, here):
-    search.to_optuna("study.db")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    program = Path(sys.executable).with_name("optuna-dashboard")
-
-    def shown():
-        with suppress(httpx.ConnectError):
-            return httpx.get(f"http://127.0.0.1:{port}/api/studies/1", timeout=60, trust_env=False).json()
-
-    with subprocess.Popen([program, "sqlite:///study.db", "--port", str(port), "--quiet"]) as dashboard:
-        try:
-            study = until(shown)
-        finally:
-            dashboard.kill()
-    assert (study["name"], len(study["trials"]), len(study["best_trials"])) == (NAME, 20, len(search.front()))
 
 
 def test_a_name_stays_text(search):

@@ -68,13 +68,13 @@ def test_an_installed_wheel_runs_a_search_beside_the_users_own_files(here, tmp_p
     trials, front = search.trials(), json.loads(result.stdout)["trials"]
     assert [trial.state for trial in trials] == ["complete"] * 4
     points = {
-        each.id: [each.metrics[name].value for name in ("loss", "latency", "kv_cache")] for each in trials
+        trial.id: [trial.metrics[name].value for name in ("loss", "latency", "kv_cache")] for trial in trials
     }
     assert {trial["id"] for trial in front} == set(search.summary()["front"]) == brute_force_front(points)
     for trial in front:
         loss, latency = trial["metrics"]["loss"], trial["metrics"]["latency"]
         assert 1 < loss["value"] < 3.5 and loss["low"] < loss["value"] < loss["high"] and loss["n"] == 2
         assert latency["source"] == "measured" and latency["n"] >= 3 and latency["conditions"]["hardware"]
-    details = {each["metric"]: each["details"] for each in search.measurements(1)}
+    details = {row["metric"]: row["details"] for row in search.measurements(1)}
     assert details["loss"]["curve"][0][1] > details["loss"]["curve"][-1][1]
     assert details["gain"]["home"] == os.environ["HOME"] and details["gain"]["nas"].startswith(str(installed))

@@ -48,4 +48,4 @@ def chart(page, label):
 def traces(page, label):
     """What a chart shows, by the name of the trace."""
     chart(page, label).locator(".point, .js-line").first.wait_for(state="attached")
-    return {each.get("name"): each for each in chart(page, label).evaluate("chart => chart.data")}
+    return {trace.get("name"): trace for trace in chart(page, label).evaluate("chart => chart.data")}

@@ -45,9 +45,9 @@ class Node:
     def kill(self):
         """As a pre-emption does: everything at once, with no warning."""
         if self.process.poll() is None:
-            for each in [self.process, *psutil.Process(self.process.pid).children(recursive=True)]:
+            for process in [self.process, *psutil.Process(self.process.pid).children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    process.kill()
             self.process.wait()
 
 

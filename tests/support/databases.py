@@ -92,7 +92,7 @@ def add(writer, state="complete", **values):
     count = len(writer.search.trials)
     trial = writer.add_trial(uniform(1 + count % 4, 32, 32 + count), {"number": count})
     readings = [
-        reading(name, value, seed) for name, each in values.items() for seed, value in enumerate(each)
+        reading(name, value, seed) for name, series in values.items() for seed, value in enumerate(series)
     ]
     writer.stage(trial, readings)
     writer.commit(trial, (state, None))

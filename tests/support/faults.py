@@ -97,29 +97,30 @@ class Owner:
         return self
 
     def __exit__(self, *_):
-        for each in self.family():
+        for process in self.family():
             with suppress(psutil.Error):
-                each.kill()
+                process.kill()
         self.process.wait()
 
     def family(self):
         """Ray overwrites the environment of some of its processes, so those of known sessions count too."""
         found = []
-        for each in psutil.process_iter():
+        for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                session = os.getsid(each.pid)
-                if session in self._sessions or each.environ().get("OWNER") == self._mark:
+                session = os.getsid(process.pid)
+                if session in self._sessions or process.environ().get("OWNER") == self._mark:
                     self._sessions |= {session} - {os.getsid(0)}
-                    found += [each] * (each.status() != psutil.STATUS_ZOMBIE)
+                    if process.status() != psutil.STATUS_ZOMBIE:
+                        found.append(process)
         return found
 
     def drivers(self):
         found = []
-        for each in self.family():
+        for process in self.family():
             with suppress(psutil.Error, OSError):
-                leads = os.getsid(each.pid) == each.pid
-                if leads and "nas.engine.search.driver" in each.cmdline():
-                    found.append(each)
+                leads = os.getsid(process.pid) == process.pid
+                if leads and "nas.engine.search.driver" in process.cmdline():
+                    found.append(process)
         return found
 
     def ends_well(self):
@@ -127,12 +128,12 @@ class Owner:
 
     def kill(self, command, drivers):
         """SIGKILL the command, its drivers, or both. Gives the seconds until none of the rest is left."""
-        victims = self.drivers() * drivers
+        victims = self.drivers() if drivers else []
         if command or not victims:
             self.process.kill()
-        for each in victims:
+        for process in victims:
             with suppress(psutil.Error):
-                each.kill()
+                process.kill()
         start = time.monotonic()
         while left := self.family():
             assert time.monotonic() - start < 30, f"these outlived their owner: {left}"

@@ -72,7 +72,7 @@ class InlinePool:
             running += filter(None, [dispatcher.next_assignment()])
 
     def measured(self, name):
-        return [each for job in self.jobs for each in job.requests if each.objective.name == name]
+        return [request for job in self.jobs for request in job.requests if request.objective.name == name]
 
 
 def toy_spec(**changes):
@@ -85,7 +85,7 @@ def toy_spec(**changes):
         "run": {"trials": 8, "sampler": "random"},
     }
     return spec | {
-        key: spec[key] | each if isinstance(spec.get(key), dict) else each for key, each in changes.items()
+        key: spec[key] | value if isinstance(spec.get(key), dict) else value for key, value in changes.items()
     }
 
 

@@ -111,7 +111,7 @@ def test_a_detached_search_is_waited_for_cancelled_and_resumed(folder):
 def test_bad_input_stores_nothing(folder, spec, words):
     result = cli("search", written(folder, spec | {"name": "bad"}))
     assert result.exit_code == 2 and words in result.stderr and "hf_abc" not in result.stderr
-    assert "bad" not in [each.name for each in nas.searches()]
+    assert "bad" not in [search.name for search in nas.searches()]
 
 
 def test_what_the_machine_lacks_is_bad_input_and_leaves_the_name_free(folder):
@@ -138,7 +138,7 @@ def test_a_scripts_own_objective_cannot_be_left_to_a_runner(folder, monkeypatch)
 
     with pytest.raises(nas.BadInput, match="defined in this script"):
         nas.search({"name": "mine", "objectives": [mine]}, detach=True)
-    assert "mine" not in [each.name for each in nas.searches()]
+    assert "mine" not in [search.name for search in nas.searches()]
 
 
 def test_a_dry_run(folder):

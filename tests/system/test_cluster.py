@@ -109,8 +109,8 @@ def write_spec(pool, depths, run, **keys):
 
 def details(search, metric):
     trials = sorted(search.trials(), key=lambda trial: trial.shape.depth)
-    found = (each for trial in trials for each in search.measurements(trial.id))
-    return [each["details"] for each in found if each["metric"] == metric]
+    found = (row for trial in trials for row in search.measurements(trial.id))
+    return [row["details"] for row in found if row["metric"] == metric]
 
 
 def test_trials_share_gpus_of_one_kind_while_nodes_die_and_join(pool, driver, bucket, tmp_path):
@@ -131,7 +131,7 @@ def test_trials_share_gpus_of_one_kind_while_nodes_die_and_join(pool, driver, bu
                     process.poll() is not None
                     or (
                         any(
-                            uniform(3).id in each.key and "saved" in each.key for each in bucket.objects.all()
+                            uniform(3).id in file.key and "saved" in file.key for file in bucket.objects.all()
                         )
                         and nas.load("far").summary()["counts"]["complete"] == 2
                     )
@@ -148,18 +148,21 @@ def test_trials_share_gpus_of_one_kind_while_nodes_die_and_join(pool, driver, bu
 
     search = audit(str(driver / "nas.db"), "far", 3)
     runs, timings = details(search, "training"), details(search, "timing")
-    assert [(each["node"], each["resumed"]) for each in runs] == [*[("first", None)] * 2, ("second", "first")]
+    assert [(facts["node"], facts["resumed"]) for facts in runs] == [
+        *[("first", None)] * 2,
+        ("second", "first"),
+    ]
     assert [timing["node"] for timing in timings] == ["timer"] * 3
-    assert {each["gpu"] for each in runs + timings} == {"0"}
+    assert {facts["gpu"] for facts in runs + timings} == {"0"}
     assert not any(
         a["start"] < b["end"] and b["start"] < a["end"] for a, b in itertools.combinations(timings, 2)
     )
     assert Path(runs[0]["file"]).is_relative_to(first.cache)
 
-    kept = {each.key.split("/")[2] for each in bucket.objects.all() if each.size}
+    kept = {file.key.split("/")[2] for file in bucket.objects.all() if file.size}
     assert kept == {uniform(1).id, uniform(3).id}  # the front's
     nas.delete("far")
-    assert not [each for each in bucket.objects.all() if each.size]
+    assert not [file for file in bucket.objects.all() if file.size]
 
 
 def test_the_trainer_gets_its_tokens_once_and_shares_a_folder(pool, driver, tmp_path):
@@ -177,7 +180,7 @@ def test_the_trainer_gets_its_tokens_once_and_shares_a_folder(pool, driver, tmp_
     result = run("search", "spec.json")
     assert result.returncode == 0, result.stderr
     search = audit(str(driver / "nas.db"), "far", 2)
-    ((corpus, _),) = {(each["corpus"], each["inode"]) for each in details(search, "whereabouts")}
+    ((corpus, _),) = {(facts["corpus"], facts["inode"]) for facts in details(search, "whereabouts")}
     assert Path(corpus).is_relative_to(pool.timer.cache)
     assert cli("export", "far", "--weights", "--to", "model").exit_code == 0
     assert (driver / "model/model.safetensors").is_file()

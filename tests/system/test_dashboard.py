@@ -94,7 +94,7 @@ def page(opened):
     opened.get_by_role("button", name="Reset", exact=True).click()
     yield opened
     assert opened.errors == []
-    assert [each for each in opened.requests if not each.startswith(opened.origin)] == []
+    assert [address for address in opened.requests if not address.startswith(opened.origin)] == []
 
 
 def address_of(url, name):
@@ -111,19 +111,21 @@ def recommended(page):
 
 
 def compared(page):
-    return [int(each.split()[1]) for each in page.locator(".comparison h3").all_inner_texts()]
+    return [int(title.split()[1]) for title in page.locator(".comparison h3").all_inner_texts()]
 
 
 def test_the_front_has_error_bars_and_marks(page, search):
     front, shown = search.front(), traces(page, "Pareto front")
     assert shown["Front"]["customdata"] == [trial.id for trial in front]
     qualities = [trial.metrics["quality"] for trial in front]
-    assert shown["Front"]["y"] == [each.value for each in qualities]
-    assert shown["Front"]["error_y"]["array"] == pytest.approx([each.high - each.value for each in qualities])
+    assert shown["Front"]["y"] == [quality.value for quality in qualities]
+    assert shown["Front"]["error_y"]["array"] == pytest.approx(
+        [quality.high - quality.value for quality in qualities]
+    )
     assert shown["Baseline"]["customdata"] == [front.baseline.id]
     assert shown["Recommended"]["customdata"] == [front.recommended.id] == [recommended(page)]
     expect(page.locator("#members tbody tr")).to_have_count(
-        len({each.id for each in [*front, front.baseline]})
+        len({member.id for member in [*front, front.baseline]})
     )
     expect(page.locator("#members thead")).to_contain_text("qualityproxy")
     expect(page.locator(".notices li")).to_have_text(list(front.warnings))
@@ -137,7 +139,7 @@ def test_trends_leave_out_stopped_trials(page, search):
         "quality against depth (layers)",
         "speed against aspect ratio (width / depth)",
     ):
-        assert {id for each in traces(page, label).values() for id in each["customdata"]} == set(complete)
+        assert {id for trace in traces(page, label).values() for id in trace["customdata"]} == set(complete)
     others = traces(page, "speed against aspect ratio (width / depth)")["Others"]
     assert others["x"] == pytest.approx([complete[id].shape.aspect_ratio for id in others["customdata"]])
 
@@ -150,10 +152,10 @@ def test_trends_leave_out_stopped_trials(page, search):
 
 def test_importance_and_hypervolume(page, url):
     overview = overview_of(url, NAME)
-    shares = [f"{each['depth']:.0%}" for each in overview["importance"].values()]
+    shares = [f"{knobs['depth']:.0%}" for knobs in overview["importance"].values()]
     expect(page.locator("#importance tbody tr").first.locator("td")).to_have_text(["depth", *shares])
     assert traces(page, "Hypervolume over time")[None]["y"] == [
-        each["share"] for each in overview["hypervolume"]
+        point["share"] for point in overview["hypervolume"]
     ]
 
 
@@ -181,11 +183,11 @@ def test_the_controls_recommend_what_pick_does(page, search, folder):
             page.get_by_label(f"Weight of {name}").fill(str(weight))
         page.get_by_label("Stock shapes only").set_checked(stock)
 
-        where = [*limits, *["stock==true"] * stock]
+        where = [*limits, "stock==true"] if stock else list(limits)
         picks.add(pick := search.pick(where, weights).id)
         assert recommended(page) == pick, (where, weights)
         assert traces(page, "Pareto front")["Front"]["customdata"] == [
-            each.id for each in search.front(where)
+            member.id for member in search.front(where)
         ]
         _, verb, *words = shlex.split(page.locator("#command code").text_content())
         printed = cli(verb, "--db", folder / "nas.db", "--format", "json", *words)
@@ -219,11 +221,11 @@ def test_shapes_are_compared_and_their_configs_download(page, search, url):
     assert compared(page) == [*before, custom.id]
     layers = page.locator(".drawing").last.locator(".layer .width")
     widths = layers.evaluate_all("bars => bars.map(bar => bar.width.baseVal.value)")
-    assert [each / widths[0] * custom.shape.widths[0] for each in widths] == pytest.approx(
+    assert [width / widths[0] * custom.shape.widths[0] for width in widths] == pytest.approx(
         custom.shape.widths
     )
     curve = traces(page, "Learning curves")[f"Trial {custom.id}"]
-    assert [list(each) for each in zip(curve["x"], curve["y"], strict=True)] == overview["curves"][
+    assert [list(point) for point in zip(curve["x"], curve["y"], strict=True)] == overview["curves"][
         str(custom.id)
     ]
 
@@ -237,7 +239,7 @@ def test_shapes_are_compared_and_their_configs_download(page, search, url):
 
 def test_a_point_can_be_hovered_and_clicked(page, search):
     before, points = compared(page), chart(page, "Pareto front").locator(".trace:has(.textpoint) .point")
-    index, trial = next(each for each in enumerate(search.front()) if each[1].id not in before)
+    index, trial = next(member for member in enumerate(search.front()) if member[1].id not in before)
     points.nth(index).hover(force=True)
     label = chart(page, "Pareto front").locator(".hovertext")
     expect(label).to_contain_text(f"Trial {trial.id}")
@@ -283,11 +285,11 @@ def test_progress_is_live_and_keeps_the_controls(browser, url, folder):
         page.get_by_label("Weight of quality").fill("4")
         page.locator("#members input:not(:checked)").first.click()
         page.get_by_label("slowness at most").fill("50")
-        before, fetched = compared(page), sum(each.endswith("/overview") for each in page.requests)
+        before, fetched = compared(page), sum(address.endswith("/overview") for address in page.requests)
 
         writer.progress = writer.progress | {"done": 9}
         expect(page.locator("header")).to_contain_text("Searching: 9 of 12")
-        assert sum(each.endswith("/overview") for each in page.requests) == fetched
+        assert sum(address.endswith("/overview") for address in page.requests) == fetched
 
         trial = writer.add_trial(replace(writer.search.trials[0].shape, rope_base=500), None)
         writer.commit(trial, ("failed", "out of memory"))
@@ -343,8 +345,8 @@ def test_the_token_is_asked_for_once(browser, tmp_path):
             api.post("api/v1/searches", json={"name": "waiting"}, timeout=90).raise_for_status()
         expect(page.locator("header")).to_contain_text("Waiting for a job runner")
         expect(page.locator(".notices")).to_contain_text("no trials yet")
-        assert not any(TOKEN in each for each in page.requests)
-        assert [each for each in page.errors if not re.search("status of 40[14]", each)] == []
+        assert not any(TOKEN in address for address in page.requests)
+        assert [error for error in page.errors if not re.search("status of 40[14]", error)] == []
 
 
 def test_plotly_is_served_from_its_package(url):

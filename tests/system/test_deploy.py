@@ -26,7 +26,9 @@ ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 SERVICES = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
 MANIFESTS = [
-    each for file in sorted(DEPLOY.glob("kubernetes/*.yaml")) for each in yaml.safe_load_all(file.read_text())
+    manifest
+    for file in sorted(DEPLOY.glob("kubernetes/*.yaml"))
+    for manifest in yaml.safe_load_all(file.read_text())
 ]
 SECRET = re.compile("TOKEN|PASSWORD")
 
@@ -51,7 +53,7 @@ def values(key, tree):
     """Those under this key, at any depth."""
     if isinstance(tree, dict):
         return [tree[key]] if key in tree else values(key, list(tree.values()))
-    return [found for each in tree for found in values(key, each)] if isinstance(tree, list) else []
+    return [found for branch in tree for found in values(key, branch)] if isinstance(tree, list) else []
 
 
 class Compose:
@@ -70,8 +72,8 @@ class Compose:
         return re.sub(r"\$\{(\w+):([-?])(.*?)\}", value, text)
 
     def _path(self, name, path):
-        mounts = (self._interpolated(each).split(":") for each in SERVICES[name].get("volumes", ()))
-        sources = {each[1]: each[0] for each in mounts if len(each) > 1}
+        mounts = (self._interpolated(volume).split(":") for volume in SERVICES[name].get("volumes", ()))
+        sources = {mount[1]: mount[0] for mount in mounts if len(mount) > 1}
         folder = self.folder / sources.get(path, name + path)
         folder.mkdir(parents=True, exist_ok=True)
         return str(folder)
@@ -85,7 +87,7 @@ class Compose:
         return re.sub(r"(?<=/)nas$", self._database.database, text) if "://" in text else text
 
     def _environment(self, name):
-        image = dict(each.split("=", 1) for line in instructions("ENV") for each in shlex.split(line))
+        image = dict(word.split("=", 1) for line in instructions("ENV") for word in shlex.split(line))
         given = image | SERVICES[name]["environment"]
         return {
             **{key: self._local(name, self._interpolated(value)) for key, value in given.items()},
@@ -97,7 +99,7 @@ class Compose:
     def healthy(self, name):
         form, *argv = SERVICES[name]["healthcheck"]["test"]
         assert form == "CMD"
-        argv = [self._local(name, each) for each in argv]
+        argv = [self._local(name, word) for word in argv]
         return not subprocess.run(argv, env=self._environment(name), capture_output=True).returncode
 
     def up(self, name):
@@ -108,7 +110,7 @@ class Compose:
             self.up(other)
         assert not self.healthy(name), f"{name} passes its health check before it has started"
         argv = [
-            self._local(name, each) for each in shlex.split(self._interpolated(SERVICES[name]["command"]))
+            self._local(name, word) for word in shlex.split(self._interpolated(SERVICES[name]["command"]))
         ]
         if argv[0] == "ray":  # and, with one machine's ports and /tmp between them, the nodes must not clash
             argv[:1] = ["python", "-m", "nas.engine.ray.loopback"]
@@ -139,13 +141,13 @@ def test_the_compose_file_takes_a_job_to_its_front(database, here):
     spec = {
         "name": "composed",
         "objectives": ["shallowness", "flops"],
-        "space": {"kind": "list", "shapes": [each.to_dict() for each in shapes]},
+        "space": {"kind": "list", "shapes": [shape.to_dict() for shape in shapes]},
         "run": {"repeats": 0},
     }
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))
         compose = Compose(Path(folder), variables, url, stack)
-        for name in (name for name, each in SERVICES.items() if "profiles" not in each):
+        for name in (name for name, service in SERVICES.items() if "profiles" not in service):
             compose.up(name)
         searches = f"http://127.0.0.1:{compose.ports['8000']}/api/v1/searches"
         http = stack.enter_context(httpx.Client(timeout=60, trust_env=False))
@@ -161,22 +163,24 @@ def test_the_compose_file_takes_a_job_to_its_front(database, here):
         until(lambda: not get()["active"], seconds=300)
         assert get()["counts"]["complete"] == 3, json.dumps(get(), indent=1)
         front = get("/front")["trials"]
-        assert {Shape.from_dict(each["shape"]) for each in front} == set(shapes[:2])
+        assert {Shape.from_dict(member["shape"]) for member in front} == set(shapes[:2])
         for trial in front:
             found = get(f"/trials/{trial['id']}/measurements")["measurements"]
-            (facts,) = (each["details"] for each in found if each["metric"] == "shallowness")
+            (facts,) = (row["details"] for row in found if row["metric"] == "shallowness")
             assert facts["container"] == "worker"
             assert Path(facts["workdir"]).is_relative_to(compose.folder / "checkpoints")
     assert execute(database, "SELECT name FROM nas_searches") == [("composed",)]
 
 
 def test_no_secret_has_a_default():
-    composed = [each for service in SERVICES.values() for each in service["environment"].items()]
+    composed = [item for service in SERVICES.values() for item in service["environment"].items()]
     given = [value for key, value in composed if SECRET.search(key)]
     assert given and all(re.fullmatch(r"\$\{\w+:\?.+\}", value) for value in given)
-    listed = [each for env in values("env", MANIFESTS) for each in env if SECRET.search(each["name"])]
-    assert listed and all(each.keys() == {"name", "valueFrom"} for each in listed)
-    assert not any(each["kind"] == "Secret" or "secretGenerator" in each for each in MANIFESTS)
+    listed = [
+        variable for env in values("env", MANIFESTS) for variable in env if SECRET.search(variable["name"])
+    ]
+    assert listed and all(variable.keys() == {"name", "valueFrom"} for variable in listed)
+    assert not any(manifest["kind"] == "Secret" or "secretGenerator" in manifest for manifest in MANIFESTS)
     assert not SECRET.search(" ".join(instructions("ENV") + instructions("ARG")))
     assert not re.search(r"\w+://\w+:\S+@", json.dumps([SERVICES, MANIFESTS]))
 
@@ -186,24 +190,24 @@ def test_ray_asks_for_a_token_and_has_no_open_port():
     assert instructions("EXPOSE") == ["8000"] and "RAY_AUTH_MODE=token" in instructions("ENV")[0]
     assert values("authOptions", MANIFESTS)[0]["mode"] == "token"
     assert not re.search("NodePort|LoadBalancer|hostPort|hostNetwork|enableIngress", json.dumps(MANIFESTS))
-    policies = [each["spec"] for each in MANIFESTS if each["kind"] == "NetworkPolicy"]
+    policies = [manifest["spec"] for manifest in MANIFESTS if manifest["kind"] == "NetworkPolicy"]
     assert {"podSelector": {}, "policyTypes": ["Ingress"]} in policies
-    rules = [rule for each in policies for rule in each.get("ingress", ())]
+    rules = [rule for policy in policies for rule in policy.get("ingress", ())]
     assert [rule for rule in rules if "from" not in rule] == [{"ports": [{"port": 8000}]}]
 
 
 def test_nothing_of_ours_runs_as_root():
     assert int(instructions("USER")[-1]) > 0  # Kubernetes can check only a number
     assert not values("user", SERVICES)
-    pods = [each["spec"] for each in values("template", MANIFESTS)]
-    assert pods and all(each["securityContext"]["runAsNonRoot"] for each in pods)
+    pods = [template["spec"] for template in values("template", MANIFESTS)]
+    assert pods and all(pod["securityContext"]["runAsNonRoot"] for pod in pods)
 
 
 def test_the_image_keeps_ray_from_reporting():
     assert {"RAY_USAGE_STATS_ENABLED=0", "RAY_USAGE_STATS_REPORT_URL=disabled", "HOME=/home/nas"} <= set(
         instructions("ENV")[0].split()
     )
-    assert any("> /home/nas/ray_bootstrap_config.yaml" in each for each in instructions("RUN"))
+    assert any("> /home/nas/ray_bootstrap_config.yaml" in line for line in instructions("RUN"))
 
 
 def test_the_manifests_name_the_ray_that_the_image_has():

@@ -35,7 +35,7 @@ def start_until(condition):
 
 def assert_all_end(family):
     _, alive = psutil.wait_procs(family, timeout=30)
-    assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+    assert not [member for member in alive if member.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_ray_stays_on_loopback_and_a_search_survives_ctrl_c(here):
@@ -49,18 +49,18 @@ def test_ray_stays_on_loopback_and_a_search_survives_ctrl_c(here):
 
     (here / "gate").write_text("3")
     process, family = start_until(lambda counts: counts["complete"] == 3 and counts["running"])
-    raylet = next(each for each in family if each.name() == "raylet").environ()
+    raylet = next(member for member in family if member.name() == "raylet").environ()
     assert (Path(raylet["HOME"]) / "ray_bootstrap_config.yaml").read_text().strip() == "{}"
     keys = ("RAY_USAGE_STATS_ENABLED", "RAY_USAGE_STATS_REPORT_URL", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
     assert [raylet[key] for key in keys] == ["0", "disabled", "0"]
     addresses = set()
-    for each in family:
+    for member in family:
         with suppress(psutil.NoSuchProcess):
             addresses |= {
-                end.ip for link in each.net_connections() for end in (link.laddr, link.raddr) if end
+                end.ip for link in member.net_connections() for end in (link.laddr, link.raddr) if end
             }
     assert addresses and all(
-        ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses
+        ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses
     )
     assert "is being run by" in run("resume", "toy").stderr
 
@@ -110,10 +110,8 @@ def test_trials_share_a_gpu_and_timing_has_it_alone(here, monkeypatch):
     }
     search = nas.search(spec, progress=False)
     assert [trial.state for trial in search.trials()] == ["complete"] * 4
-    runs = [
-        each["details"] | {"name": each["metric"]} for id in range(1, 5) for each in search.measurements(id)
-    ]
-    assert {each["gpu"] for each in runs} == {"0"}
+    runs = [row["details"] | {"name": row["metric"]} for id in range(1, 5) for row in search.measurements(id)]
+    assert {facts["gpu"] for facts in runs} == {"0"}
     together = {
         (a["name"], b["name"])
         for a, b in itertools.combinations(runs, 2)

@@ -45,7 +45,7 @@ def test_an_outside_trainer(example):
         assert trial.metrics["loss.perplexity"].value == pytest.approx(math.exp(loss.value))
 
 
-@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("findings/*.toml")), ids=lambda each: each.stem)
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("findings/*.toml")), ids=lambda path: path.stem)
 def test_a_sweep_has_its_baseline_among_its_shapes(file, here):
     save(here / "novels/text.txt", prose(50_000))
     for name in ("train", "test", "gen"):

@@ -31,7 +31,7 @@ def test_a_job_carries_on_after_restarts_and_on_another_runner(database, here):
         family = psutil.Process(second.pid).children(recursive=True)
         second.kill()
     _, alive = psutil.wait_procs(family, timeout=30)
-    assert family and not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+    assert family and not [member for member in alive if member.status() != psutil.STATUS_ZOMBIE]
 
     with started(log := here / "worker.log", "worker"):
         reach(3)

@@ -55,7 +55,9 @@ def test_nothing_is_lost_and_no_process_is_left(database, victim, here, request,
                     owner.ends_well()
                     continue
                 # A service whose job dies starts it again, so there the command is always among the killed.
-                choices = [(True, True), (True, False), *[(False, True)] * (victim == "driver")]
+                choices = [(True, True), (True, False)]
+                if victim == "driver":
+                    choices.append((False, True))
                 waits.append(owner.kill(*(luck.choice(choices) if waits else choices[0])))
             subject.look()
             assert (subject.summary() or {}).get("state") != "running"

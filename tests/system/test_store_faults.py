@@ -27,7 +27,7 @@ TESTS = Path(__file__).parents[1]
 def rounds(request):
     """Whether to use Ray, and a generator for each round. The long form has five, on Ray."""
     long, seed = request.config.getoption("kills") > 1, request.config.getoption("fault_seed")
-    return long, [random.Random(f"{seed} {each}") for each in range(5 if long else 1)]
+    return long, [random.Random(f"{seed} {number}") for number in range(5 if long else 1)]
 
 
 def survive(database, ray, luck, fault, complaint):
@@ -117,7 +117,7 @@ def test_of_two_drivers_one_runs_and_one_that_lost_its_lease_writes_nothing(data
             (driver := frozen.drivers()[0]).send_signal(signal.SIGSTOP)
 
         with subject.start() as one, subject.start() as other:
-            loser = until(lambda: next((each for each in (one, other) if each.process.poll()), None))
+            loser = until(lambda: next((owner for owner in (one, other) if owner.process.poll()), None))
             assert "is being run by process" in loser.log.read_text()
             (here / "hold").unlink()
             (one if loser is other else other).ends_well()

@@ -41,10 +41,10 @@ def test_only_deaths_are_tried_again_and_not_for_ever(here):
         "run": {"retries": 2},
     }
     nas.search(spec, progress=False)
-    trials = {each.shape.depth: each for each in audit("nas.db", "faults", 5).trials()}
+    trials = {trial.shape.depth: trial for trial in audit("nas.db", "faults", 5).trials()}
     assert {
-        depth: (each.state, each.reason, len((here / f"tries-{depth}").read_text()))
-        for depth, each in trials.items()
+        depth: (trial.state, trial.reason, len((here / f"tries-{depth}").read_text()))
+        for depth, trial in trials.items()
     } == {
         DIES_ONCE: ("complete", None, 2),
         ALWAYS_DIES: ("failed", "trainer: its process was killed by SIGKILL, 3 times", 3),
