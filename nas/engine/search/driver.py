@@ -33,8 +33,13 @@ def start_driver(
 ) -> ChildProcess:
     """Start a driver, either for a `request` or for the search's queued job, whose lease `owner` holds."""
     driver = ChildProcess(__name__, _GRACE_SECONDS)
-    with suppress(ConnectionError):  # it is dead already, which the caller will notice
+    try:
         driver.connection.send((database, name, request, owner))  # arguments would show others a password
+    except ConnectionError:
+        pass  # it is dead already, which the caller will notice
+    except BaseException:  # such as Ctrl-C, as a large request waits for the driver to read it
+        driver.stop()
+        raise
     return driver
 
 
