@@ -27,16 +27,9 @@ class ChildProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             # -P keeps the working folder off the import path, where a user's file could hide a library.
-            argv = [
-                sys.executable,
-                "-P",
-                "-m",
-                __name__,
-                module,
-                *map(str, (theirs.fileno(), os.getpid(), grace)),
-            ]
+            command = [sys.executable, "-P", "-m", __name__]
             self.process = subprocess.Popen(
-                argv,
+                [*command, module, str(theirs.fileno()), str(os.getpid()), str(grace)],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,  # a plug-in's prints must not end up among the results
                 pass_fds=[theirs.fileno()],
@@ -127,7 +120,7 @@ def _interrupt_once(*_: object) -> None:
 
 
 def _watchdog(child: int, parent: int, grace: float) -> None:
-    """The watchdog: it ends the child once the parent is gone, and the child's own children once it is."""
+    """End the child when the parent is gone. When the child is gone, kill all that it started."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end = math.inf
     with suppress(psutil.Error):

@@ -142,7 +142,7 @@ def _means_and_errors(
     front: Sequence[EstimatedTrial], names: Sequence[str]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Means to be minimised, and standard errors that are widened by Student's t."""
-    signs = [1 if front[0].estimator.goal(name) == "min" else -1 for name in names]
+    signs = [front[0].estimator.sign(name) for name in names]
     means = [[trial.metrics[name].value for name in names] for trial in front]
     margins = [[trial.metrics[name].error.margin for name in names] for trial in front]
     return np.array(means) * signs, np.array(margins) / NORMAL_MARGIN

@@ -186,9 +186,8 @@ class Answer:
         if self._asks_for_stored_front:
             ids = snapshot.search.stock_front if stock else snapshot.search.front
             return np.array(sorted(ids), np.intp) - 1
-        (rows,) = snapshot.table.eligible(
-            self.names, [*self._where, STOCK] if stock else self._where
-        ).nonzero()
+        where = [*self._where, STOCK] if stock else self._where
+        (rows,) = snapshot.table.eligible(self.names, where).nonzero()
         return np.asarray(rows[ranked(snapshot.table.points(rows, self.names), fronts) > 0])
 
     @property
@@ -199,7 +198,7 @@ class Answer:
     def _points(self, snapshot: Snapshot, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         if not self._asks_for_stored_front or len(rows) > MOST_SHOWN:
             return snapshot.table.points(rows, self.names)
-        signs = [1 if snapshot.estimator.goal(name) == "min" else -1 for name in self.names]
+        signs = [snapshot.estimator.sign(name) for name in self.names]
         trials = self.load([Key(0, row + 1) for row in rows.tolist()])  # cheaper than whole columns
         values = [trial.metrics[name].value for trial in trials for name in self.names]
         return np.asarray(np.reshape(values, (-1, len(signs))) * signs)

@@ -165,9 +165,8 @@ def _design_matrix(settings: Sequence[Any]) -> NDArray[np.float64]:
 
 def _hypervolume_history(snapshot: Snapshot, names: Sequence[str]) -> list[dict[str, float]]:
     """The share of the final hypervolume that had been found, as the trials were completed."""
-    (rows,) = snapshot.table.eligible(names).nonzero()
+    rows = snapshot.table.rows_by_completion(names)
     completed = snapshot.table.column(columns.COMPLETED)
-    rows = rows[np.argsort(completed[rows], kind="stable")]
     points = snapshot.table.points(rows, names)
     final = points[undominated(points)]
     low, span = final.min(0), np.ptp(final, axis=0)

@@ -40,9 +40,8 @@ def final_values(search: SearchRecord, trial: TrialRecord) -> dict[str, list[flo
         if reading.ok and reading.tokens == search.metrics[reading.metric].tokens:
             found.setdefault(reading.metric, []).append(unscaled(reading, None))
             for field, value in reading.outcome.metrics.items():
-                found.setdefault(str(MetricName.parse(reading.metric)._replace(field=field)), []).append(
-                    value
-                )
+                name = MetricName.parse(reading.metric)._replace(field=field)
+                found.setdefault(str(name), []).append(value)
     return found
 
 

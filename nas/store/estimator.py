@@ -67,6 +67,10 @@ class Estimator:
     def goal(self, name: str) -> Goal:
         return self.metric(name).goal_of(MetricName.parse(name).field)
 
+    def sign(self, name: str) -> int:
+        """The factor that makes less of this value better."""
+        return 1 if self.goal(name) == "min" else -1
+
     def by_rung(self, trial: TrialRecord, name: str) -> dict[int | None, list[Reading]]:
         """The trial's good readings that hold this value, by their tokens."""
         parsed = MetricName.parse(name)
@@ -94,11 +98,11 @@ class Estimator:
         return fmean([unscaled(reading, field) for reading in readings]) * self.scales.get(name, 1)
 
     def noise(self, name: str) -> Noise:
-        """The noise of one reading, pooled over the trials that were repeated. For timings it is a share."""
+        """The noise of one reading, pooled over the trials that were repeated. For timings it is relative."""
         return Noise.of_squares(*self.search.stats.squares.get(name, (0, 0)))
 
     def estimate(self, trial: TrialRecord, name: str) -> Estimate | None:
-        """The trial's value at the longest rung that it finished."""
+        """The trial's mean at the longest rung that it finished, with its 90% confidence interval."""
         if not (rungs := self.by_rung(trial, name)):
             return None
         metric, tokens = self.metric(name), max(rungs, key=lambda tokens: tokens or 0)
@@ -107,17 +111,8 @@ class Estimator:
         conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
         if interval := readings[0].outcome.interval:
             low, high, standard_error = interval
-            return Estimate(
-                value,
-                metric.unit,
-                low,
-                high,
-                1,
-                source,
-                conditions,
-                "prediction",
-                Noise(standard_error, 1000),
-            )
+            noise = Noise(standard_error, dof=1000)  # so many that the distribution is normal
+            return Estimate(value, metric.unit, low, high, 1, source, conditions, "prediction", noise)
 
         if metric.pooled:
             repeats = self.noise(name).scaled(value if references else 1)
@@ -132,7 +127,7 @@ class Estimator:
         covers = "seed noise only" if error is repeats and metric.cost == "expensive" else "spread"
         low = value - margin
         if references:
-            # The whole spread, not that of its mean: the next day's machine is one more draw from it.
+            # A later timing meets a new draw of the machine's speed, so its spread is not divided by n.
             drift = Noise(references[1], references[2] - 1).margin
             margin, covers = math.hypot(margin, drift * value), "spread and drift"
             low = value / (1 + margin / value)  # drift multiplies, and no time is negative

@@ -22,6 +22,8 @@ from nas.store.records import SearchRecord, SearchStats, TrialRecord
 # For each objective, the sign that makes less better, and its column.
 Axes = Sequence[tuple[int, Column]]
 
+FEW_TRIALS, MOST_WARNINGS = 8, 10
+
 
 class FrontIndex:
     """Keeps the search's `stats`, `front` and `stock_front`, and its columns, up to date in memory."""
@@ -47,9 +49,7 @@ class FrontIndex:
         if trial.id > self._capacity:
             self._capacity *= 2
             for name, column in self._columns.items():
-                self._columns[name] = np.pad(
-                    column, (0, self._capacity - len(column)), constant_values=np.nan
-                )
+                self._columns[name] = np.pad(column, (0, len(column)), constant_values=np.nan)
         self._set(trial, columns.facts(trial))
         self._counter.count(trial, 1)
         self._search.stats = self._counter.stats()
@@ -67,17 +67,11 @@ class FrontIndex:
     def take_pages(self) -> list[dict[str, object]]:
         """The pages that have changed since the last call."""
         unsaved, self._unsaved = sorted(self._unsaved), set()
-        return [
-            {
-                "search_id": self._search.id,
-                "name": name,
-                "page": page,
-                "numbers": self._column(name)[page * PAGE : (page + 1) * PAGE]
-                .astype(columns.DTYPE)
-                .tobytes(),
-            }
-            for name, page in unsaved
-        ]
+        rows = []
+        for name, page in unsaved:
+            numbers = self._column(name)[page * PAGE : (page + 1) * PAGE].astype(columns.DTYPE).tobytes()
+            rows.append({"search_id": self._search.id, "name": name, "page": page, "numbers": numbers})
+        return rows
 
     def _column(self, name: str) -> Column:
         return self._columns[name][: len(self._search.trials)]
@@ -113,9 +107,7 @@ class _Front:
     def update(self, table: MetricTable, changed: int | None) -> set[int]:
         """The members' ids, after the trial in this row has changed. With None, any may have."""
         estimator = table.estimator
-        axes = [
-            (1 if estimator.goal(name) == "min" else -1, table.column(name)) for name in estimator.objectives
-        ]
+        axes = [(estimator.sign(name), table.column(name)) for name in estimator.objectives]
         entering = self._entering(table, changed)
         eligible = self._eligible[: estimator.search.stats.trials]
         contenders = [self._rows[eligible[self._rows]], entering]
@@ -163,9 +155,6 @@ def _dominated(axes: Axes, point: NDArray[np.float64]) -> NDArray[np.bool_]:
         for (sign, column), value in zip(axes, point, strict=True)
     ]
     return np.asarray(np.logical_and.reduce(tests))
-
-
-FEW_TRIALS, MOST_WARNINGS = 8, 10
 
 
 class StatsCounter:

@@ -53,6 +53,11 @@ class MetricTable:
             mask &= condition.holds(self.means(condition.name, rows), self.estimator.unit(condition.name))
         return mask
 
+    def rows_by_completion(self, names: Sequence[str]) -> NDArray[np.intp]:
+        """The rows of the eligible trials, in the order in which they were completed."""
+        rows = np.flatnonzero(self.eligible(names))
+        return rows[np.argsort(self.column(columns.COMPLETED)[rows], kind="stable")]
+
     def shortfalls(self, conditions: Sequence[Condition]) -> NDArray[np.float64]:
         """By condition and trial, how far it is from being met: negative if it is, and NaN if unknown."""
         found = [
@@ -63,5 +68,4 @@ class MetricTable:
 
     def points(self, rows: Rows, names: Sequence[str]) -> NDArray[np.float64]:
         """The trials' means, with those to be maximised negated."""
-        signs = {"min": 1, "max": -1}
-        return np.column_stack([signs[self.estimator.goal(name)] * self.means(name, rows) for name in names])
+        return np.column_stack([self.estimator.sign(name) * self.means(name, rows) for name in names])

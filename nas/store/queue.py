@@ -118,7 +118,7 @@ def end(connection: sa.Connection, search_id: int, error: NasError | None) -> No
 
 
 def mark_done(connection: sa.Connection, search_id: int) -> None:
-    """A run in the foreground has finished the search, so a job with no other task is done too."""
+    """After a foreground run finishes a search: end its job, unless that is pending with a further task."""
     job = connection.execute(sa.select(t.jobs).filter_by(search_id=search_id)).first()
     if job is not None and not (job.pending and job.task):
         done = {"pending": False, "error": None, "exit_status": None}

@@ -92,9 +92,8 @@ class Snapshot:
             trials[row.id] = TrialRecord(
                 row.id, _shape(row.body), row.knobs, row.baseline, state, row.reason, row.completed
             )
-        for *reading, metric, reused, trial_id in sorted(
-            self._connection.execute(links), key=lambda row: row[0]
-        ):
+        oldest_first = sorted(self._connection.execute(links), key=lambda row: row[0])
+        for *reading, metric, reused, trial_id in oldest_first:
             trials[trial_id].readings.append(to_reading(reading, metric, reused))
         return trials
 
@@ -115,12 +114,8 @@ def to_reading(row: Sequence[Any], metric: str, reused: bool) -> Reading:
 
 def read_search(database: Database, connection: sa.Connection, name: str) -> SearchRecord | None:
     """The search without its trials."""
-    wanted = [
-        *(t.searches.c[field] for field in SEARCH_FIELDS),
-        t.searches.c.cancelled,
-        *lease.columns(database),
-    ]
-    query = sa.select(*wanted, *(t.jobs.c[field] for field in _JOB_FIELDS))
+    own = [t.searches.c[field] for field in (*SEARCH_FIELDS, "cancelled")]
+    query = sa.select(*own, *lease.columns(database), *(t.jobs.c[field] for field in _JOB_FIELDS))
     row = connection.execute(query.outerjoin(t.jobs).where(t.searches.c.name == name)).first()
     if row is None:
         return None

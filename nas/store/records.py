@@ -135,7 +135,7 @@ class SearchRecord:
 
     @property
     def done(self) -> bool:
-        """Finished, and with no later job to go on with it that failed."""
+        """Whether it is finished, and no later job that was to continue it has failed."""
         failed = self.job is not None and self.job.kind == "search" and self.job.error is not None
         return self.state == "finished" and not failed
 

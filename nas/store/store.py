@@ -31,7 +31,7 @@ class Store:
         return str(self.database.file or self.database.url.render_as_string(hide_password=False))
 
     def files(self, search: SearchRecord) -> Path:
-        """The search's checkpoints and working folders, which can be thrown away."""
+        """The search's checkpoints and working folders, which can be deleted."""
         file = self.database.file
         return (file.with_name(f"{file.name}.files") if file else cache_dir() / "searches") / search.uid
 
@@ -117,13 +117,11 @@ class Store:
 
     def delete(self, search: SearchRecord) -> None:
         """Remove a search, its files, and the measurements that no other search uses."""
-        ours, others = (
-            sa.select(t.readings.c.measurement_id).where(test)
-            for test in (t.readings.c.search_id == search.id, t.readings.c.search_id != search.id)
-        )
+        ours = sa.select(t.readings.c.measurement_id).where(t.readings.c.search_id == search.id)
+        others = sa.select(t.readings.c.measurement_id).where(t.readings.c.search_id != search.id)
         with self.database.writing() as connection:
             if (row := lease.lock(self.database, connection, search.name)).uid != search.uid:
-                return  # it is gone, and its name is another's by now
+                return  # it was deleted already, and another search has taken its name
             lease.require_free(row)
             unshared = [{"gone": id} for id in connection.scalars(ours.except_(others))]
             connection.execute(t.searches.delete().filter_by(id=search.id))

@@ -79,13 +79,7 @@ class SearchWriter:
 
     def add_trial(self, shape: Shape, values: dict[str, Any] | None, baseline: bool = False) -> TrialRecord:
         trial = TrialRecord(len(self.search.trials) + 1, shape, values, baseline)
-        row = {
-            "id": trial.id,
-            "shape_id": shape.id,
-            "knobs": values,
-            "baseline": baseline,
-            "state": trial.state,
-        }
+        row = {"id": trial.id, "shape_id": shape.id, "knobs": values, "baseline": baseline, "state": "queued"}
 
         def write(connection: sa.Connection) -> None:
             known = self._database.insert(t.shapes).on_conflict_do_nothing()
@@ -169,8 +163,8 @@ class SearchWriter:
     ) -> None:
         """Give up the lease. If the job is `over`, end it, with `error` if it failed.
 
-        Without a `state`, the search keeps its own. Nothing in memory is trusted, since an interruption
-        may have left it half done.
+        Without a `state`, the search keeps its own. Nothing else is written from memory, since an
+        interruption may have left it inconsistent.
         """
         with self._closing:
             self._closed.set()
@@ -182,7 +176,7 @@ class SearchWriter:
                     queue.end(connection, self.search.id, error)
                 elif state == "finished":
                     queue.mark_done(connection, self.search.id)
-                asked = {} if over else {"cancelled": t.searches.c.cancelled}  # the next runner heeds it
+                asked = {} if over else {"cancelled": t.searches.c.cancelled}  # kept for the next runner
                 ending = {} if state is None else {"state": state, "reason": reason}
                 connection.execute(self._row.values(lease.RELEASED | asked | ending))
 
@@ -230,16 +224,13 @@ class SearchWriter:
         search, pages = self.search, self._index.take_pages()
         fronts = {(id, False) for id in search.front} | {(id, True) for id in search.stock_front}
         row = {"seconds": self.seconds, "compute": search.compute, "stats": vars(search.stats)}
+        stored_revision = sa.select(t.searches.c.revision).filter_by(id=search.id)
         results: list[T] = []
 
         def attempt() -> None:
             with self._database.writing() as connection:
                 # The connection may have broken between the last attempt's commit and its reply.
-                if (
-                    results
-                    and connection.scalar(sa.select(t.searches.c.revision).filter_by(id=search.id))
-                    > search.revision
-                ):
+                if results and connection.scalar(stored_revision) > search.revision:
                     self._renew(connection, {})
                     return
                 self._renew(connection, row | {"revision": search.revision + 1})
@@ -247,24 +238,19 @@ class SearchWriter:
                 if pages:
                     insert = self._database.insert(t.columns)
                     numbers = {"numbers": insert.excluded.numbers}
-                    connection.execute(
-                        insert.on_conflict_do_update(index_elements=t.columns.primary_key, set_=numbers),
-                        pages,
-                    )
-                for statement, members in (
-                    (_LEAVE_FRONT, self._stored_fronts - fronts),
-                    (t.front.insert(), fronts - self._stored_fronts),
-                ):
-                    if members:
-                        keys = [
-                            {"search_id": search.id, "trial_id": id, "stock_only": stock}
-                            for id, stock in members
-                        ]
-                        connection.execute(statement, keys)
+                    upsert = insert.on_conflict_do_update(index_elements=t.columns.primary_key, set_=numbers)
+                    connection.execute(upsert, pages)
+                if left := self._stored_fronts - fronts:
+                    connection.execute(_LEAVE_FRONT, self._front_rows(left))
+                if joined := fronts - self._stored_fronts:
+                    connection.execute(t.front.insert(), self._front_rows(joined))
 
         with_retries(attempt)
         search.revision, self._stored_fronts = search.revision + 1, fronts
         return results[-1]
+
+    def _front_rows(self, members: set[tuple[int, bool]]) -> list[dict[str, int]]:
+        return [{"search_id": self.search.id, "trial_id": id, "stock_only": stock} for id, stock in members]
 
     def _renew(self, connection: sa.Connection, values: dict[str, Any]) -> bool:
         """Starts every transaction. Raises Busy if the lease is lost; True if the search is cancelled."""

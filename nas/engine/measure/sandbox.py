@@ -35,11 +35,8 @@ class Sandbox:
     def measure(self, request: Request) -> Outcome:
         start, kills = time.perf_counter(), machine.memory_kills()
         outcome = self._send(request)
-        if (
-            isinstance(outcome, Killed)
-            and outcome.signal == signal.SIGKILL
-            and machine.memory_kills() > kills
-        ):
+        by_sigkill = isinstance(outcome, Killed) and outcome.signal == signal.SIGKILL
+        if by_sigkill and machine.memory_kills() > kills:
             outcome = OUT_OF_MEMORY
         if outcome.state == "failed" and "GPU" in request.objective.resources:
             self.close()  # after a CUDA error, every later call in that process fails too

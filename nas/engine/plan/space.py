@@ -65,11 +65,8 @@ def make_space(spec: Spec, folder: Path, registry: Registry, vocab: int) -> Sear
     arguments = inspect.signature(found.plugin).parameters
     options = {key: value for key, value in spec.space.rest.items() if key in arguments}
     for name, argument in arguments.items():
-        if (
-            argument.default is argument.empty
-            and name not in options
-            and argument.kind is not argument.VAR_KEYWORD
-        ):
+        required = argument.default is argument.empty and argument.kind is not argument.VAR_KEYWORD
+        if required and name not in options:
             raise BadInput(f"the {spec.space.kind} space needs space.{name}")
     listed = getattr(found.plugin, "sizes_itself", False)
     budget = _budget(spec, folder, vocab, {key for key in spec.space.rest if key not in options}, listed)

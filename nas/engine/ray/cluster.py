@@ -40,7 +40,7 @@ SETTINGS = {
 _OBJECT_STORE_BYTES = 100 * 2**20
 # Ray's socket paths add about 65 bytes to its folder's, and must end within 107.
 _LONGEST_TEMP = 24
-_CONNECT_SECONDS, _JOIN_SECONDS = 5, 120
+_CONNECT_SECONDS, _JOIN_SECONDS, _ANSWER_SECONDS = 5, 120, 120
 
 
 def _scratch() -> AbstractContextManager[Path]:
@@ -119,7 +119,7 @@ def attached_ray(address: str) -> Iterator[Path]:
 
 
 def live_nodes() -> list[dict[str, Any]]:
-    """Those that can run measurements."""
+    """Ray's records of the live nodes that have a CPU or a GPU."""
     import ray
 
     nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
@@ -172,9 +172,6 @@ def _refusal(log: Path) -> str:
     if "AuthenticationError" in text:
         return "its token is missing or wrong; set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH to a file with it"
     return " ".join(text[max(text.rfind("Error: "), len(text) - 500, 0) :].split()) or "it did not answer"
-
-
-_ANSWER_SECONDS = 120
 
 
 def discover_nodes(

@@ -139,7 +139,7 @@ class Reporter(_NotPickled, tune.Callback):
 
 
 def run_trials(tracker: Tracker, bundle: FileBundle | None, scratch: Path) -> None:
-    """Without `cargo`, the workers are on this machine."""
+    """Run assignments until the tracker has none left. Without a `bundle`, the workers are local."""
     os.environ.update(_SETTINGS)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     home = None if bundle else str(Path.home())

@@ -7,7 +7,7 @@ from nas.engine.measure.checkpoints import Checkpoints
 from nas.pareto.dominance import ranked
 from nas.store import SearchWriter, TrialRecord
 
-# Repeats can bring a shape back to the front, though hardly from behind this many fronts.
+# Repeats can bring a shape back to the front, but rarely from a Pareto rank worse than this.
 FRONTS_KEPT = 3
 SECONDS_BETWEEN = 30.0
 
@@ -20,7 +20,7 @@ class CheckpointCleaner:
         self._last = time.monotonic()
 
     def clean_if_due(self, busy: set[int]) -> None:
-        """While the search runs: those of infeasible shapes, and of complete ones far behind the front."""
+        """Delete the checkpoints of infeasible trials, and of complete ones far behind the front."""
         if self._checkpoints is None or time.monotonic() - self._last < SECONDS_BETWEEN:
             return
         table, ladder = self._writer.table(), self._search.spec.ladder
@@ -32,7 +32,7 @@ class CheckpointCleaner:
         self._last = time.monotonic()
 
     def finish(self) -> None:
-        """At the end: all but the front's. Trials are unfinished if an interrupted search was evaluated."""
+        """Delete those of all ended trials off the front. An evaluated search may have unfinished ones."""
         ended = {trial.id for trial in self._search.trials if trial.state not in ("queued", "running")}
         self._remove(ended - self._search.front)
 
@@ -49,7 +49,7 @@ class CheckpointCleaner:
             logger.warning("could not delete old checkpoints in %s: %s", self._checkpoints, error)
 
     def _always_kept(self, trial: TrialRecord) -> bool:
-        """The baseline's files and the ladder's stay, and those that may explain a failure."""
+        """True for the baseline, the ladder's members, and trials whose files may explain a failure."""
         return trial.baseline or any(
             reading.outcome.state == "failed" or self._search.metrics[reading.metric].kind == "derived"
             for reading in trial.readings

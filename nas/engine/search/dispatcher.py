@@ -19,7 +19,7 @@ from nas.store import Estimator, Reading, SearchRecord, SearchWriter, TrialRecor
 from nas.store.records import Verdict
 from nas.units import format_count, format_quantity
 
-FIRST_SECONDS, LEAST_SECONDS, MARGIN = 24 * 3600, 1800, 20
+FIRST_SECONDS, LEAST_SECONDS, MARGIN = 24 * 3600, 1800, 20  # see `Deadlines`
 _LENGTH_UNITS = {"tokens": "tokens", "flops": "tokens' FLOPs", "time": "tokens' time"}
 
 
@@ -196,12 +196,8 @@ class Dispatcher:
     def _checked(self, reading: Reading) -> Reading:
         """Ratios to a reference cannot be averaged with plain values, so a metric must give only one kind."""
         stats = self._search.stats
-        has_references = reading.metric in stats.references
-        if (
-            reading.ok
-            and reading.metric in stats.valued
-            and has_references != bool(reading.outcome.reference)
-        ):
+        other_kind = (reading.metric in stats.references) != bool(reading.outcome.reference)
+        if reading.ok and reading.metric in stats.valued and other_kind:
             error = "returned a reference with some values, and none with others"
             return replace(reading, outcome=Outcome("failed", error=error), reused=False, id=None)
         return reading

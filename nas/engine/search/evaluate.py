@@ -34,10 +34,8 @@ class EvaluationScheduler:
     @contextmanager
     def defining_metrics(self) -> Iterator[None]:
         """Run the evaluation within this. Values that it replaces are restored if it does not succeed."""
-        search, metrics = (
-            self._writer.search,
-            [objective.metric for objective in self._plan.objectives.values()],
-        )
+        search = self._writer.search
+        metrics = [objective.metric for objective in self._plan.objectives.values()]
         replaced = [
             (search.metrics[metric.name], search.readings_of(metric.name))
             for metric in metrics

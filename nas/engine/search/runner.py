@@ -28,7 +28,7 @@ class Runner:
         self.stopping = threading.Event()
 
     def run(self) -> None:
-        """Until `stopping` is set. Jobs that it interrupts stay in the queue."""
+        """Run jobs until `stopping` is set. Those that it interrupts stay in the queue."""
         last_error = None
         try:
             while True:

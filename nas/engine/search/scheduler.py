@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from nas.engine.measure.request import BoundObjective
 from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.plan import Plan
@@ -16,7 +14,7 @@ from nas.engine.search.ladder import Ladder
 from nas.metric_names import MetricName
 from nas.pareto.dominance import hypervolume_gain
 from nas.sampler import Observed, Promote, Strategy
-from nas.store import Estimator, SearchWriter, TrialRecord, columns
+from nas.store import Estimator, SearchWriter, TrialRecord
 from nas.store.index import StatsCounter
 from nas.store.records import Verdict
 from nas.units import format_count
@@ -256,9 +254,8 @@ class Stopping:
         if (patience := self._run.patience) is None:
             return None
         table = self._writer.table()
-        (rows,) = table.eligible(table.estimator.objectives).nonzero()
-        # In order of completion: a trial that is promoted late is a new result, however early it started.
-        rows = rows[np.argsort(table.column(columns.COMPLETED)[rows], kind="stable")]
+        # A trial that is promoted late is a new result, however early it started.
+        rows = table.rows_by_completion(table.estimator.objectives)
         if len(rows) <= patience or self._earlier_rows & set(rows[-patience:].tolist()):
             return None
         if hypervolume_gain(table.points(rows, table.estimator.objectives), patience) >= MIN_GAIN:
