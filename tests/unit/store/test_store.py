@@ -65,7 +65,8 @@ def test_a_password_is_never_shown(database):
     assert url.password not in repr(nas.load("toy")) + cli("show", "other").stderr
 
 
-def test_one_driver_at_a_time(database):
+def test_one_driver_at_a_time(database, monkeypatch):
+    monkeypatch.setattr("nas.store.write.HEARTBEAT_SECONDS", 60)  # or the lost lease would interrupt pytest
     first = opened("toy")
     for second in (lambda: SearchWriter(Store(), "toy"), lambda: nas.delete("toy")):
         with pytest.raises(nas.NasError, match="is being run by process"):
