@@ -11,6 +11,7 @@ import nas
 from nas.cli.options import Db, Format, FormatOption, Server, Where
 from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table
 from nas.errors import BadInput, NotFound
+from nas.output import OutputKind
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
 if TYPE_CHECKING:
@@ -38,8 +39,6 @@ def fit(
         law = nas.fit([_search(name, db, server) for name in runs], to)
     elif len(runs) > 1:
         raise BadInput("give one file, or the names of searches; files may be joined, headers and all")
-    elif to is not None and to.resolve() == Path(runs[0]).resolve():
-        raise BadInput(f"--to {to} would overwrite the runs; name another file")
     else:
         law = nas.fit(runs[0], to)
     if format is not Format.table:
@@ -157,7 +156,7 @@ def advise(
         kv_dtype=kv_dtype,
     )
     if to is not None:
-        _save_spec(advice.spec, to)
+        OutputKind("a spec").write(to, advice.spec)
     if format is Format.json:
         print_json(advice.to_dict())
     elif format is Format.csv:
@@ -167,16 +166,6 @@ def advise(
         _print_advice(advice)
         print(f"\nTo measure these on your text and device: nas search {to or 'SPEC.toml'}", end="")
         print("" if to else f", with this spec (--to saves it).\n\n{advice.spec.rstrip()}")
-
-
-def _save_spec(spec: str, to: Path) -> None:
-    try:
-        with to.open("x", encoding="utf-8") as file:
-            file.write(spec)
-    except FileExistsError:
-        raise BadInput(f"{to} exists, and may hold your edits; remove it, or name another file") from None
-    except OSError as error:
-        raise BadInput(f"cannot write {to}: {error.strerror or error}") from None
 
 
 def _print_advice(advice: "Advice") -> None:

@@ -3,14 +3,10 @@
 import re
 import tempfile
 import time
-import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from sqlalchemy.exc import SQLAlchemyError
 
 from nas import serialization
 from nas.client.backend import PAGE, Backend, Evaluation
@@ -27,7 +23,6 @@ from nas.settings import PathLike
 from nas.shape import Shape
 from nas.shape.summary import summary
 from nas.spec.schema import STORED, Spec
-from nas.store.database import Database
 from nas.units import parse_duration, parse_fraction
 
 if TYPE_CHECKING:
@@ -226,20 +221,17 @@ class Search:
 
     def report(self, to: PathLike | None = None) -> Path:
         """Write the dashboard's views as one HTML file, by default named after the search."""
-        from nas.report import report_html
+        from nas.report import REPORT_FILE, report_html
 
         path = Path(re.sub(r"[^\w.-]+", "_", self.name).lstrip(".-")[:60] + ".html" if to is None else to)
-        text = report_html(serialization.to_dict(self._backend.overview(self.name)))
-        try:
-            path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise BadInput(f"cannot write {path}: {error.strerror}") from None
+        REPORT_FILE.write(path, report_html(serialization.to_dict(self._backend.overview(self.name))))
         return path
 
     def to_optuna(self, storage: PathLike | None = None) -> "optuna.Study":
         """A copy as an Optuna study: in memory, or in a SQLite file or at a URL for optuna-dashboard."""
+        from nas.client.optuna_study import to_study
 
-        return _to_study(self.trials(), storage)
+        return to_study(self.trials(), storage)
 
     def _pair(self, trial: int | None, against: int | None) -> tuple[Trial, Trial]:
         ours = self.pick() if trial is None else self.trial(trial)
@@ -272,70 +264,3 @@ def objective_name(objective: str | Objective) -> str:
         return objective
     define("objective", objective.name, objective)
     return objective.name
-
-
-def _to_study(trials: Trials, storage: PathLike | None) -> "optuna.Study":
-    """Trials that have not ended are left out. Those that are not eligible break a constraint."""
-    import optuna
-    from optuna.trial import TrialState
-
-    from nas.sampler.study import quiet
-
-    if not trials.objectives:
-        raise BadInput(f"the search {trials.search!r} has not started")
-    database = None if storage is None else Database(storage)
-    try:
-        with quiet():
-            study = optuna.create_study(
-                storage=None if database is None else database.url.render_as_string(hide_password=False),
-                study_name=trials.search,
-                directions=[
-                    "minimize" if objective["goal"] == "min" else "maximize"
-                    for objective in trials.objectives
-                ],
-            )
-    except optuna.exceptions.DuplicatedStudyError:
-        raise BadInput(
-            f"{database} already holds a study named {trials.search!r}; name another file"
-        ) from None
-    except (SQLAlchemyError, RuntimeError) as error:
-        raise BadInput(f"cannot write a study to {database}: {getattr(error, 'orig', error)}") from None
-    names = [objective["name"] for objective in trials.objectives]
-    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        study.set_metric_names(names)
-    ended = [trial for trial in trials if trial.state not in ("queued", "running")]
-    values = defaultdict(list)
-    for trial in ended:
-        for knob, value in (trial.knobs or {}).items():
-            values[knob].append(value)
-    distributions = {knob: _distribution(seen) for knob, seen in values.items()}
-    states = {"complete": TrialState.COMPLETE, "stopped": TrialState.PRUNED}
-    for trial in ended:
-        facts = {
-            "trial": trial.id,
-            "shape": summary(trial.shape),
-            "state": trial.state,
-            "reason": trial.reason,
-        }
-        frozen = optuna.trial.create_trial(
-            state=states.get(trial.state, TrialState.FAIL),
-            values=[trial.metrics[name].value for name in names] if trial.state == "complete" else None,
-            params=dict(trial.knobs or {}),
-            distributions={knob: distributions[knob] for knob in trial.knobs or ()},
-            user_attrs=facts | {name: estimate.value for name, estimate in trial.metrics.items()},
-            constraints={"limits": 0.0 if trial.eligible else 1.0},
-        )
-        study.add_trial(frozen)
-    return study
-
-
-def _distribution(values: Sequence[Any]) -> "optuna.distributions.BaseDistribution":
-    """The smallest one that holds these values."""
-    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
-
-    kinds = set(map(type, values))
-    if kinds <= {int}:
-        return IntDistribution(min(values), max(values))
-    if kinds <= {int, float}:
-        return FloatDistribution(min(values), max(values))
-    return CategoricalDistribution(list(dict.fromkeys(values)))

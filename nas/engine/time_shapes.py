@@ -1,7 +1,6 @@
 """`nas time`: timing a sample of a space on this device, with no Ray and no database."""
 
 import itertools
-import os
 import tempfile
 from contextlib import closing
 from dataclasses import replace
@@ -13,8 +12,8 @@ from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.objectives import ObjectiveBinder, built_in_names, cost_of
 from nas.engine.plan.plan import make_plan
 from nas.engine.plan.resources import Pool
-from nas.engine.plan.timings import write_timings
-from nas.errors import BadInput, NasError
+from nas.engine.plan.timings import TIMINGS_FILE, write_timings
+from nas.errors import NasError
 from nas.metric_names import MetricName
 from nas.pareto.where import measured, parse_conditions
 from nas.plugins import draw_shapes
@@ -28,9 +27,8 @@ _THIS_DEVICE = {"timings": None, "node": None}
 
 def time_sample(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Notify) -> int:
     """Time the baseline and `count` drawn shapes, and write the file. Returns how many shapes it holds."""
-    if to.exists() or not (to.parent.is_dir() and os.access(to.parent, os.W_OK)):
-        why = "exists already" if to.exists() else "is in no folder that exists and can be written"
-        raise BadInput(f"{to} {why}; name a new file")
+    read = [serving.timings for serving in (spec.serving, *spec.profile.values())]
+    TIMINGS_FILE.check(to, inputs=[folder / path for path in read if path])
     spec = spec.model_copy(
         update={
             "serving": spec.serving.model_copy(update=_THIS_DEVICE),

@@ -1,5 +1,5 @@
 """The dashboard's pages, and the same views as one HTML file."""
 
-from nas.report.pages import assets, dashboard_html, report_html
+from nas.report.pages import REPORT_FILE, assets, dashboard_html, report_html
 
-__all__ = ["assets", "dashboard_html", "report_html"]
+__all__ = ["REPORT_FILE", "assets", "dashboard_html", "report_html"]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nas.errors import NasError
+from nas.output import OutputKind
 from nas.serialization import to_json
 
 _STATIC = Path(__file__).with_name("static")
@@ -19,6 +20,7 @@ _PLOTLY = "plotly.min.js"
 _RELATIVE_IMPORT = re.compile(r'(?<= from ")\./(?=[\w-]+\.js";$)', re.MULTILINE)
 # What would end an inline script early, or keep it from ending.
 _SCRIPT_MARKUP = re.compile(r"<(?=!--|/?script)", re.IGNORECASE)
+REPORT_FILE = OutputKind("a report", r"(?s)<!doctype html>.*?<title>[^<]* · aspect-nas</title>".encode())
 
 
 @cache

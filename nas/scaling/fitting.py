@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nas.errors import BadInput, about
 from nas.pareto.estimate import Noise
 from nas.scaling.form import Form, identifiable_form
-from nas.scaling.law import Coverage, Law
+from nas.scaling.law import LAW_FILE, Coverage, Law
 from nas.scaling.runs import Rows, Source, load_rows, some
 from nas.scaling.searches import StoredSearch, runs_of
 from nas.scaling.solver import Array, LeastSquares
@@ -35,6 +35,8 @@ def fit(
 
     Rows of one depth, width and size are one model's checkpoints or seeds. The same rows give the same law.
     """
+    if to is not None:
+        LAW_FILE.check(to)
     table = _runs(runs)
     with about(table.origin):
         law = fit_arrays(table.values, table.losses)

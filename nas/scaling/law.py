@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nas.errors import BadInput, about
+from nas.output import OutputKind
 from nas.pareto.estimate import NORMAL_MARGIN, Noise
 from nas.scaling.form import VARIABLES, VARIED, Form
 from nas.scaling.runs import Source, load_rows
@@ -19,6 +20,7 @@ from nas.text import read_json
 from nas.units import format_count
 
 FORMAT, VERSION = "aspect-nas law", 1
+LAW_FILE = OutputKind("a law", rb'\{\s*"format": *"aspect-nas law"')
 DEFAULT = Path(__file__).with_name("gemstones.json")
 # The slope of log loss against the logarithm of a variable that the law ignores, going by published laws.
 _IGNORED_SLOPE = {"depth": 0.02, "width": 0.02, "params": 0.08, "tokens": 0.06}
@@ -283,10 +285,7 @@ class Law:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the law as a JSON file."""
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in self.to_dict().items())
-        try:
-            Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
-        except OSError as error:
-            raise BadInput(f"cannot write {path}: {error.strerror or error}") from None
+        LAW_FILE.write(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Law":

@@ -26,7 +26,7 @@ _MIGRATION_LOCK = 0x6E6173
 _LIMITS = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
 
 # Optuna's, with which a file may be shared.
-_NEIGHBOUR_TABLES = {"studies", "trials", "version_info"}
+OPTUNA_TABLES = {"studies", "trials", "version_info"}
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class Database:
         self.file = Path(str(self.url.database)) if self.url.get_backend_name() == "sqlite" else None
         self._current = self._intact = False
         options: dict[str, Any] = {"poolclass": sa.NullPool}
-        if pooled:
+        if pooled and not self.read_only:  # its connections would not see the owner's later writes
             options = {"pool_size": 8, "max_overflow": 8, "pool_pre_ping": self.file is None}
         if self.file is None:
             options["connect_args"] = {
@@ -79,11 +79,25 @@ class Database:
         except (ArgumentError, ValueError) as error:
             raise BadInput(f"cannot open {self}: {error}") from None
         if self.file is not None:
+            sa.event.listen(self.engine, "do_connect", self._choose_mode)
             sa.event.listen(self.engine, "connect", _configure_sqlite)
 
     def __str__(self) -> str:
         plain = self.url.set(drivername="postgresql").difference_update_query(["password", "sslpassword"])
         return str(self.file) if self.file is not None else plain.render_as_string(hide_password=True)
+
+    @property
+    def read_only(self) -> bool:
+        """Whether it is a SQLite file that this user cannot write to. That takes its folder as well."""
+        if self.file is None or not os.path.isfile(self.file):  # noqa: PTH113 (Path's raises without access)
+            return False
+        return not (os.access(self.file, os.W_OK) and os.access(self.file.parent, os.W_OK))
+
+    def _choose_mode(self, dialect: Any, record: Any, arguments: list[Any], options: dict[str, Any]) -> None:
+        """Even a reader creates a write-ahead log, unless there is one or the file is declared immutable."""
+        if self.file is not None and self.read_only:
+            mode = "mode=ro" if Path(f"{self.file}-wal").exists() else "immutable=1"
+            arguments[0], options["uri"] = f"{self.file.as_uri()}?{mode}", True
 
     @property
     def now(self) -> sa.ColumnElement[float]:
@@ -105,6 +119,8 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
+        if self.read_only:
+            raise BadInput(f"{self} or its folder is read-only, so it only answers queries; work on a copy")
         if not self.exists():
             self._upgrade()
         self._check_integrity()
@@ -123,7 +139,7 @@ class Database:
             revision = connection.scalar(revisions) if VERSION_TABLE in tables else None
         if revision is None:
             ours = {VERSION_TABLE, *metadata.tables} & tables
-            if ours or (self.file is not None and tables and not tables >= _NEIGHBOUR_TABLES):
+            if ours or (self.file is not None and tables and not tables >= OPTUNA_TABLES):
                 raise BadInput(
                     f"{self} is not an aspect-nas database: it has the table {min(ours or tables)!r}, and "
                     "no version of ours; name another with --db"

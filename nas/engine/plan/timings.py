@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from nas.engine.measure.request import BoundObjective
 from nas.errors import BadInput, about
 from nas.metric_names import MetricName
+from nas.output import OutputKind
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
 from nas.plugins.metric import Metric, Outcome
@@ -19,6 +20,7 @@ from nas.spec import ServingSpec, validate
 from nas.text import read_json
 
 FORMAT = 1
+TIMINGS_FILE = OutputKind("a file of timings", rb'\{\s*"aspect_nas_timings"')
 
 
 class _Part(BaseModel):
@@ -91,10 +93,7 @@ def write_timings(
             for shape, knobs, outcomes in timed
         ],
     )
-    try:
-        path.write_text(json.dumps(file.model_dump()), encoding="utf-8")
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror or error}") from None
+    TIMINGS_FILE.write(path, json.dumps(file.model_dump()))
 
 
 def with_timed_device(path: Path, serving: ServingSpec) -> ServingSpec:
