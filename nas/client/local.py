@@ -5,6 +5,7 @@ import shlex
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,7 @@ from nas.spec import Spec
 from nas.store import SearchRecord, Store, queue
 from nas.store.database import database_url
 from nas.store.records import TrialState
+from nas.store.relocation import has_files, relocated
 
 if TYPE_CHECKING:
     from nas.engine.plan.plan import Plan
@@ -99,7 +101,8 @@ class Local:
 
     def weights(self, name: str, id: int, scratch: Path) -> Path:
         with self.store.snapshot(name) as snapshot:
-            search, shape = snapshot.search, snapshot.trial(id).shape
+            shape = snapshot.trial(id).shape
+        search = self.locate(name)
         file = weights_file(shape, search.inputs["training"], search.spec.proxy.tokens, search.spec.seed)
         kept = Checkpoints(search.inputs.get("checkpoints") or str(self.store.files(search).parent))
         try:
@@ -127,7 +130,7 @@ class Local:
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
         from nas.engine.search.tasks import plan_search
 
-        require_same(self.store, spec, fresh)
+        require_same(self.store, spec, fresh, folder)
         if detach:
             require_portable(spec)
         plan = plan_search(spec, folder, notify)
@@ -135,12 +138,16 @@ class Local:
         return search.name, self._run(search, task_for(search, spec), notify, detach, plan)
 
     def evaluate(self, name: str, request: Evaluation, notify: Notify) -> bool:
-        return self._run(self.store.head(name), {"evaluate": dict(request)}, notify, False, None)
+        return self._run(self.locate(name), {"evaluate": dict(request)}, notify, False, None)
 
     def resume(self, name: str, request: Resumption, notify: Notify, detach: bool) -> bool:
-        search, task = self.store.head(name), request.model_dump(exclude_defaults=True)
+        search, task = self.locate(name), request.model_dump(exclude_defaults=True)
         check_extension(search, task)
         return bool(task or not search.done) and self._run(search, task, notify, detach, None)
+
+    def locate(self, name: str, here: Path | None = None) -> SearchRecord:
+        """A search, with the paths that its files have now. `here` is where to look if they are gone."""
+        return relocated(self.store.head(name), self.store.database.file, here or Path.cwd())
 
     def push(self, name: str, task: Mapping[str, Any]) -> None:
         """Leave a task in the queue, unchecked, if there is anything to do."""
@@ -153,7 +160,7 @@ class Local:
         queue.cancel(self.store.database, self.store.head(name).name)
 
     def delete(self, name: str) -> None:
-        self.store.delete(search := self.store.head(name))
+        self.store.delete(search := self.locate(name))
         if location := search.inputs.get("checkpoints"):
             try:
                 Checkpoints(location).remove(search.uid)
@@ -168,9 +175,12 @@ class Local:
         from nas.engine.search.runner import run_in_background
         from nas.engine.search.tasks import make_request
 
+        if plan is None:
+            self._name_the_folder(search, notify)
         request = make_request(search, task, notify, plan)
         if not task and search.done:
             return False
+        self.store.relocate(search)
         if not task and search.held and (detach or (search.job and search.job.pending)):
             self.push(search.name, task)  # which refuses if it is being cancelled
             return True
@@ -189,6 +199,13 @@ class Local:
             raise
         return False
 
+    def _name_the_folder(self, search: SearchRecord, notify: Notify) -> None:
+        """Say whose files are used, if the search has moved or the working folder has files like them."""
+        here = str(Path.cwd())
+        moved = search.folder != self.store.head(search.name).folder
+        if moved or (search.folder != here and has_files(replace(search, folder=here))):
+            notify(Progress("Starting", line=f"The files of {search.name!r} are those in {search.folder}"))
+
 
 def check_extension(search: SearchRecord, task: Mapping[str, Any]) -> None:
     if (trials := task.get("trials")) is not None and trials < min(search.trials_wanted, search.stats.trials):
@@ -197,7 +214,7 @@ def check_extension(search: SearchRecord, task: Mapping[str, Any]) -> None:
         )
 
 
-def require_same(store: Store, spec: Spec, fresh: bool) -> SearchRecord | None:
+def require_same(store: Store, spec: Spec, fresh: bool, folder: Path) -> SearchRecord | None:
     """The search with the spec's name, if any. Raises Taken if it has another spec."""
     try:
         search = None if spec.name is None else store.head(spec.name)
@@ -205,6 +222,7 @@ def require_same(store: Store, spec: Spec, fresh: bool) -> SearchRecord | None:
         return None
     if search is None or _failed_at_start(search):
         return None
+    search = relocated(search, store.database.file, folder)
     if changes := _spec_changes(spec, search):
         longer = len(changes) == 1 and spec.run.trials not in (None, search.spec.run.trials)
         hint = f"nas resume {shlex.quote(search.name)} --trials {spec.run.trials}"
@@ -246,7 +264,7 @@ def create_search(
     with database.writing() as connection:
         earlier = job_key and queue.submitted_under(database, connection, job_key, permanent=key is not None)
         name = earlier or create(connection)
-    return require_same(store, spec.changed({"name": name}), fresh) or store.head(name)
+    return require_same(store, spec.changed({"name": name}), fresh, folder) or store.head(name)
 
 
 def task_for(search: SearchRecord, spec: Spec) -> dict[str, Any]:
@@ -268,6 +286,7 @@ def _spec_changes(spec: Spec, search: SearchRecord) -> list[str]:
     An objective that has failed may change its timeout, and all of its table if it never gave a value.
     """
     allowed: list[tuple[str, ...]] = list(_FREE_KEYS)
+    allowed += [("profile", name, "node") for name in spec.profile.keys() & search.spec.profile.keys()]
     valued = {MetricName.parse(name).objective for name in search.stats.valued}
     for name in {MetricName.parse(name).objective for name in search.stats.failures}:
         allowed.append(("objective", name, "timeout") if name in valued else ("objective", name))

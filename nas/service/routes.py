@@ -171,13 +171,14 @@ def add_jobs(api: APIRouter, local: Local, policy: Policy, inspect: Inspector, e
         spec, names = policy.admit(validate(Spec, body)), set(store.names())
         # The operator may have added plug-ins since the first time.
         again = spec.changed({"plugins": store.head(spec.name).spec.plugins}) if spec.name in names else spec
-        if (search := require_same(store, again, fresh)) is None:
+        if (search := require_same(store, again, fresh, policy.folders[0])) is None:
             inspect(spec)
             name = create_search(store, spec, policy.folders[0], fresh, queued=True, key=key).name
             return answer(local.summary(name), 200 if spec.name is None and name in names else 201)
         policy.admit(again, Path(search.folder))
         if search.done:  # no job will check that its data and code are unchanged
             inspect(again, search)
+        store.relocate(search)
         local.push(search.name, task_for(search, again))
         return answer(local.summary(search.name))
 
@@ -189,16 +190,18 @@ def add_jobs(api: APIRouter, local: Local, policy: Policy, inspect: Inspector, e
     @api.post("/searches/{name}/resume", response_model=schemas.Search)
     def resume(name: str, body: Resumption | None = None) -> Response:
         """Go on with a search, or extend it."""
-        search, task = store.head(name), body.model_dump(exclude_defaults=True) if body else {}
+        search = local.locate(name, policy.folders[0])
+        task = body.model_dump(exclude_defaults=True) if body else {}
         policy.admit(search.spec.changed({"run.trials": task.get("trials")}), Path(search.folder))
         check_extension(search, task)
+        store.relocate(search)
         local.push(name, task)
         return answer(local.summary(name))
 
     @api.post("/searches/{name}/evaluate", response_model=schemas.Search)
     def evaluate(name: str, body: Evaluation) -> Response:
         """Add measurements to a search's trials. Its `job` tells how that goes."""
-        search, names = store.head(name), list(map(MetricName.parse, body.objectives))
+        search, names = local.locate(name, policy.folders[0]), list(map(MetricName.parse, body.objectives))
         policy.check_plugins(body.plugins)
         tables = policy.tables_for({metric.objective for metric in names})
         asked = body.model_dump() | {
@@ -207,6 +210,7 @@ def add_jobs(api: APIRouter, local: Local, policy: Policy, inspect: Inspector, e
             "tables": {key: table.given() for key, table in tables.items()},
         }
         policy.admit(evaluation_spec(search, asked), Path(search.folder))
+        store.relocate(search)
         local.push(name, {"evaluate": asked})
         return answer(local.summary(name))
 

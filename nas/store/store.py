@@ -43,6 +43,16 @@ class Store:
         search.id = connection.scalar(insert, row) or 0
         return bool(search.id)
 
+    def relocate(self, search: SearchRecord) -> None:
+        """Store the paths that `relocated` has found, if they are new. Raises Busy if it is running."""
+        if search.folder == self.head(search.name).folder:
+            return
+        inputs = search.inputs | {"database": self.database.file and str(self.database.file)}
+        with self.database.writing() as connection:
+            lease.require_free(lease.lock(self.database, connection, search.name))
+            values = {"folder": search.folder, "spec": search.spec.to_dict(), "inputs": inputs}
+            connection.execute(t.searches.update().filter_by(id=search.id), values)
+
     def names(self) -> list[str]:
         if not self.database.exists():
             return []

@@ -67,7 +67,7 @@ def main():
         with closing(sqlite3.connect("nas.db", isolation_level=None)) as connection:
             # Nothing of the machine that wrote it is kept but its hardware.
             connection.execute(
-                "UPDATE nas_searches SET folder = '/project', "
+                "UPDATE nas_searches SET folder = '/project', inputs = json_remove(inputs, '$.database'), "
                 "environment = json_set(environment, '$.platform', 'Linux')"
             )
             connection.execute("VACUUM INTO ?", [str(file)])

@@ -162,7 +162,7 @@ def _with_checkpoints(request: "RunRequest", writer: SearchWriter) -> "Plan":
 
 def _open_search(request: "RunRequest", plan: "Plan", writer: SearchWriter) -> None:
     """Store what the plan has worked out, and mark the search as running."""
-    search, corpus = writer.search, plan.context.corpus
+    search, corpus, file = writer.search, plan.context.corpus, writer.store.database.file
     if not search.trials:
         writer.update(
             trials_wanted=search.trials_wanted or plan.trials,
@@ -179,7 +179,7 @@ def _open_search(request: "RunRequest", plan: "Plan", writer: SearchWriter) -> N
         state="running",
         reason=None,
         spec=plan.spec.changed({"name": search.name}),
-        inputs=plan.inputs,
+        inputs=plan.inputs | {"database": file and str(file)},  # to notice if the project is moved
         folder=str(plan.context.folder),
         notes=list(corpus.notes) if corpus else [],
     )
