@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nas.errors import BadInput
-from nas.pareto.dominance import hypervolume
+from nas.pareto.dominance import CORNER, hypervolume
 from nas.pareto.estimate import NORMAL_MARGIN
 from nas.pareto.where import Condition
 from nas.results.compare import make_comparable
@@ -99,7 +99,7 @@ def _regression(snapshot: Snapshot, earlier: Snapshot, query: Query, tolerance: 
     query = Query((*query.where, *snapshot.search.spec.limits), tuple(names))
     try:
         limited = [condition.name for condition in query.conditions(estimator)]
-        make_comparable([snapshot, earlier], [*names, *limited])
+        make_comparable([snapshot, earlier], [*names, *limited], earlier)
         answers = [Answer([snapshot], query), Answer([earlier], query)]
     except BadInput as error:
         return UNSURE, f"{error}."
@@ -110,32 +110,52 @@ def _regression(snapshot: Snapshot, earlier: Snapshot, query: Query, tolerance: 
         return FAIL, f"{other!r} has a front, and this search has none."
     change, margin = _hypervolume_change(now, then, names)
     said = f"The front's hypervolume is {change:+.1%} ±{margin:.1%} against that of {other!r}"
+    lost = f"{said}: a loss of more than {100 * tolerance:g}%"
     if change >= -tolerance:
         return PASS, f"{said}."
     noisy = [name for name in names if estimator.metric(name).noisy]
     noise_unknown = any(trial.metrics[name].low is None for trial in now + then for name in noisy)
     if change + margin >= -tolerance or noise_unknown:
-        return UNSURE, f"{said}: a loss of more than {tolerance:.0%}, but perhaps through noise."
-    return FAIL, f"{said}: a loss of more than {tolerance:.0%}, beyond the noise."
+        return UNSURE, f"{lost}, but perhaps through noise."
+    return FAIL, f"{lost}, beyond the noise."
 
 
 def _hypervolume_change(
     now: Sequence[EstimatedTrial], then: Sequence[EstimatedTrial], names: Sequence[str]
 ) -> tuple[float, float]:
     """The relative change, and the half-width of its interval, from resampling each mean within its noise."""
-    means, errors = zip(_means_and_errors(now, names), _means_and_errors(then, names), strict=True)
-    both = np.vstack(means)
-    # Differences that are all within the noise must not be stretched to fill the scale.
-    low, span = both.min(0), np.maximum(np.ptp(both, axis=0), 10 * np.vstack(errors).max(0))
-    before = hypervolume(means[1], low, span)
+    means, errors = _means_and_errors([*now, *then], names)
+    gains, errors = np.stack([_gains(*column) for column in zip(means.T, errors.T, strict=True)], axis=-1)
+    split = len(now)
+    before = _volume(gains[split:])
     rng = np.random.default_rng(0)
-    draws = _RESAMPLES if len(both) * len(names) ** 3 < 20_000 else _RESAMPLES // 10
-    resampled = [
-        [hypervolume(mean + error * rng.standard_normal(mean.shape), low, span) for _ in range(draws)]
-        for mean, error in zip(means, errors, strict=True)
-    ]
-    margin = NORMAL_MARGIN * float(np.std(np.subtract(resampled[0], resampled[1]))) / before
-    return hypervolume(means[0], low, span) / before - 1, margin
+    draws = _RESAMPLES if len(gains) * len(names) ** 3 < 20_000 else _RESAMPLES // 10
+    resampled = (gains + errors * rng.standard_normal(gains.shape) for _ in range(draws))
+    noise = float(np.std([_volume(draw[:split]) - _volume(draw[split:]) for draw in resampled]))
+    return _volume(gains[:split]) / before - 1, NORMAL_MARGIN * noise / before
+
+
+def _gains(costs: NDArray[np.float64], errors: NDArray[np.float64]) -> NDArray[np.float64]:
+    """One objective as positive numbers to be maximised, and their errors, as two rows.
+
+    They are in proportion to the objective or to its reciprocal. A relative change of the objective then
+    changes the volume by that share, however narrow or wide the front is.
+    """
+    if costs.min() > 0:
+        gains, errors = 1 / costs, errors / costs**2
+    elif costs.max() < 0:
+        gains = -costs
+    else:
+        # Values that reach zero have no ratios. Their range is no smaller than any of them, so it can serve.
+        span = max(np.ptp(costs), 10 * errors.max()) or 1
+        gains = costs.min() + CORNER * span - costs
+    return np.asarray(np.stack([gains, errors]) / gains.max())
+
+
+def _volume(gains: NDArray[np.float64]) -> float:
+    """The volume that the points cover from the origin."""
+    ones = np.ones(gains.shape[1])
+    return hypervolume(-gains, -CORNER * ones, ones)
 
 
 def _means_and_errors(

@@ -111,16 +111,22 @@ def _costs(trial: Trial, names: Sequence[MetricName], step: str) -> dict[str, fl
     return {name.objective: trial.metrics[name.base].value for name in known}
 
 
-def make_comparable(snapshots: Sequence[Snapshot], names: Sequence[str]) -> list[str]:
-    """Put the searches' timings on one scale, and return warnings. Raises BadInput if they do not compare."""
+def make_comparable(
+    snapshots: Sequence[Snapshot], names: Sequence[str], earlier: Snapshot | None = None
+) -> list[str]:
+    """Put the searches' timings on one scale, and return warnings. Raises BadInput if they do not compare.
+
+    The error says what has changed since `earlier`, or else since the older search.
+    """
     first, warnings = snapshots[0], []
     for name in dict.fromkeys(names):
         if first.estimator.is_fact(name):
             continue
         by_reference: dict[object, list[Estimator]] = defaultdict(list)
         for snapshot in snapshots:
-            if objections := _objections(first, snapshot, name):
-                pair = f"{first.search.name!r} and {snapshot.search.name!r}"
+            old, new = sorted([first, snapshot], key=lambda one: (one is not earlier, one.search.created))
+            if objections := _objections(old, new, name):
+                pair = f"{old.search.name!r} and {new.search.name!r}"
                 raise BadInput(f"{pair} cannot be compared: {'; '.join(objections[:3])}")
             if name in (estimator := snapshot.estimator).scales:
                 by_reference[estimator.metric(name).conditions.get("reference")].append(estimator)
@@ -137,13 +143,14 @@ def make_comparable(snapshots: Sequence[Snapshot], names: Sequence[str]) -> list
     return warnings
 
 
-def _objections(first: Snapshot, other: Snapshot, name: str) -> list[str]:
-    if MetricName.parse(name).base not in other.search.metrics:
-        return [f"{other.search.name!r} has not measured {name}"]
-    ours, theirs = first.estimator.metric(name), other.estimator.metric(name)
-    if (ours.unit, ours.goal) != (theirs.unit, theirs.goal):
+def _objections(old: Snapshot, new: Snapshot, name: str) -> list[str]:
+    for search in (old.search, new.search):
+        if MetricName.parse(name).base not in search.metrics:
+            return [f"{search.name!r} has not measured {name}"]
+    was, now = old.estimator.metric(name), new.estimator.metric(name)
+    if (was.unit, was.goal) != (now.unit, now.goal):
         return [f"{name} has another unit or goal"]
-    return _comparable(theirs).changes_since(_comparable(ours))
+    return _comparable(now).changes_since(_comparable(was))
 
 
 def _comparable(metric: Metric) -> Metric:

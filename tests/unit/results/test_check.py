@@ -2,9 +2,10 @@
 
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
-from databases import add, opened, reading
+from databases import METRICS, add, opened, reading
 from searching import NAS, cli
 
 import nas
@@ -70,7 +71,8 @@ def test_an_unsound_search_never_passes(here, flaw):
         ([(2, 2), (2.1, 1.5), (2.4, 1)], 0),
         ([(1.9, 2), (2, 1.5), (2.3, 1)], 0),
         ([(2.005, 2), (2.105, 1.5), (2.405, 1)], 0),
-        ([(2.02, 2), (2.12, 1.5), (2.42, 1)], 4),
+        ([(2.02, 2), (2.12, 1.5), (2.42, 1)], 0),  # 1% is a small change, however narrow the front
+        ([(2.11, 2), (2.22, 1.5), (2.53, 1)], 4),
         ([(2.2, 2), (2.3, 1.5), (2.6, 1)], 3),
         ([(2, 3), (2.1, 2.5), (2.4, 2)], 3),
     ],
@@ -80,6 +82,56 @@ def test_a_regression_must_be_beyond_the_noise(here, front, expected):
     written("new", *front)
     assert status("new", "--against", "old") == expected
     assert status("new", "--against", "old", "--tolerance", "100%") == 0
+
+
+FRONTS = [[(2, 2)], [(2, 2), (2.0002, 1.9999)], [(2, 2), (2.1, 1.5), (2.4, 1)], [(2, 900), (3, 30), (9, 1)]]
+
+
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("objective", [0, 1])
+def test_the_gate_sees_a_change_at_its_relative_size(here, front, objective):
+    written("old", *front, noise=1e-6)
+    for name, factor, expected in (
+        ("same", 1.0001, "-0.0%"),
+        ("near", 1.01, "-1.0%"),
+        ("worse", 1.1, "-9.1%"),
+    ):
+        factors = (factor, 1) if objective == 0 else (1, factor)
+        written(name, *((loss * factors[0], time * factors[1]) for loss, time in front), noise=1e-6)
+        result = cli("check", name, "--against", "old")
+        assert result.exit_code == (3 if name == "worse" else 0) and expected in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (0.8, 0.7999, 0),
+        (0.8, 0.72, 3),
+        (-3, -3.001, 0),
+        (-3, -3.3, 3),
+        (0, 0, 0),
+        (0, 1, 0),
+        (1, 0, 3),
+        (1, -1, 3),
+    ],
+)
+def test_a_maximised_objective_of_either_sign(here, old, new, expected):
+    for name, score in (("old", old), ("new", new)):
+        writer = opened(name, ["score"])
+        add(writer, score=[score])
+        writer.close("finished", None)
+    assert status("new", "--against", "old") == expected
+
+
+def test_a_changed_setting_is_told_from_old_to_new(here, monkeypatch):
+    written("old", (2, 2))
+    monkeypatch.setitem(METRICS, "loss", replace(METRICS["loss"], tokens=200))
+    written("new", (2, 2))
+    told = "'old' and 'new' cannot be compared: loss: tokens was 100, and is 200"
+    assert told in nas.load("new").check(against="old").findings[-1]["reason"]
+    assert "tokens was 200, and is 100" in nas.load("old").check(against="new").findings[-1]["reason"]
+    for name, other in (("new", "old"), ("old", "new")):
+        assert told in cli("front", name, "--with", other).stderr
 
 
 def test_a_new_limit_is_no_regression(here):
