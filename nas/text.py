@@ -67,7 +67,7 @@ def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
 
 
-def parse_json(text: str, path: Path | str, depth: int = _MAX_DEPTH) -> Any:
+def parse_json(text: str, path: Path | str, depth: int = _MAX_DEPTH, first_line: int = 1) -> Any:
     """Parse JSON that has no repeated key and at most `depth` levels. Errors name `path`."""
     if not text.strip():
         raise BadInput(f"{path} is empty; it should hold JSON")
@@ -75,7 +75,7 @@ def parse_json(text: str, path: Path | str, depth: int = _MAX_DEPTH) -> Any:
     try:
         value = json.loads(text, object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:
-        raise BadInput(f"{path}, line {error.lineno}: {json_problem(error)}") from None
+        raise BadInput(f"{path}, line {first_line + error.lineno - 1}: {json_problem(error)}") from None
     except RecursionError:
         raise too_deep from None
     except BadInput as error:

@@ -1,7 +1,7 @@
 """Fitting a scaling law to runs, and estimating its error by bootstrap and cross-validation."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -29,15 +29,19 @@ _NOISE, _DRIFT = Noise(0.003, 1), 0.005
 
 
 def fit(
-    runs: "Source | StoredSearch | Iterable[StoredSearch]", to: str | os.PathLike[str] | None = None
+    runs: "Source | StoredSearch | Iterable[StoredSearch]",
+    to: str | os.PathLike[str] | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
 ) -> Law:
-    """Fit a law to searches, or to a CSV file, a DataFrame or dicts of depth, width, params, tokens and loss.
+    """Fit a law to searches, or to a file, a DataFrame or dicts of depth, width, params, tokens and loss.
 
     Rows of one depth, width and size are one model's checkpoints or seeds. The same rows give the same law.
+    `columns` names columns that have other titles, as in `{"depth": "numl"}`.
     """
     if to is not None:
         LAW_FILE.check(to)
-    table = _runs(runs)
+    table = _runs(runs, columns)
     with about(table.origin):
         law = fit_arrays(table.values, table.losses)
     band = law.losses(table.values)
@@ -52,13 +56,15 @@ def fit(
     return law
 
 
-def _runs(given: Any) -> Rows:
+def _runs(given: Any, columns: Mapping[str, str] | None) -> Rows:
     if isinstance(given, StoredSearch):
-        return runs_of([given])
+        given = [given]
     items = list(given) if isinstance(given, Iterator) else given
     if isinstance(items, list | tuple) and items and all(isinstance(item, StoredSearch) for item in items):
+        if columns:
+            raise BadInput("--column is for a table of runs; leave it out with stored searches")
         return runs_of(items)
-    return load_rows(items, need_loss=True)
+    return load_rows(items, need_loss=True, columns=columns)
 
 
 def fit_arrays(values: Array, losses: Array, form: Form | None = None) -> Law:

@@ -1,6 +1,7 @@
 """A fitted scaling law: its predictions with their intervals, the range that it covers, and its file."""
 
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,10 +15,12 @@ from nas.errors import BadInput, about
 from nas.output import OutputKind
 from nas.pareto.estimate import NORMAL_MARGIN, Noise
 from nas.scaling.form import VARIABLES, VARIED, Form
-from nas.scaling.runs import Source, load_rows
+from nas.scaling.runs import Rows, Source, load_rows
 from nas.scaling.solver import Array, interval
 from nas.text import read_json
 from nas.units import format_count
+
+logger = logging.getLogger(__name__)
 
 FORMAT, VERSION = "aspect-nas law", 1
 LAW_FILE = OutputKind("a law", rb'\{\s*"format": *"aspect-nas law"')
@@ -157,22 +160,15 @@ class Law:
         """The law with its constants, as text."""
         return self.form.formula(self.constants, self.domain.typical)
 
-    def predict(self, rows: Source) -> list[dict[str, Any]]:
-        """Each row with `loss`, `low`, `high` and `warnings`. A loss that it came with becomes `observed`."""
-        table = load_rows(rows, need_loss=False)
-        band, warnings = self.losses(table.values), self.domain.warnings(table.values, self.ranks)
-        figures = zip(*(part.tolist() for part in band), warnings, strict=True)
-        return [
-            {("observed" if key == "loss" else key): value for key, value in row.items()}
-            | {
-                "loss": loss,
-                "low": low,
-                "high": high,
-                "source": "predicted",
-                "warnings": list(notes.values()),
-            }
-            for row, (loss, low, high, notes) in zip(table.rows, figures, strict=True)
-        ]
+    def predict(self, rows: Source, *, columns: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+        """Each row with `loss`, `low`, `high` and `warnings`. A loss that it came with becomes `observed`.
+
+        `columns` is as in `fit`. Notes on the columns that were read and the rows left out are logged.
+        """
+        table = load_rows(rows, need_loss=False, columns=columns)
+        for note in table.notes:
+            logger.warning("%s: %s", table.origin, note)
+        return predict_rows(self, table)
 
     def losses(self, values: Array) -> Band:
         """Predict the loss of rows of depth, width, params and tokens."""
@@ -300,6 +296,25 @@ class Law:
         return cls.load(DEFAULT)
 
 
-def predict(law: Law | str | os.PathLike[str], rows: Source) -> list[dict[str, Any]]:
-    """Apply a law, or its file, to a CSV file, a DataFrame or dicts of depth, width, params and tokens."""
-    return (law if isinstance(law, Law) else Law.load(law)).predict(rows)
+def predict(
+    law: Law | str | os.PathLike[str], rows: Source, *, columns: Mapping[str, str] | None = None
+) -> list[dict[str, Any]]:
+    """Apply a law, or its file, to a file, a DataFrame or dicts of depth, width, params and tokens."""
+    return (law if isinstance(law, Law) else Law.load(law)).predict(rows, columns=columns)
+
+
+def predict_rows(law: Law, table: Rows) -> list[dict[str, Any]]:
+    """`Law.predict` for rows that have been read."""
+    band, warnings = law.losses(table.values), law.domain.warnings(table.values, law.ranks)
+    figures = zip(*(part.tolist() for part in band), warnings, strict=True)
+    return [
+        {("observed" if key == "loss" else key): value for key, value in row.items()}
+        | {
+            "loss": loss,
+            "low": low,
+            "high": high,
+            "source": "predicted",
+            "warnings": list(notes.values()),
+        }
+        for row, (loss, low, high, notes) in zip(table.rows, figures, strict=True)
+    ]

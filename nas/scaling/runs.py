@@ -1,18 +1,19 @@
 """Rows of depth, width, params, tokens and loss, from a file or from Python."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from nas.errors import BadInput, about
+from nas.scaling.cells import is_blank, read_cell
+from nas.scaling.columns import Column, check_choices, find_columns, status_places
 from nas.scaling.form import VARIABLES
 from nas.scaling.solver import Array
-from nas.scaling.table import Column, find_columns, read_cell, read_table
+from nas.scaling.table import Table, read_table, table_of
 
 if TYPE_CHECKING:
     import pandas
@@ -21,9 +22,9 @@ Source: TypeAlias = "str | os.PathLike[str] | Iterable[Mapping[str, Any]] | pand
 # For each column of a row, its value under each possible decimal mark.
 _Readings = dict[str, dict[str, float]]
 
-# What trackers write for the loss of a run that diverged, or of a step without an evaluation.
-_NO_LOSS = {"", "-", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "inf"}
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
+# The states of MLflow and Weights & Biases in which a run's last loss is not its final one.
+_UNFINISHED = {"failed", "crashed", "killed", "preempted", "deleted", "running", "scheduled", "pending"}
 
 
 @dataclass(frozen=True)
@@ -48,41 +49,49 @@ class Rows:
         return np.array([row["loss"] for row in self.rows], float)
 
 
-def load_rows(source: Source, need_loss: bool, origin: str = "the rows") -> Rows:
-    """Read and check the rows. With `need_loss`, those that hold no run are left out, with a note."""
-    records: Sequence[tuple[int, Sequence[Any]]]
+def load_rows(
+    source: Source, need_loss: bool, columns: Mapping[str, str] | None = None, origin: str = "the rows"
+) -> Rows:
+    """Read and check the rows. Those that hold no run are left out, with a note.
+
+    `columns` gives the titles of the columns that the user chose, by their names here.
+    """
+    chosen = check_choices(columns)
     if isinstance(source, str | os.PathLike):
-        origin, unit = str(source), "line"
-        header, records, delimiter = read_table(Path(source))
+        origin, table = str(source), read_table(Path(source), chosen)
     else:
-        unit, delimiter = "row", ","
-        header, records = _from_python(source)
-    if not records:
+        table = table_of(source)
+    if not table.rows:
         raise BadInput(f"{origin}: there are no rows; give one for each run")
     with about(origin):
-        columns = find_columns(header, [*VARIABLES, "loss"] if need_loss else VARIABLES)
+        needed = [*VARIABLES, "loss"] if need_loss else VARIABLES
+        located, notes = find_columns(table.header, [cells for _, cells in table.rows], needed, chosen)
 
     skipped: dict[str, list[int]] = {}
     kept, rows = [], []
     try:
-        for place, cells in records:
-            if need_loss and (reason := _reason_to_skip(cells, columns)):
+        for (place, cells), reason in zip(
+            table.rows, _reasons_to_skip(table, located, need_loss), strict=True
+        ):
+            if reason:
                 skipped.setdefault(reason, []).append(place)
             else:
-                kept.append((place, cells, _read(cells, columns, need_loss)))
-        mark = _decimal_mark([found for _, _, found in kept], delimiter)
-        known = {column.place for column in columns.values()}
+                kept.append((place, cells, _read(cells, located, need_loss)))
+        mark = _decimal_mark([found for _, _, found in kept], table.delimiter)
+        known = {column.place for column in located.values()}
+        others = {
+            title: index
+            for index, title in enumerate(table.header[: table.own])
+            if title and index not in known and title not in (*VARIABLES, "loss")
+        }
         for place, cells, found in kept:  # noqa: B007 (the handler names it)
-            others = {
-                title: cells[index] for index, title in enumerate(header) if title and index not in known
-            }
-            rows.append(others | _resolve(found, mark))
+            rows.append({title: cells[index] for title, index in others.items()} | _resolve(found, mark))
     except BadInput as error:
-        raise BadInput(f"{origin}, {unit} {place}: {error}") from None
-    notes = [f"Left out {reason}: {some(unit, places)}." for reason, places in skipped.items()]
+        raise BadInput(f"{origin}, {table.unit} {place}: {error}") from None
+    notes += [f"Left out {reason}: {some(table.unit, places)}." for reason, places in skipped.items()]
     if not rows:
         raise BadInput(f"{origin}: no row holds a run. {' '.join(notes)}")
-    return Rows(origin, unit, [place for place, _, _ in kept], rows, notes)
+    return Rows(origin, table.unit, [place for place, _, _ in kept], rows, notes)
 
 
 def some(unit: str, places: Iterable[int | str]) -> str:
@@ -93,35 +102,38 @@ def some(unit: str, places: Iterable[int | str]) -> str:
     return f"{label} {', '.join(numbers[:5])}{more}"
 
 
-def _from_python(source: Any) -> tuple[list[str], list[tuple[int, list[Any]]]]:
-    if hasattr(source, "columns") and hasattr(source, "to_dict"):
-        source = source.to_dict("records")
-    rows = list(source) if isinstance(source, Iterable) and not isinstance(source, Mapping) else [source]
-    if not all(isinstance(row, Mapping) for row in rows):
-        raise BadInput("give the rows as a CSV file's path, a DataFrame or a list of dicts")
-    keys = list(dict.fromkeys(key for row in rows for key in row))
-    return list(map(str, keys)), [(n, [row.get(key, "") for key in keys]) for n, row in enumerate(rows, 1)]
+def _reasons_to_skip(table: Table, columns: Mapping[str, Column], need_loss: bool) -> Iterator[str | None]:
+    """For each row, why it holds no run, or None. A run can be predicted before it has finished."""
+    statuses = status_places(table.header)
+    # The first titled column labels a row, and so does an untitled index before it.
+    labels = [0, next(place for place, title in enumerate(table.header) if title)]
+    # Another column may hold a setting such as `mean`. It labels rows if it ends with a "Total".
+    first, last = table.rows[0][1], table.rows[-1][1]
+    labels += [place for place in range(table.own) if _word(last[place]) == "total" != _word(first[place])]
+    for _, cells in table.rows:
+        blank = {name for name, column in columns.items() if is_blank(cells[column.place])}
+        unfinished = [place for place in statuses if _word(cells[place]) in _UNFINISHED]
+        if any(_word(cells[place]) in _TOTALS for place in labels):
+            yield "as a total"
+        elif unfinished and (need_loss or blank - {"loss"}):
+            yield f"as not finished, going by {table.header[unfinished[0]]!r}"
+        elif need_loss and "loss" in blank:
+            yield "for want of a loss"
+        elif blank.issuperset(VARIABLES) and not need_loss:
+            yield "for want of a model"
+        else:
+            yield "as untrained" if str(cells[columns["tokens"].place]) in ("0", "0.0") else None
 
 
-def _reason_to_skip(cells: Sequence[Any], columns: Mapping[str, Column]) -> str | None:
-    first, tokens, loss = (
-        str(cells[place]).lower() for place in (0, columns["tokens"].place, columns["loss"].place)
-    )
-    if first.rstrip(":") in _TOTALS:
-        return "as a total"
-    if loss in _NO_LOSS:
-        return "for want of a loss"
-    return "as untrained" if tokens in ("0", "0.0") else None
+def _word(cell: object) -> str:
+    return str(cell).lower().rstrip(":")
 
 
 def _read(cells: Sequence[Any], columns: Mapping[str, Column], need_loss: bool) -> _Readings:
     found = {}
     for name, (place, scale) in columns.items():
-        cell = cells[place]
-        # In scientific notation, a float such as 85.333 cannot be taken for 85,333.
-        text = f"{float(cell):.17e}" if isinstance(cell, Real) else str(cell)
         try:
-            found[name] = read_cell(text, name, scale)
+            found[name] = read_cell(cells[place], name, scale)
         except BadInput:
             if name != "loss" or need_loss:
                 raise

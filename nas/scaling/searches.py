@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from nas.errors import BadInput
 from nas.metric_names import MetricName
+from nas.scaling.form import VARIABLES
 from nas.scaling.runs import Rows, load_rows
 from nas.shape import Shape
 
@@ -44,7 +45,8 @@ def runs_of(searches: Sequence[StoredSearch]) -> Rows:
     origin = f"the searches {names}" if several else f"the search {names}"
     if not rows:
         raise BadInput(f"{origin}: no training run has finished; fit the law once some have")
-    found = load_rows(rows.values(), need_loss=True, origin=origin)
+    columns = {name: name for name in (*VARIABLES, "loss")}
+    found = load_rows(rows.values(), need_loss=True, columns=columns, origin=origin)
     return replace(found, unit="trial", places=[row["trial"] for row in found.rows])
 
 

@@ -1,79 +1,139 @@
-"""Reading a table of runs: the header and rows of a CSV file, its columns, and the numbers in its cells."""
+"""The header and rows of a table of runs: a CSV, JSON or JSON Lines file, a DataFrame or dicts."""
 
+import ast
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nas.errors import BadInput
-from nas.text import read_text
-from nas.units import split_number
+import numpy as np
 
-_ALIASES = {
-    "depth": "layers nlayer nlayers numlayers numhiddenlayers",
-    "width": "dmodel hiddensize hiddendim nembd modeldim",
-    "params": "parameters nparams numparams numparameters totalparams paramcount parametercount",
-    "tokens": "ntokens numtokens traintokens trainingtokens tokensseen totaltokens",
-    "loss": "valloss validloss validationloss evalloss testloss finalloss",
-}
-_SCALES = {
-    name: 10**power
-    for power, names in {
-        3: "k thousand thousands",
-        6: "m mn mio million millions",
-        9: "b g bn billion billions",
-        12: "t tn trillion trillions",
-    }.items()
-    for name in names.split()
-}
-# For each column: the least and the greatest value that makes sense, and an example.
-_LIMITS = {
-    "depth": (1, 1e5, "12"),
-    "width": (2, 1e7, "768"),
-    "params": (100, 1e16, "125M, 1.25e8 or 125,000,000"),
-    "tokens": (1000, 1e19, "2.5B, 2.5e9 or 2,500,000,000"),
-    "loss": (1e-6, 1e6, "3.21"),
-}
+from nas.errors import BadInput, about
+from nas.scaling.cells import has_number
+from nas.scaling.columns import count_known
+from nas.text import parse_json, read_text
+
 _DELIMITERS = ",;\t| "
 _TITLE_LINES = 50
-_MAX_BYTES = 64 * 2**20
-
-_LOOKALIKES = str.maketrans("\xa0\u202f\u2009\u2019\u2212", "   '-")
-_SWAP_MARKS = str.maketrans(",.", ".,")
-_GROUP_SEPARATOR = re.compile(r"(?<=\d)[' _](?=\d)")
-_INDIAN_GROUPS = re.compile(r"^[+-]?[1-9]\d?(,\d\d)+,\d{3}(?![\d,])")
-
-
-class Column(NamedTuple):
-    """Where a column is, and the unit in its title, as in `params (M)`."""
-
-    place: int
-    scale: int
+_MAX_BYTES, _MAX_COLUMNS, _MAX_CELLS, _MAX_NESTING = 64 * 2**20, 10_000, 30_000_000, 8
+# A comment or a Markdown fence above it is for the JSON parser to refuse.
+_JSON_START = re.compile(r'(\s*+(#|//|```).*\n)*\s*(\[\s*)?\{\s*["}]')
+# The export script of Weights & Biases writes each of these as one cell that holds a Python dict.
+_DICT_COLUMNS = ("config", "summary")
 
 
 class Table(NamedTuple):
+    """Rows have their numbers, which count `unit`s.
+
+    The first `own` columns are the source's. The rest are the keys nested in them, such as `config.n_layer`.
+    """
+
     header: list[str]
-    rows: list[tuple[int, list[str]]]
-    delimiter: str
+    own: int
+    rows: list[tuple[int, list[Any]]]
+    unit: str
+    delimiter: str = ","
 
 
-def read_table(path: Path) -> Table:
-    """Read a CSV file. The header is the line with the most known columns. Rows have their line numbers."""
-    lines = io.StringIO(read_text(path, _MAX_BYTES)).readlines()
-    if not any(line.strip() for line in lines):
+def read_table(path: Path, chosen: Mapping[str, str]) -> Table:
+    """Read a file, by its content and not its suffix. The `chosen` titles help to find the header."""
+    text = read_text(path, _MAX_BYTES)
+    if not text.strip():
         raise BadInput(f"{path} is empty; it should hold a header and a row for each run")
+    lines = io.StringIO(text).readlines()
+    if not _JSON_START.match(text):
+        return _read_csv(lines, path, chosen)
+    filled = [(number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip()]
+    if len(filled) == 1 or not re.fullmatch(r"\s*\{.*\},?", filled[0][1]):
+        value = parse_json(text, path)
+        with about(path):
+            return table_of(value)
+    records = [(number, parse_json(line, path, first_line=number)) for number, line in filled]
+    with about(path):
+        return _from_records(records, "line")
+
+
+def table_of(source: Any) -> Table:
+    """Read a DataFrame, dicts, one dict, or a dict of columns."""
+    if hasattr(source, "columns") and hasattr(source, "to_dict"):
+        # The index is an untitled first column, as in the frame's CSV file. It may label a total.
+        frame = source.to_dict("tight")
+        header = ["", *map(str, frame["columns"])]
+        labelled = ([label, *cells] for label, cells in zip(frame["index"], frame["data"], strict=False))
+        return _with_nested(Table(header, len(header), list(enumerate(labelled, 1)), "row"))
+    if isinstance(source, Mapping) and all(isinstance(item, list | np.ndarray) for item in source.values()):
+        if len(set(map(len, source.values()))) > 1:
+            raise BadInput("the columns differ in length; give each a value for every run")
+        source = [dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True)]
+    rows = source if isinstance(source, Iterable) and not isinstance(source, Mapping) else [source]
+    return _from_records(list(enumerate(rows, 1)), "row")
+
+
+def _from_records(records: Sequence[tuple[int, Any]], unit: str) -> Table:
+    for number, record in records:
+        if not isinstance(record, Mapping):
+            raise BadInput(
+                f"{unit} {number} has no keys and values; give the rows as a CSV or JSON Lines file, "
+                "a DataFrame or a list of dicts"
+            )
+    keys = list(dict.fromkeys(key for _, record in records for key in record))
+    _check_size(len(records), len(keys))
+    rows = [(number, [record.get(key, "") for key in keys]) for number, record in records]
+    return _with_nested(Table(list(map(str, keys)), len(keys), rows, unit))
+
+
+def _with_nested(table: Table) -> Table:
+    """Add a column for each value inside a cell that is a dict."""
+    nested = [
+        {
+            path: value
+            for title, cell in zip(table.header, cells, strict=True)
+            if isinstance(cell, Mapping)
+            for path, value in _leaves(cell, title, _MAX_NESTING)
+        }
+        for _, cells in table.rows
+    ]
+    paths = list(dict.fromkeys(path for values in nested for path in values))
+    _check_size(len(nested), table.own + len(paths))
+    for (_, cells), values in zip(table.rows, nested, strict=True):
+        cells += [values.get(path, "") for path in paths]
+    return table._replace(header=table.header + paths)
+
+
+def _leaves(value: Any, path: str, levels: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) and levels:
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}", levels - 1)
+    else:
+        yield path, value
+
+
+def _check_size(rows: int, columns: int) -> None:
+    if columns > _MAX_COLUMNS or rows * columns > _MAX_CELLS:
+        raise BadInput(
+            f"{rows:,} rows of {columns:,} columns are over the limit of {_MAX_COLUMNS:,} columns or "
+            f"{_MAX_CELLS:,} cells; export fewer columns"
+        )
+
+
+def _read_csv(lines: list[str], path: Path, chosen: Mapping[str, str]) -> Table:
+    # The header may look like a comment, or follow any number of them.
+    filled = (index for index, line in enumerate(lines) if line.strip() and not line.startswith("#"))
+    starts = sorted({*range(min(len(lines), _TITLE_LINES)), *islice(filled, _TITLE_LINES)})
     start, delimiter = max(
-        product(range(min(len(lines), _TITLE_LINES)), _DELIMITERS),
-        key=lambda place: _header_score(lines[place[0]], place[1]),
+        product(starts, _DELIMITERS),
+        key=lambda place: _header_score(lines, place[0], place[1], chosen),
     )
-    if _header_score(lines[start], delimiter)[0] < 2:
-        raise BadInput(f"{path} has no header; its first line should be like depth,width,params,tokens,loss")
     records = _records(lines, start, delimiter, path)
     _, header = next(records)
+    titles = [title for title in header if title]
+    with about(path):
+        _check_size(len(lines), len(header))
+    if count_known(titles, chosen) < 2 and 2 * sum(map(has_number, titles)) >= len(titles):
+        raise BadInput(f"{path} has no header; its first line should be like depth,width,params,tokens,loss")
     rows, named = [], max(index for index, title in enumerate(header) if title) + 1
     for line, cells in records:
         # Concatenated files repeat the header, and Markdown has a line of dashes under it.
@@ -82,101 +142,76 @@ def read_table(path: Path) -> Table:
         if any(cells[len(header) :]) or (delimiter == "," and any(cells[named:])):
             hint = '; put a number with commas in quotes, as in "125,000,000"' if delimiter == "," else ""
             raise BadInput(f"{path}, line {line}: {len(cells)} cells under {named} column names{hint}")
-        rows.append((line, cells + [""] * (len(header) - len(cells))))
-    return Table(header, rows, delimiter)
+        padded = zip(header, cells + [""] * len(header), strict=False)
+        rows.append(
+            (line, [_as_dict(cell) if title.lower() in _DICT_COLUMNS else cell for title, cell in padded])
+        )
+    with about(path):
+        return _with_nested(Table(header, len(header), rows, "line", delimiter))
 
 
-def find_columns(header: Sequence[str], needed: Sequence[str]) -> dict[str, Column]:
-    """Locate the known columns, by their own names or else by an alias."""
-    titles, found = [_title(cell) for cell in header], {}
-    for name, aliases in _ALIASES.items():
-        places = [index for index, (title, _) in enumerate(titles) if title == name]
-        places = places or [index for index, (title, _) in enumerate(titles) if title in aliases.split()]
-        if len(places) == 1:
-            found[name] = Column(places[0], titles[places[0]][1] if name in ("params", "tokens") else 1)
-        elif places and name in needed:
-            both = " and ".join(repr(header[index]) for index in places)
-            raise BadInput(f"the columns {both} could each be {name}; leave that name to one of them")
-    if missing := [name for name in needed if name not in found]:
-        present = ", ".join(repr(title[:40]) for title in header[:20] if title)
-        raise BadInput(f"no column for {' or '.join(missing)} among {present}; add or rename one")
-    return found
+def _header_score(
+    lines: Sequence[str], start: int, delimiter: str, chosen: Mapping[str, str]
+) -> tuple[int, bool, bool, int]:
+    """How like a header a line is: by the known columns that it names, or else by its number of titles."""
+    cells = _split(lines[start], delimiter)
+    # A cell with a brace or a quoted key is part of a dict.
+    titles = [cell for cell in cells if not has_number(cell) and not re.search("[{}]|':", cell)]
+    known = count_known([cell for cell in cells if cell in chosen.values()] + titles, chosen)
+    if delimiter == " " and (known < 4 or ":" in lines[start]):
+        # Prose has spaces too, but no row of as many cells under it.
+        below = next((line for line in lines[start + 1 : start + 4] if line.strip("-= \n")), "")
+        row = _split(below, delimiter)
+        if titles != cells or len(row) != len(cells) or not any(map(has_number, row)):
+            return 0, False, False, 0
+    plain = delimiter != " " and not lines[start].startswith("#")
+    untitled_index = lines[start].startswith((delimiter, '""'))
+    return known if known > 1 else 0, len(titles) > 1, plain, len(titles) + untitled_index
 
 
-def read_cell(text: str, column: str, scale: int = 1) -> dict[str, float]:
-    """A cell's value for each decimal mark that gives a plausible one. `scale` is the header's unit."""
-    least, most, example = _LIMITS[column]
-    # A leading apostrophe, or ="...", makes a spreadsheet keep a cell as text.
-    plain = text.translate(_LOOKALIKES).strip().lstrip("'=").strip('"')
-    if not plain:
-        raise BadInput(f"{column} is empty; fill it in, or remove the row")
-    found = {}
-    for mark, spelling in ((".", plain), (",", plain.translate(_SWAP_MARKS))):
-        spelling = _GROUP_SEPARATOR.sub(",", spelling)
-        # A loss is too small to have thousands.
-        if column == "loss" and "," in spelling:
-            continue
-        spelling = _INDIAN_GROUPS.sub(lambda groups: groups[0].replace(",", ""), spelling)
-        with suppress(BadInput):
-            number, suffix = split_number(spelling, example)
-            if not suffix or (suffix in _SCALES and column != "loss"):
-                found[mark] = float(number * _SCALES.get(suffix, scale))
-    if not found:
-        raise BadInput(f"cannot read {column} {text.strip()[:64]!r}; write it like {example}")
-    if plausible := {mark: value for mark, value in found.items() if _is_plausible(value, column)}:
-        return plausible
-    value = next(iter(found.values()))
-    if value <= 0:
-        raise BadInput(f"{column} must be above zero, not {text.strip()}")
-    cause = "too large" if value > most else "too small" if value < least else "not a whole number"
-    if value < least and column in ("params", "tokens"):
-        fix = f"if it is in millions or billions, head the column '{column} (M)' or '{column} (B)'"
-    else:
-        fix = f"write it like {example}"
-    raise BadInput(f"{column} {text.strip()} is {cause}; {fix}")
-
-
-def _is_plausible(value: float, column: str) -> bool:
-    least, most, _ = _LIMITS[column]
-    # A width may be the mean of a schedule, but 2.048 is not.
-    whole = column == "depth" or (column == "width" and value < 16)
-    return least <= value <= most and (value.is_integer() or not whole)
-
-
-def _title(text: str) -> tuple[str, int]:
-    """A column title without punctuation and unit, and the unit: `Params (M)` gives params and 10**6."""
-    words = re.findall(r"[^\W_]+", text.lower())
-    scale = _SCALES.get(words[-1]) if len(words) > 1 else None
-    if scale:
-        words = words[: -2 if words[-2] == "in" else -1]
-    elif power := re.search(r"[(\[]\s*[x\xd7]?\s*(?:1e|10\^)(\d\d?)\s*[)\]]", text.lower()):
-        scale = 10 ** int(power[1])
-    bare = re.findall(r"[^\W_]+", re.split(r"[(\[]", text.lower())[0])
-    return "".join(bare if len(bare) < len(words) else words), scale or 1
-
-
-def _header_score(line: str, delimiter: str) -> tuple[int, bool]:
-    """How many known columns the line names, and as a tie-break whether it is neither prose nor a comment."""
+def _split(line: str, delimiter: str) -> list[str]:
+    """The cells of a line that are not empty."""
     try:
-        titles = {_title(cell)[0] for cell in next(csv.reader([line], delimiter=delimiter), [])}
+        cells = next(csv.reader([line], delimiter=delimiter), [])[:_MAX_COLUMNS]
     except csv.Error:
-        return 0, False
-    named = sum(not titles.isdisjoint([name, *aliases.split()]) for name, aliases in _ALIASES.items())
-    return named, delimiter != " " and not line.startswith("#")
+        return []
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _as_dict(cell: str) -> Any:
+    """The dict that a cell spells in Python or JSON, or else the cell."""
+    try:
+        return _literal(ast.parse(cell, mode="eval").body) if cell.startswith("{") else cell
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return cell
+
+
+def _literal(node: ast.expr | None) -> Any:
+    """Like `ast.literal_eval`, which refuses a whole dict for one `nan` in it."""
+    if isinstance(node, ast.Dict):
+        return {
+            str(_literal(key)): _literal(value) for key, value in zip(node.keys, node.values, strict=True)
+        }
+    return node.value if isinstance(node, ast.Constant) else node and ast.unparse(node)
 
 
 def _is_comment(cells: Sequence[str], columns: int) -> bool:
-    """Whether a row is a comment, rather than a run with a name such as #3."""
-    return cells[0].startswith("#") and (len(cells) < columns or not re.match(r"#\d", cells[0]))
+    """Whether a row is a comment, rather than a run with a name such as #3, or a spreadsheet's error."""
+    return cells[0].startswith("#") and (
+        len(cells) < columns or not re.match(r"#(\d|N/A|[A-Z/0]+[!?])", cells[0])
+    )
 
 
 def _records(lines: list[str], start: int, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     text = [line.strip() + "\n" if delimiter == " " else line for line in lines[start:]]
     reader, line = csv.reader(text, delimiter=delimiter, skipinitialspace=True), start + 1
+    columns = 0
     try:
         for cells in reader:
-            # A quote that is left open swallows the rows below it.
-            if any("\n" in cell and cell.count(delimiter) > 3 and delimiter != " " for cell in cells):
+            columns = columns or len(cells)
+            # A quote that is left open swallows the rows below it. A run's notes may have several lines too.
+            most = max(columns - 2, 3) if len(cells) == columns else 3
+            if any("\n" in cell and cell.count(delimiter) > most and delimiter != " " for cell in cells):
                 raise csv.Error("a quote is not closed")
             yield line, [cell.strip() for cell in cells]
             line = start + reader.line_num + 1

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from searching import cli, cli_json
 
 import nas
+from nas.scaling.cells import read_cell
 from nas.scaling.runs import load_rows
-from nas.scaling.table import read_cell
 
 SHAPES = [
     (4, 256),
