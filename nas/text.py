@@ -123,7 +123,7 @@ def unreadable(path: Path, error: OSError) -> BadInput:
     """The error for a file that the system would not open or read."""
     if isinstance(error, FileNotFoundError):
         return BadInput(f"{path} does not exist; check the path")
-    if path.is_dir():
+    if isinstance(error, IsADirectoryError):
         return BadInput(f"{path} is a folder; name a file in it")
     return BadInput(f"cannot read {path}: {error.strerror or error}")
 

@@ -8,7 +8,7 @@ import typer
 
 import nas
 from nas.cli.options import Db, Format, FormatOption, Name, Plugins, Server, parse_pairs
-from nas.cli.output import print_csv, print_json, print_table
+from nas.cli.output import print_csv, print_json, print_notes, print_table
 from nas.cli.queries import print_state
 from nas.cli.tables import print_front
 from nas.shape.summary import summary
@@ -26,7 +26,7 @@ def search(
     spec: SpecFile = None,
     name: Annotated[str | None, typer.Option(help="Generated if left out.")] = None,
     budget: Annotated[str | None, typer.Option(metavar="200k", help="The cap on parameters.")] = None,
-    data: Annotated[Path | None, typer.Option(help="A text file or a folder.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A file, a folder or a quoted pattern.")] = None,
     trials: Annotated[int | None, typer.Option(help="How many shapes to try.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the space, memory and time, and stop.")
@@ -185,10 +185,17 @@ def _print_dry_run(estimate: dict[str, Any], format: Format) -> None:
         )
     if estimate["not_estimated"]:
         rows.append(("Not estimated", f"the time for {', '.join(estimate['not_estimated'])}"))
+    # A service of an earlier version sends neither.
+    corpus, notes = estimate.get("corpus"), estimate.get("notes", ())
+    if corpus:
+        sizes = f"{corpus['train_tokens']:,} tokens to train on, {corpus['validation_tokens']:,} held out"
+        rows.append(("Corpus", f"{sizes}; a vocabulary of {corpus['vocab']:,}"))
     if format is Format.csv:
+        rows += [("Note", note) for note in notes]
         print_csv([{"item": item.strip(), "value": value} for item, value in rows])
     else:
         print_table(["", ""], rows)
+        print_notes(notes)
 
 
 def _describe_shape(data: dict[str, Any]) -> str:

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +11,12 @@ import numpy as np
 import numpy.typing as npt
 
 from nas.data.cache import cache_dir, ensure_entry
-from nas.data.readers import (
-    JSON_LINES,
-    PARQUET,
-    Notes,
-    TextReader,
-    extension,
-    find_files,
-    stamp,
-    standard_library,
-)
+from nas.data.compression import extension
+from nas.data.files import find_files, stamp, standard_library
+from nas.data.readers import JSON_LINES, PARQUET, Notes, TextReader
+from nas.data.selection import NOT_TEXT, Selection
 from nas.data.split import MIN_LENGTH, split
-from nas.data.token_ids import ID_ENDINGS, read_ids
+from nas.data.token_ids import ID_ENDINGS, companions, read_ids
 from nas.data.tokenizer import (
     Choice,
     byte_tokenizer_json,
@@ -36,6 +29,7 @@ from nas.data.tokenizer import (
 )
 from nas.errors import BadInput, NasError
 from nas.hashing import digest
+from nas.text import NotText
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -46,7 +40,7 @@ Pieces = Iterable[tuple[bytes, int]]
 TRAIN, VALIDATION, TOKENIZER = "train.bin", "validation.bin", "tokenizer.json"
 _MANIFEST = "corpus.json"
 # Raise this when the same files would give other tokens, so that older cache entries are not reused.
-_FORMAT = 2
+_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -94,7 +88,7 @@ def prepare(
     encoding: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Corpus:
-    """The corpus in a file or folder, or the built-in one for None, from the cache if it is there.
+    """The corpus in a file, a folder or a pattern's files, or the built-in one for None. It is cached.
 
     `field` names the text in JSON Lines and Parquet, and `dtype` the ids in a raw `.bin`. `encoding` is that
     of all text files; by default each file's is detected. `progress` is called with the work done and the
@@ -103,26 +97,29 @@ def prepare(
     path = None if path is None else Path(path)
     choice, notes = Choice.parse(tokenizer), Notes()
     name = "Python's standard library" if path is None else str(path)
-    files = standard_library() if path is None else find_files(path, notes)
+    files = standard_library() if path is None else find_files(path)
     if choice.kind == "file":
         files = [file for file in files if file.absolute() != Path(choice.name).absolute()]
-    stamps = [digest(stamp(file)) for file in files]
-    ids = _id_files(files, name, choice, dtype, notes)
-    if field != "text" and not {*JSON_LINES, *PARQUET, ".json"} & set(map(extension, files)):
-        raise BadInput(
-            f"field is {field!r}, but {name} has no .jsonl or .parquet file; convert it, or drop field"
-        )
-    if encoding is not None:
-        _check_encoding(encoding, name, ids or files)
+    single_file = files == [path]
+    beside = [other for file in files if extension(file) in ID_ENDINGS for other in companions(file)]
+    stamps = [digest(stamp(file)) for file in (*files, *beside)]
     source = stamp(Path(choice.name)) if choice.kind == "file" else choice.name
-    folder = cache_dir() / "corpora" / digest([_FORMAT, source, field, dtype, encoding, stamps])
+    folder = cache_dir() / "corpora" / digest([_FORMAT, source, field, dtype, encoding, single_file, stamps])
 
     def build(partial: Path) -> None:
-        builder = _Builder(name, ids or files, choice, partial, notes, progress or (lambda done, total: None))
-        if ids:
+        selection = Selection(name, files, single_file, notes)
+        selection.choose(choice, field, dtype)
+        if field != "text" and not {*JSON_LINES, *PARQUET, ".json"} & set(map(extension, files)):
+            raise BadInput(
+                f"field is {field!r}, but {name} has no .jsonl or .parquet file; convert it, or drop field"
+            )
+        if encoding is not None:
+            _check_encoding(encoding, name, selection.files or files)
+        builder = _Builder(name, selection, choice, partial, notes, progress or (lambda done, total: None))
+        if selection.is_ids:
             builder.from_ids(dtype)
         else:
-            builder.from_text(TextReader(field, encoding, files == [path], notes))
+            builder.from_text(TextReader(field, encoding, single_file, notes))
 
     try:
         ensure_entry(folder, _is_complete, build)
@@ -161,39 +158,20 @@ def _is_complete(folder: Path) -> bool:
     return sizes == [corpus.train_tokens * width, corpus.validation_tokens * width]
 
 
-def _id_files(files: list[Path], name: str, choice: Choice, dtype: str | None, notes: Notes) -> list[Path]:
-    """The files of token ids, if they are the corpus. Beside text, a `.bin` is just a stray binary."""
-    ids = [file for file in files if extension(file) in ID_ENDINGS]
-    others = [file for file in files if extension(file) not in ID_ENDINGS]
-    if dtype is None and choice.kind != "ids":
-        # With a tokenizer that could have made the ids, the larger part of the folder is the corpus.
-        enough_text = _size(ids) if choice.kind in ("file", "hub") else MIN_LENGTH / 4
-        if not ids or _size(others) >= enough_text:
-            return []
-    elif not ids:
-        setting = "dtype" if dtype else f"tokenizer {choice.name}"
-        raise BadInput(f"{setting} is for token ids, but {name} has no .bin or .npy file; leave it out")
-    if choice.kind == "bpe" or (choice.kind == "bytes" and dtype != "uint8"):
-        raise BadInput(
-            f"{ids[0]} is not text. If it holds token ids, set tokenizer to the one that made them (a "
-            "tokenizer.json or a Hugging Face name), or to ids:SIZE with the size of its vocabulary"
-        )
-    for file in others:
-        notes.add("Skipped, as not token ids", file)
-    return ids
-
-
 @dataclass
 class _Builder:
     """Fills one cache folder. Every step streams from one file to the next, which keeps memory bounded."""
 
     name: str
-    files: list[Path]
+    selection: Selection
     choice: Choice
     folder: Path
     notes: Notes
     progress: Callable[[int, int], None]
     _done: int = 0
+
+    def __post_init__(self) -> None:
+        self._total = max(1, self.selection.size(self.selection.files))
 
     def from_text(self, reader: TextReader) -> None:
         tokenizer = self._given_tokenizer()
@@ -214,7 +192,7 @@ class _Builder:
     def from_ids(self, dtype: str | None) -> None:
         tokenizer = self._given_tokenizer()
         vocab = vocab_size(tokenizer) if tokenizer else self.choice.size
-        self._split(lambda file: read_ids(file, dtype, vocab), token_dtype(vocab).itemsize, 1.0)
+        self._split(lambda file: read_ids(file, dtype, vocab, self.notes), token_dtype(vocab).itemsize, 1.0)
         ids = np.fromfile(self.folder / VALIDATION, token_dtype(vocab))
         if tokenizer is None:
             text_bytes = len(ids) if self.choice.kind == "bytes" else None
@@ -233,18 +211,18 @@ class _Builder:
         """
         whole, done = self.folder / "whole", 0
         with whole.open("wb") as out:
-            for file in self.files:
-                for piece, position in read(file):
-                    out.write(piece)
-                    self._report(share / 2 * (done + position) / self._total)
+            for file in self.selection.files:
+                try:
+                    for piece, position in read(file):
+                        out.write(piece)
+                        self._report(share / 2 * (done + position) / self._total)
+                except NotText:
+                    if self.selection.single_file:
+                        raise
+                    self.selection.skip(file, NOT_TEXT)
                 done += file.stat().st_size
         size = whole.stat().st_size
-        if (length := size // (width or 1)) < MIN_LENGTH:
-            unit = "tokens" if width else "bytes of text"
-            problem = (
-                f"{self.name} has {length:,} {unit}, and a corpus needs at least {MIN_LENGTH:,}; add more."
-            )
-            raise BadInput(" ".join([problem, *self.notes.sentences()]))
+        self._require_enough(size // (width or 1), "tokens" if width else "bytes of text")
         parts = split(
             whole,
             self.folder / TRAIN,
@@ -263,6 +241,16 @@ class _Builder:
                 f"The corpus repeats itself: {parts.removed / size:.0%} of it was left out of training "
                 f"for sharing {parts.run} {'tokens' if width else 'bytes'} in a row with the validation text"
             )
+
+    def _require_enough(self, length: int, unit: str) -> None:
+        skipped = self.selection.problem()
+        if length < MIN_LENGTH:
+            problem = f"{self.name} has {length:,} {unit}, and a corpus needs at least {MIN_LENGTH:,}"
+            if skipped:
+                raise BadInput(f"{problem}. {skipped}")
+            raise BadInput(" ".join([f"{problem}; add more.", *self.notes.sentences()]))
+        if skipped:
+            raise BadInput(skipped)
 
     def _encode(self, tokenizer: "Tokenizer", part: str, start: float, end: float) -> None:
         text = (self.folder / part).rename(self.folder / "text")
@@ -302,18 +290,10 @@ class _Builder:
         (self.folder / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
         self._report(1.0)
 
-    @cached_property
-    def _total(self) -> int:
-        return max(1, _size(self.files))
-
     def _report(self, share: float) -> None:
         # The split may start over, but a progress bar should not.
         self._done = max(self._done, int(min(share, 1.0) * self._total))
         self.progress(self._done, self._total)
-
-
-def _size(files: list[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
 
 
 def _sha256(path: Path) -> str:

@@ -1,37 +1,20 @@
-"""Finding the files of a corpus, and reading plain text, JSON Lines and Parquet as one stream of UTF-8."""
+"""Reading plain text, JSON Lines and Parquet as one stream of UTF-8."""
 
 import codecs
-import gzip
 import io
 import json
-import os
 import re
-import sysconfig
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from nas.data.cache import cache_dir
+from nas.data.compression import extension, opened
 from nas.errors import BadInput, unknown
-from nas.text import (
-    NotText,
-    decode,
-    detect_encoding,
-    json_problem,
-    require_text,
-    unreadable,
-)
+from nas.text import NotText, decode, detect_encoding, json_problem, require_text
 
 JSON_LINES = (".jsonl", ".ndjson", ".jsonlines")
 PARQUET = (".parquet", ".pq")
-
-_MAX_FILES = 200_000
-_GZIP = b"\x1f\x8b\x08"
-_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
-_GENERATED = ("encodings", "pydoc_data", "config-", "_sysconfigdata", "__pycache__")
 
 _SET_ENCODING = "set data.encoding to the file's encoding"
 _SEPARATOR = b"\n\n"
@@ -67,85 +50,18 @@ def _sentence(remark: str, files: list[Path]) -> str:
     return f"{remark}: {names}{more}."
 
 
-def standard_library() -> list[Path]:
-    """The running Python's own source, without tests, installed packages and generated tables."""
-    root = Path(sysconfig.get_path("stdlib"))
-    files = _walk(root, lambda name: name in _NOT_LIBRARY or name.startswith(_GENERATED))
-    return [file for file in files if file.suffix == ".py" and file.is_file()]
-
-
-def find_files(path: Path, notes: Notes) -> list[Path]:
-    """The file itself, or all that are in the folder and not hidden, in the order of their names."""
-    try:
-        path.stat()
-        if path.is_file():
-            return [path]
-        if not path.is_dir():
-            raise BadInput(f"{path} is a pipe or a device; save the corpus to a file first")
-        files = []
-        for file in _walk(path, lambda name: name.startswith(".")):
-            if file.is_file():
-                files.append(file)
-            else:
-                notes.add("Skipped, as broken links or special files", file)
-    except OSError as error:
-        raise unreadable(Path(error.filename or path), error) from None
-    return files
-
-
-def stamp(path: Path) -> list[object]:
-    """A file's path, size and times. The ctime reveals a change that kept the old mtime."""
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise unreadable(path, error) from None
-    return [str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def extension(path: Path) -> str:
-    """The ending that tells a file's format: `.jsonl` for `A.JSONL.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[tuple[io.BufferedIOBase, Callable[[], int]]]:
-    """Open a file, unpacking it if it is gzipped. Also gives a function for the bytes read so far."""
-    try:
-        with path.open("rb") as file:
-            yield (gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP) else file), file.tell
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise BadInput(f"{path} is a damaged or unfinished gzip file ({error}); copy it again") from None
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def _walk(root: Path, skip: Callable[[str], bool]) -> list[Path]:
-    def fail(error: OSError) -> None:
-        raise error
-
-    found: list[Path] = []
-    # Links can lead in a circle, and the cache may lie inside the corpus.
-    seen = {(cache_dir() / "corpora").resolve()}
-    for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
-        if (real := Path(folder).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not skip(name))
-        found += [Path(folder, name) for name in names if not skip(name)]
-        if len(found) > _MAX_FILES:
-            raise BadInput(
-                f"{root} holds more than {_MAX_FILES:,} files; name a smaller folder, or use JSON Lines"
-            )
-    return sorted(found, key=lambda file: file.parts)
+def holds_records(path: Path, field: str) -> bool:
+    """Whether a `.json` file is JSON Lines with text in `field`."""
+    with opened(path) as (file, _):
+        encoding = detect_encoding(file)
+        return encoding is not None and _starts_with_record(file, encoding, path, field)
 
 
 @dataclass(frozen=True)
 class TextReader:
     """Reads the documents of text files.
 
-    `encoding` is None to detect each file's. `single_file` is true if the user named the file itself:
-    binary data is then an error, whereas in a folder it is skipped.
+    `encoding` is None to detect each file's. `single_file` is true if the user named the file itself.
     """
 
     field: str
@@ -154,18 +70,19 @@ class TextReader:
     notes: Notes
 
     def read(self, path: Path) -> Iterator[tuple[bytes, int]]:
-        """Yield the documents, each followed by a blank line, in pieces, with the bytes read so far."""
+        """Yield the documents, each followed by a blank line, in pieces, with the bytes read so far.
+
+        Raises NotText, before the first piece, for binary data.
+        """
         try:
             with opened(path) as (file, position):
                 for piece in self._pieces(file, path):
                     yield piece, position()
         except NotText as error:
-            if self.single_file:
-                raise NotText(
-                    f"{error}, or {_SET_ENCODING}. A corpus can also be .jsonl, .parquet, .bin or .npy, "
-                    "and gzipped"
-                ) from None
-            self.notes.add("Skipped, as not text", path)
+            raise NotText(
+                f"{error}, or {_SET_ENCODING}. A corpus can also be .jsonl, .parquet, .bin or .npy, "
+                "and compressed"
+            ) from None
 
     def _pieces(self, file: io.BufferedIOBase, path: Path) -> Iterator[bytes]:
         ending, field = extension(path), self.field

@@ -8,6 +8,7 @@ from typing import Any
 
 from nas.client.backend import objectives_of
 from nas.data.cache import cache_dir
+from nas.data.files import expand
 from nas.errors import BadInput
 from nas.plugins.registry import Registry
 from nas.spec import ObjectiveSpec, Spec, load_spec
@@ -83,6 +84,8 @@ class Policy:
         for key, value in named.items():
             for text in dict.fromkeys(_texts(value)):
                 self._check_path(key, text, folder or self.folders[0])
+        if spec.data.path is not None:
+            self._check_matches(spec.data.path, folder or self.folders[0])
         tables = {
             name: table.given()
             for name, table in (self.tables_for(objectives_of(spec)) | spec.objective).items()
@@ -104,6 +107,17 @@ class Policy:
                 raise BadInput(
                     f"plugins: this service runs only its operator's ({installed}), not {path[:200]!r}"
                 )
+
+    def _check_matches(self, path: str, folder: Path) -> None:
+        """A pattern or a prefix may not reach a link that would be refused if it were named."""
+        try:
+            matches = expand(folder / path)
+        except BadInput:  # planning reports it
+            return
+        for match in matches:
+            real = Path(os.path.realpath(match))
+            if not any(real.is_relative_to(allowed) for allowed in self.folders):
+                raise BadInput(f"data: {path[:200]!r} leads outside the service's data folders")
 
     def _check_path(self, key: str, text: str, folder: Path) -> None:
         """Any text may be a path to some plug-in, so none may lead out of the data folders."""

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from corpora import prose, save
 from searching import PLUGIN, brute_force_front, cli, cli_json, toy_spec
 from shapes import uniform
 
@@ -256,6 +257,17 @@ def test_a_dry_run_stores_nothing(inline, here):
     assert forecast["phases"]["searching"]["seconds"] > 0 and forecast["phases"]["confirming"]["seconds"] > 0
     assert "Confirming" in cli("search", "spec.json", "--dry-run").stdout
     assert [path.name for path in here.iterdir()] == ["spec.json"]
+
+
+def test_a_dry_run_shows_what_is_read(inline, here):
+    save(here / "set" / "a.jsonl", json.dumps({"text": prose(30_000)}))
+    save(here / "set" / "README.md", prose(30_000, seed=1))
+    save(here / "spec.toml", 'objectives = ["kv_cache"]')
+    arguments, note = ("search", "spec.toml", "--dry-run", "--data"), "the data set's metadata: README.md."
+    assert note in cli(*arguments, "set").stdout
+    whole, picked = cli_json(*arguments, "set"), cli_json(*arguments, "set/*.jsonl")
+    assert whole["corpus"] == picked["corpus"] and 20_000 < whole["corpus"]["train_tokens"] < 35_000
+    assert (whole["notes"], picked["notes"]) == ([f"Skipped, as {note}"], [])
 
 
 def test_a_baseline_above_the_cap_is_only_for_comparison(inline):

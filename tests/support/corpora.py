@@ -14,6 +14,19 @@ def prose(size, seed=0):
     return ".\n".join(lines) + ".\n"
 
 
+def packed(content, codec):
+    import pyarrow
+
+    sink = pyarrow.BufferOutputStream()
+    with pyarrow.CompressedOutputStream(sink, codec) as out:
+        out.write(content.encode() if isinstance(content, str) else content)
+    return sink.getvalue().to_pybytes()
+
+
+def lfs_pointer(size):
+    return f"version https://git-lfs.github.com/spec/v1\noid sha256:{size:064x}\nsize {size}\n"
+
+
 def save(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)

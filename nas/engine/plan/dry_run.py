@@ -11,6 +11,7 @@ from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
 
 _MAX_COUNTED = 2_000
 _SAMPLES = 8
+_CORPUS_SIZES = ("train_tokens", "validation_tokens", "vocab")
 # Beyond this many FLOPs per step, timing a few steps on a CPU takes too long.
 _QUICK_FLOPS = 2e11
 # The share of a rung's trials that is assumed to be promoted.
@@ -24,7 +25,7 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
         all_counted = candidates.exhausted
     if not shapes:
         candidates.require_any()
-    space, capacity = plan.space, plan.capacity
+    space, capacity, corpus = plan.space, plan.capacity, plan.context.corpus
     trials = candidates.possible_trials(shapes, plan.trials)
     rate = _tokens_per_second(plan)
     tokens = _tokens_by_phase(plan, trials)
@@ -36,6 +37,8 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
             "all_counted": all_counted,
             "knobs": {name: str(knob) for name, knob in space.knobs.items() if not space.listed},
         },
+        "corpus": corpus and {key: getattr(corpus, key) for key in _CORPUS_SIZES},
+        "notes": list(corpus.notes) if corpus else [],
         "baseline": space.baseline and space.baseline.to_dict(),
         "proxy": plan.rungs[-1].shrinking and plan.reference_proxy.to_dict(),
         "samples": [shape.to_dict() for shape in shapes[:_SAMPLES]],

@@ -1,12 +1,13 @@
 import gzip
 import io
 import json
+import lzma
 import os
 
 import numpy as np
 import pyarrow
 import pytest
-from corpora import prose, save
+from corpora import packed, prose, save
 from pyarrow import parquet
 
 from nas.data import prepare
@@ -18,6 +19,7 @@ LINES = "".join(
     json.dumps({"id": n, "body": body}, ensure_ascii=False) + "\n" for n, body in enumerate(DOCUMENTS)
 )
 IDS = np.random.default_rng(0).integers(1000, size=30_000)
+SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\x04\x00\x00\x00size"
 
 
 def table(**columns):
@@ -51,6 +53,14 @@ def expected(tmp_path_factory):
         ("blank-ends", f"\n\n{TEXT}\n\n\n"),
         ("packed.txt.gz", gzip.compress(TEXT.encode("utf-16"))),
         ("a.jsonl", LINES),
+        ("a.jsonl.zst", packed(LINES, "zstd")),
+        ("frames.jsonl.zstd", packed(LINES[:999], "zstd") + packed(LINES[999:], "zstd")),
+        ("pzstd.jsonl.zst", SKIPPABLE_FRAME + packed(LINES, "zstd") + SKIPPABLE_FRAME),
+        ("no-ending", packed(TEXT, "zstd")),
+        ("a.txt.bz2", packed(TEXT[:999], "bz2") + packed(TEXT[999:], "bz2")),
+        ("a.json.xz", lzma.compress(LINES.encode())),
+        ("a.txt.lz4", packed(TEXT, "lz4")),
+        ("a.parquet.zst", packed(table(body=DOCUMENTS), "zstd")),
         ("A.JSONL", LINES.replace("\n", "\r\n \r\n").encode("utf-16")),
         ("crlf-inside.ndjson", LINES.replace("\\n", "\\r\\n").rstrip()),
         ("a.json.gz", gzip.compress(LINES.encode())),
@@ -73,7 +83,7 @@ def test_a_folder_is_read_in_order_without_its_clutter(tmp_path, expected):
     save(root / "y.parquet", table(text=DOCUMENTS[7:]))
     save(root / "empty.txt", "")
     save(root / ".git" / "HEAD", "ref: refs/heads/main")
-    save(root / "model.bin", np.random.default_rng(0).bytes(100_000))
+    save(root / "model.bin", np.random.default_rng(0).bytes(10_000))
     (root / "part0" / "circle").symlink_to(root)
     (root / "gone").symlink_to(root / "nowhere")
     os.mkfifo(root / "pipe")
@@ -172,6 +182,11 @@ def test_half_an_emoji_is_replaced(tmp_path):
         ("same.txt", "over and over\n" * 5000, "repeats itself"),
         ("photo.jpg", b"\xff\xd8\xff\xe0\x00\x10JFIF\x00", "holds binary data"),
         ("cut.txt.gz", gzip.compress(TEXT.encode())[:-500], "unfinished gzip"),
+        ("cut.txt.zst", packed(TEXT, "zstd")[:-1], "unfinished zstd"),
+        ("cut-frame.txt.zst", (packed(TEXT, "zstd") * 2)[:-500], "unfinished zstd"),
+        ("cut.txt.bz2", packed(TEXT, "bz2")[:-500], "unfinished bz2"),
+        ("cut.txt.xz", lzma.compress(TEXT.encode())[:-500], "unfinished xz"),
+        ("long.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa8\x09\x00\x00a", "zstd -d --long=31"),
         ("bad.txt", TEXT.encode() + b"\xe9\n", f"line {len(TEXT.splitlines()) + 1}: byte 0xE9"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"Text": "b"}', "line 2: unknown field 'text'; did you mean 'Text'"),
