@@ -12,6 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from nas.data.files import expand
+from nas.errors import BadInput
 from nas.store.records import SearchRecord
 
 
@@ -72,7 +74,7 @@ def _holds_twin(original: Path, database: Path, search: SearchRecord) -> bool:
 def _apply(move: _Move, search: SearchRecord) -> SearchRecord:
     """`--data` and the place for checkpoints are stored as absolute paths, so they move too."""
     data, checkpoints = search.spec.data, search.inputs.get("checkpoints")
-    if data.path is not None and os.path.lexists(move(data.path)):
+    if data.path is not None and _exists(Path(move(data.path))):
         data = data.model_copy(update={"path": move(data.path)})
     return replace(
         search,
@@ -93,4 +95,12 @@ def has_files(search: SearchRecord) -> bool:
         *(name for metric in search.metrics.values() for name in metric.version.get("inputs", ())),
     ]
     paths = [Path(search.folder, name) for name in names if name]
-    return any(path.is_relative_to(search.folder) and os.path.lexists(path) for path in paths)
+    return any(path.is_relative_to(search.folder) and _exists(path) for path in paths)
+
+
+def _exists(path: Path) -> bool:
+    """A corpus's path may also be a pattern, or the prefix of a shard."""
+    try:
+        return bool(expand(path))
+    except BadInput:
+        return False

@@ -86,16 +86,17 @@ def test_a_search_that_has_not_moved_is_not_taken_for_a_neighbours(inline, here,
     assert len(nas.resume("s", trials=3, progress=False).trials()) == 3
 
 
-def test_a_corpus_given_by_a_flag_moves_with_the_project(inline, here):
+@pytest.mark.parametrize("data", ["text.txt", "*.txt"])
+def test_a_corpus_given_by_a_flag_moves_with_the_project(inline, here, data):
     (old := here / "old").mkdir()
     shutil.copy(TEXT, old)
     os.chdir(old)
     spec = {"name": "s", "objectives": ["flops", "kv_cache"], "run": {"trials": 2}}
-    nas.search(spec, data="text.txt", progress=False)
+    nas.search(spec, data=data, progress=False)
     os.chdir(old.rename(here / "new"))
-    assert nas.search(spec, data="text.txt", progress=False).state == "finished"
+    assert nas.search(spec, data=data, progress=False).state == "finished"
     search = nas.resume("s", trials=3, progress=False)
-    assert search.spec.data.path == str(here / "new/text.txt") and len(search.trials()) == 3
+    assert search.spec.data.path == str(here / "new" / data) and len(search.trials()) == 3
 
 
 def test_deleting_a_copy_leaves_the_originals_checkpoints(inline, here):
