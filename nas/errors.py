@@ -1,8 +1,15 @@
 """The errors that callers are meant to catch, each with the exit status that the command gives it."""
 
+import errno
+import re
+import reprlib
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+
+_LONGEST_WORD, _LONGEST_LINE, _MOST_LINES = 250, 800, 20
 
 
 class NasError(Exception):
@@ -15,6 +22,9 @@ class BadInput(NasError, ValueError):
     """A spec, flag or file cannot be used."""
 
     exit_status = 2
+
+    def __str__(self) -> str:
+        return shortened(super().__str__())
 
 
 class NotFound(BadInput):
@@ -76,8 +86,57 @@ def about(place: object) -> Iterator[None]:
 def unknown(what: str, name: object, known: Iterable[str]) -> BadInput:
     """The error for a name that is not among `known`, with the nearest one or else all of them."""
     names = sorted(known)
-    if nearest := get_close_matches(str(name), names, n=1):
+    if nearest := get_close_matches(name[:100] if isinstance(name, str) else brief(name), names, n=1):
         hint = f"did you mean {nearest[0]!r}?"
     else:
         hint = f"choose from {', '.join(names[:30])}" if names else "there are none"
-    return BadInput(f"unknown {what} {name!r}; {hint}")
+    return BadInput(f"unknown {what} {brief(name)}; {hint}")
+
+
+def brief(value: object) -> str:
+    """The repr of a value for a message: one short line, however large or deep the value is."""
+    try:
+        text = repr(value[:200]) if isinstance(value, str) else re.sub(r"\n\s*", " ", reprlib.repr(value))
+    except ValueError:
+        return "a number with thousands of digits"
+    return text if len(text) <= 100 else f"{text[:57]}..."
+
+
+def shortened(message: str) -> str:
+    """A message without the middle of any word, line or run of lines that only huge input makes so long."""
+    lines = []
+    for line in message.split("\n"):
+        words = (
+            word if len(word) <= _LONGEST_WORD else f"{word[:40]}...{word[-40:]}" for word in line.split(" ")
+        )
+        text = " ".join(words)
+        lines.append(text if len(text) <= _LONGEST_LINE else f"{text[:200]} ... {text[-200:]}")
+    return "\n".join(lines if len(lines) <= _MOST_LINES else [*lines[:2], "...", *lines[-2:]])
+
+
+def command_line(command: str, argument: str, *flags: str) -> str:
+    """A command to suggest. An argument that would be taken for a flag goes last, after `--`."""
+    words = [*flags, "--", argument] if argument.startswith("-") else [argument, *flags]
+    return shlex.join(["nas", command, *words])
+
+
+def working_folder_is_gone() -> bool:
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        return True
+    return False
+
+
+def explain_bad_path(error: BaseException) -> None:
+    """Raise BadInput if the error comes from a path that is too long, or relative to a deleted folder."""
+    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+        raise BadInput(f"the path {brief(error.filename)} is too long") from None
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, FileNotFoundError):
+        cause = cause.__context__
+    if cause is not None and not str(cause.filename).startswith("/") and working_folder_is_gone():
+        raise BadInput(
+            "the working folder no longer exists; change to one that does, or give absolute paths, "
+            "also for the database and the spec"
+        ) from None

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
+from nas.arguments import checked
+
 PathLike = str | os.PathLike[str]
 Dtype = Literal["float32", "bfloat16", "float16"]
 KVDtype = Literal["float32", "bfloat16", "float16", "float8"]
@@ -26,6 +28,7 @@ class _Settings:
         return f"{type(self).__name__}({arguments})"
 
 
+@checked
 @dataclass(frozen=True, repr=False)
 class Serving(_Settings):
     """Where and how the finished model will run."""
@@ -41,6 +44,7 @@ class Serving(_Settings):
     threads: int = 1
 
 
+@checked
 @dataclass(frozen=True, repr=False)
 class Proxy(_Settings):
     """The settings that all of a search's training runs share."""

@@ -9,12 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nas.arguments import checked
 from nas.engine.measure.candidate import LiveCandidate
 from nas.engine.measure.request import Request
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.plan import make_plan
 from nas.plugins import Budget, Candidate, Measurement, Objective, Space, draw_shapes
 from nas.plugins.metric import Outcome
+from nas.plugins.objectives import Function
 from nas.plugins.pickling import PickledPlugin
 from nas.plugins.registry import collecting, define
 from nas.plugins.spaces import resolve_knobs
@@ -31,24 +33,30 @@ SHAPES = (
 _SPEC = {"proxy": {"tokens": 8192, "rungs": 1}, "serving": {"context": 64}}
 
 
+@checked
 def candidate(
-    objective: Objective, shape: Shape = SHAPES[0], *, options: Mapping[str, Any] | None = None, **spec: Any
+    objective: Objective | Function,
+    shape: Shape = SHAPES[0],
+    *,
+    options: Mapping[str, Any] | None = None,
+    **spec: Any,
 ) -> Candidate:
     """A real Candidate to call the objective with, in this process. `spec` takes a spec's tables."""
     folder = Path(tempfile.mkdtemp(prefix="nas-"))
-    made = LiveCandidate(_request(objective, shape, options, spec, folder / "files"))
+    made = LiveCandidate(_request(_marked(objective), shape, options, spec, folder / "files"))
     weakref.finalize(made, shutil.rmtree, folder, ignore_errors=True)
     return made
 
 
+@checked
 def check_objective(
-    objective: Objective, *, options: Mapping[str, Any] | None = None, **spec: Any
+    objective: Objective | Function, *, options: Mapping[str, Any] | None = None, **spec: Any
 ) -> list[Measurement]:
     """Measure `SHAPES` in another process. Raises AssertionError for what a search would not take.
 
     An objective that is marked exact must also give the same value twice.
     """
-    results = []
+    objective, results = _marked(objective), []
     with tempfile.TemporaryDirectory() as folder, closing(Sandbox()) as sandbox:
         for shape in SHAPES:
             request = _request(objective, shape, options, spec, Path(folder) / "files")
@@ -71,6 +79,7 @@ def check_objective(
     return results
 
 
+@checked
 def check_space(space: Space | type[Space], budget: Budget | int = 1_000_000, count: int = 20) -> list[Shape]:
     """Draw shapes. Raises AssertionError if none meets the budget, or if the same knobs give two."""
     space = space() if isinstance(space, type) else space
@@ -87,6 +96,12 @@ def check_space(space: Space | type[Space], budget: Budget | int = 1_000_000, co
     return [draw.shape for draw in drawn]
 
 
+def _marked(objective: Objective | Function) -> Objective:
+    if not isinstance(objective, Objective):
+        raise AssertionError(f"{objective!r} is not an objective; mark it with @nas.objective")
+    return objective
+
+
 def _request(
     objective: Objective,
     shape: Shape,
@@ -94,8 +109,7 @@ def _request(
     spec: Mapping[str, Any],
     files: Path,
 ) -> Request:
-    if not isinstance(objective, Objective):
-        raise AssertionError(f"{objective!r} is not an objective; mark it with @nas.objective")
+    validate(Spec, spec)  # so that what is merged next are tables
     tables = {name: _SPEC.get(name, {}) | spec.get(name, {}) for name in _SPEC}
     stated = validate(Spec, {**spec, **tables, "objective": {objective.name: dict(options or {})}})
     with collecting():

@@ -4,12 +4,14 @@ import codecs
 import io
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from nas.arguments import checked
 from nas.errors import BadInput
 
 __all__ = ["read_json", "read_text"]
@@ -43,6 +45,7 @@ class NotText(BadInput):
     """A file holds binary data."""
 
 
+@checked
 def read_text(path: Path, limit: int = 16 * 2**20) -> str:
     """A small file's text, with `\\n` for every line ending. If it is not Unicode, a warning is logged."""
     try:
@@ -62,6 +65,7 @@ def read_text(path: Path, limit: int = 16 * 2**20) -> str:
     return text
 
 
+@checked
 def read_json(path: Path) -> Any:
     """A small JSON file's value."""
     return parse_json(read_text(path), path)
@@ -117,6 +121,14 @@ def json_problem(error: json.JSONDecodeError) -> str:
     else:
         cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
     return f"not valid JSON at column {error.colno}: {cause}"
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """The path with a leading `~` or `~user` replaced by that home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise BadInput(f"{path}: there is no such home folder; write the path in full") from None
 
 
 def unreadable(path: Path, error: OSError) -> BadInput:

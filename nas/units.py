@@ -1,9 +1,13 @@
 """Counts and quantities as people write them: `125M`, `20ms`, `2MiB`, `3%`."""
 
+import math
 import re
+from contextlib import suppress
 from decimal import Decimal
+from fractions import Fraction
 
-from nas.errors import BadInput
+from nas.arguments import checked, plain
+from nas.errors import BadInput, brief, unknown
 
 __all__ = ["DTYPE_BYTES", "format_quantity", "parse_count", "parse_quantity"]
 
@@ -37,9 +41,16 @@ _DURATIONS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
 
 
+def dtype_bytes(dtype: str) -> int:
+    if dtype not in DTYPE_BYTES:
+        raise unknown("dtype", dtype, DTYPE_BYTES)
+    return DTYPE_BYTES[dtype]
+
+
 def split_number(value: object, example: str) -> tuple[Decimal, str]:
     """A number and its suffix in lower case. Commas may only group thousands. `example` is for the error."""
-    text = str(value)
+    value = plain(value)
+    text = str(value) if isinstance(value, str | Decimal | Fraction) else brief(value)
     match = _NUMBER.fullmatch(text) if len(text) <= _MAX_LENGTH else None
     if match is None:
         raise BadInput(f"cannot read {text[:_MAX_LENGTH]!r} as a number; write it like {example}")
@@ -66,6 +77,15 @@ def parse_fraction(value: object) -> float:
     return float(share)
 
 
+def parse_ratio(value: object, name: str = "the ratio") -> float:
+    """A finite number, from `3.5` or `8/3`. `name` is for the error."""
+    above, slash, below = str(value).partition("/")
+    with suppress(ValueError, ZeroDivisionError):
+        if math.isfinite(ratio := float(above) / float(below if slash else 1)):
+            return ratio
+    raise BadInput(f"cannot read {name} {brief(value)}; write it like 3.5 or 8/3")
+
+
 def parse_duration(value: object) -> float:
     """Seconds, from `90`, `90s`, `30m`, `8h` or `2d`."""
     number, suffix = split_number(value, "90s, 30m or 8h")
@@ -74,6 +94,7 @@ def parse_duration(value: object) -> float:
     return float(number * _DURATIONS[suffix])
 
 
+@checked
 def parse_quantity(value: object, unit: str) -> float:
     """A value in `unit`. A bare number is already in it; `2MiB` or `5us` is converted."""
     number, suffix = split_number(value, "5ms, 2MiB or 1.5")
@@ -101,6 +122,7 @@ def format_count(count: float) -> str:
     return f"{rounded:g}"
 
 
+@checked
 def format_quantity(value: float, unit: str) -> str:
     """A value with its unit, in binary multiples for bytes."""
     if unit == "bytes":

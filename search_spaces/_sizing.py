@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Layer, Range, Shape
-from nas.shape import MAX_LAYERS, MIN_DEPTH, scheduled_widths
+from nas.shape import MAX_LAYERS, MAX_SIZE, MIN_DEPTH, scheduled_widths
 
 MAX_WIDTH = 2**18
 # Below each budget: the head size, and the multiple that widths and d_ff round to.
@@ -23,6 +23,8 @@ _ROUNDING = [
 ]
 # How far d_ff over width may move when the spec sets the width and says nothing of d_ff.
 _ANY_RATIO = (0.5, 16.0)
+# The knobs that can make a layer wider, or its d_ff larger.
+_WIDENING = {"width", "d_ff", "ff_ratio", "ff_taper", "heads", "head_dim", "kv_ratio", "multiple"}
 
 _layer = lru_cache(maxsize=4096)(Layer)
 
@@ -38,6 +40,10 @@ def common_knobs(budget: Budget) -> dict[str, Knob]:
         raise BadInput(
             "space.heads and space.head_dim are both set; keep one, and the other follows the width"
         )
+    for name in sorted(budget.knobs.keys() & {*_WIDENING, "experts", "active_experts"}):
+        for value in _ends(budget.knobs[name]):
+            if not isinstance(value, str) and value > 0 and not 1 / MAX_SIZE <= value <= MAX_SIZE:
+                raise BadInput(f"space.{name}: {value:,.10g} is out of range; no size is over {MAX_SIZE:,}")
     knobs: dict[str, Knob] = {
         "head_dim": Choice([head_dim], optional="heads" in budget.knobs),
         "heads": Range(1, 128, log=True, optional=True),
@@ -165,12 +171,30 @@ class _Layout:
         for index, width in enumerate(widths):
             taper = self.ff_taper ** (index / last - 0.5) if len(widths) > 1 else 1
             d_ff = self.d_ff(ff_ratio * taper * width)
+            if max(width, d_ff) > MAX_SIZE:
+                raise _too_large(self.budget)
             heads = self.heads or width // (self.head_dim or 1)
             layers.append(
                 _layer(width, d_ff, heads, heads // self.kv_ratio, None, self.experts, self.active_experts)
             )
         resize = "carry" if self.schedule == "uniform" else self.resize
         return self.budget.shape(d_model, layers, tied=self.tied, resize=resize)
+
+
+def _too_large(budget: Budget) -> BadInput:
+    """The error for a layer past the limit on sizes. It names the spec's most extreme knob."""
+    stated = [("tensor_parallel", float(budget.tensor_parallel))] if budget.tensor_parallel > 1 else []
+    for name in budget.knobs.keys() & _WIDENING:
+        stated += [(name, float(value)) for value in _ends(budget.knobs[name]) if value > 0]
+    problem = f"makes a layer with a size over {MAX_SIZE:,}, the largest there can be"
+    if not stated:
+        return BadInput(f"budget.params: {budget.params:,} {problem}; lower it")
+    name, value = max(stated, key=lambda item: (abs(math.log(item[1])), item[0]))
+    return BadInput(f"space.{name}: {value:,.10g} {problem}; choose a less extreme value")
+
+
+def _ends(knob: Knob) -> Sequence[Any]:
+    return (knob.low, knob.high) if isinstance(knob, Range) else knob.options
 
 
 @lru_cache(maxsize=4096)
@@ -187,8 +211,10 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
     Unless it is a knob, the width is the one that best fits the drawn d_ff. Then d_ff fills the rest of
     the budget as far as the spec allows: a fixed or listed value stays, and a ranged one stays in range.
     """
-    if not (0 < values.get("ratio", 1) <= 1 and 0 < values.get("turn", 0.5) < 1):
-        raise BadInput("space.ratio must be above 0 and at most 1, and space.turn between 0 and 1")
+    if not 0 < values.get("ratio", 1) <= 1:
+        raise BadInput(f"space.ratio must be above 0 and at most 1, not {values['ratio']:g}")
+    if not 0 < values.get("turn", 0.5) < 1:
+        raise BadInput(f"space.turn must be between 0 and 1, not {values['turn']:g}")
     if isinstance(sizes := budget.knobs.get("head_dim"), Range):
         values = {**values, "head_dim": _head_size(values["head_dim"], sizes)}
     if values.get("experts") == 1:  # a dense shape, to compare the others with
@@ -217,7 +243,8 @@ def _head_size(drawn: int, sizes: Range) -> int:
     """The nearest head size in the range that divides by 8, or failing that by 2."""
     step = 8 if sizes.high - sizes.low >= 8 else 2
     allowed = range(math.ceil(sizes.low / step) * step, int(sizes.high) + 1, step)
-    return min(allowed, key=lambda size: abs(size - drawn))
+    above = bisect_right(allowed, drawn)
+    return min(allowed[max(above - 1, 0) : above + 1], key=lambda size: abs(size - drawn))
 
 
 def _drawn_ratio(values: Mapping[str, Any], d_model: int) -> float:

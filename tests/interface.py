@@ -40,6 +40,7 @@ CONSTANTS = {
     "Knob": "A Range or a Choice.",
     "SHAPES": "What `check_objective` measures: a uniform shape, and one whose widths vary.",
     "MAX_LAYERS": "The most layers that a shape can have.",
+    "MAX_SIZE": "The largest width, d_ff or other size in a shape.",
     "MIN_DEPTH": "The fewest layers for each schedule.",
     "PRESETS": "Known models' shapes, by name.",
     "SCHEDULES": "The names of the width schedules.",
@@ -47,7 +48,7 @@ CONSTANTS = {
 }
 # Members that the package needs across its own files, and that are no promise.
 INTERNAL = {
-    "Search": "__init__",
+    "Search": "__init__ flags",
     "Suggestion": "to_row to_dict",
     "Objective": "default_source",
     "Range": "whole options at draw",
@@ -77,6 +78,9 @@ search = nas.search("assistant.toml")  # or nas.load("assistant"), for one that 
 search.front(where="latency <= 20ms").to_pandas()
 search.pick(weights={"loss": 2, "latency": 1}).shape.layers[0].d_ff
 ```
+
+An argument of the wrong type raises `nas.BadInput`, which names it. NumPy's numbers and arrays serve as
+Python's, and any iterable but a string serves as a list.
 
 | In the signatures | Is |
 |---|---|

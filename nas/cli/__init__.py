@@ -7,10 +7,11 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from nas.cli import export, plugins, queries, scaling, search, serve, shape
-from nas.cli.output import reader_may_leave
-from nas.errors import NasError
+from nas.cli.output import guarded_streams
+from nas.errors import BadInput, NasError, explain_bad_path, shortened
 
 INTERRUPTED = 130
 
@@ -32,14 +33,31 @@ def _nas(
     """Search for the transformer shapes that are not beaten on loss, latency and KV-cache size."""
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """No flag has one dash, so `-x` is a search's name, unless a flag is misspelt or help is meant."""
+        flags = {flag for parameter in self.get_params(ctx) for flag in parameter.opts}
+        typed = {word.partition("=")[0] for word in args if word.startswith("--") or word == "-h"}
+        takes_a_name = bool(flags & {"name", "sources", "runs"})
+        ctx.ignore_unknown_options = takes_a_name and typed <= flags
+        try:
+            return super().parse_args(ctx, args)
+        except typer.BadParameter as error:
+            error.message = shortened(error.message)
+            raise
+
+
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     """Our own errors and Ctrl-C become a message and an exit status."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:
         try:
-            with reader_may_leave():
+            try:
                 command(**arguments)
+            except (OSError, BadInput) as error:
+                explain_bad_path(error)
+                raise
         except NasError as error:
             print(f"error: {error}" if error.exit_status < 3 else error, file=sys.stderr)
             raise typer.Exit(error.exit_status) from None
@@ -79,8 +97,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "worker": serve.worker,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_reporting(_command))
+    app.command(_name, cls=_Command)(_reporting(_command))
 
 
 def main() -> None:
-    app(prog_name="nas")
+    with guarded_streams():
+        app(prog_name="nas")

@@ -9,12 +9,25 @@ from typing import Annotated, Any
 import typer
 
 from nas.errors import BadInput
+from nas.units import parse_count
 
 
 class Format(StrEnum):
     table = "table"
     json = "json"
     csv = "csv"
+
+
+def _count(text: object) -> int:
+    try:
+        return parse_count(text)
+    except BadInput as error:
+        raise typer.BadParameter(str(error)) from None  # to which Typer adds the flag's name
+
+
+def count_option(text: str, **more: Any) -> Any:
+    """A flag for a whole number, which is written as in a spec: 32000, 32,000 or 32k."""
+    return typer.Option(help=text, parser=_count, metavar="COUNT", **more)
 
 
 Name = Annotated[str, typer.Argument(help="The search's name.", show_default=False)]
@@ -57,6 +70,6 @@ def parse_pairs(flag: str, texts: Iterable[str], example: str) -> dict[str, Any]
             raise BadInput(f"{flag}: cannot read {text!r}; write it like {example}")
         try:
             found[key] = tomllib.loads(f"value = {value}")["value"]
-        except ValueError:
+        except (ValueError, RecursionError):
             found[key] = value
     return found

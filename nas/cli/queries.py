@@ -8,7 +8,7 @@ import typer
 
 import nas
 from nas.cli.options import Against, Db, Format, FormatOption, Joint, Name, Server, TrialId, Where
-from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table, reader_may_leave
+from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table
 from nas.cli.tables import interval, print_front, print_trial, print_trials
 from nas.metric_names import MetricName
 from nas.shape.summary import summary as shape_summary
@@ -218,14 +218,11 @@ def check(
 ) -> None:
     """A gate for pipelines. Exits with 0 if it passes, 3 if it fails, and 4 if it is inconclusive."""
     found = nas.load(name, db=db, server=server).check(where, against, tolerance)
-    with reader_may_leave():  # the status must be the verdict's all the same
-        if format is not Format.table:
-            print_data(format, found.to_dict(), found.findings)
-        else:
-            print_table(
-                ["Check", "Verdict", "Reason"], [list(finding.values()) for finding in found.findings]
-            )
-            print(f"\n{name}: {found.verdict}")
+    if format is not Format.table:
+        print_data(format, found.to_dict(), found.findings)
+    else:
+        print_table(["Check", "Verdict", "Reason"], [list(finding.values()) for finding in found.findings])
+        print(f"\n{name}: {found.verdict}")
     raise typer.Exit({"pass": 0, "fail": 3, "inconclusive": 4}[found.verdict])
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Server, Where, parse_pairs
+from nas.cli.options import Db, Format, FormatOption, Server, Where, count_option, parse_pairs
 from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table
-from nas.errors import BadInput, NotFound
+from nas.errors import BadInput, NotFound, command_line
 from nas.output import OutputKind
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
@@ -155,11 +155,11 @@ def advise(
     tolerance: Annotated[str, typer.Option(help="How far below the budget a shape may be.")] = "10%",
     vocab: Annotated[str | None, _knob("Tokens in the vocabulary.")] = None,
     tied: Annotated[bool, typer.Option("--tied", help="Share the embedding with the unembedding.")] = False,
-    head_dim: Annotated[int | None, _knob("Head size.")] = None,
-    kv_ratio: Annotated[int | None, _knob("Query heads to a KV head.")] = None,
-    ff_ratio: Annotated[float | None, _knob("d_ff over width.")] = None,
+    head_dim: Annotated[str | None, _knob("Head size.")] = None,
+    kv_ratio: Annotated[str | None, _knob("Query heads to a KV head.")] = None,
+    ff_ratio: Annotated[str | None, _knob("d_ff over width, such as 3.5 or 8/3.")] = None,
     context: Annotated[str, typer.Option(metavar="COUNT", help="Tokens attended to and cached.")] = "1024",
-    batch: Annotated[int, typer.Option(help="Sequences in the KV cache.")] = 1,
+    batch: Annotated[int, count_option("Sequences in the KV cache.")] = 1,
     kv_dtype: Annotated[str, typer.Option(help=f"{', '.join(DTYPE_BYTES)}.")] = "bfloat16",
     to: Annotated[Path | None, typer.Option(metavar="SPEC.toml", help="Save the spec as a new file.")] = None,
     format: FormatOption = Format.table,
@@ -189,7 +189,8 @@ def advise(
         print_notes(advice.warnings, sys.stderr)
     else:
         _print_advice(advice)
-        print(f"\nTo measure these on your text and device: nas search {to or 'SPEC.toml'}", end="")
+        command = command_line("search", str(to or "SPEC.toml"))
+        print(f"\nTo measure these on your text and device: {command}", end="")
         print("" if to else f", with this spec (--to saves it).\n\n{advice.spec.rstrip()}")
 
 

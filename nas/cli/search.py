@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Name, Plugins, Server, parse_pairs
+from nas.cli.options import Db, Format, FormatOption, Name, Plugins, Server, count_option, parse_pairs
 from nas.cli.output import print_csv, print_json, print_notes, print_table
 from nas.cli.queries import print_state
 from nas.cli.tables import print_front
@@ -27,7 +27,7 @@ def search(
     name: Annotated[str | None, typer.Option(help="Generated if left out.")] = None,
     budget: Annotated[str | None, typer.Option(metavar="200k", help="The cap on parameters.")] = None,
     data: Annotated[Path | None, typer.Option(help="A file, a folder or a quoted pattern.")] = None,
-    trials: Annotated[int | None, typer.Option(help="How many shapes to try.")] = None,
+    trials: Annotated[int | None, count_option("How many shapes to try.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the space, memory and time, and stop.")
     ] = False,
@@ -59,7 +59,7 @@ def search(
 
 def resume(
     name: Name,
-    trials: Annotated[int | None, typer.Option(help="Extend the search to this many in all.")] = None,
+    trials: Annotated[int | None, count_option("Extend the search to this many in all.")] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Take the measurements that failed again.")] = False,
     detach: Detach = False,
     db: Db = None,
@@ -128,7 +128,7 @@ def time_shapes(
     profile: Annotated[
         str | None, typer.Option(help="Use this profile's settings, not those of [serving].")
     ] = None,
-    shapes: Annotated[int, typer.Option(help="How many shapes to draw.")] = 100,
+    shapes: Annotated[int, count_option("How many shapes to draw.")] = 100,
 ) -> None:
     """Time a sample of a space on this device, for a search that runs elsewhere."""
     count = nas.time_shapes(spec, to, profile=profile, shapes=shapes)

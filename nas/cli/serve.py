@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from nas.cli.options import Db
+from nas.cli.options import Db, count_option
+from nas.errors import BadInput
 from nas.logs import start_logging
-from nas.units import parse_count
 
 
 def serve(
@@ -30,8 +30,8 @@ def serve(
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A host name that the service goes by.")
     ] = None,
-    max_trials: Annotated[int, typer.Option(min=1, help="The most trials in a search.")] = 1_000,
-    max_params: Annotated[str, typer.Option(help="The largest model.")] = "10B",
+    max_trials: Annotated[int, count_option("The most trials in a search.")] = 1_000,
+    max_params: Annotated[int, count_option("The largest model.", show_default="10B")] = 10**10,
     db: Db = None,
 ) -> None:
     """Run the REST API, the dashboard and a job runner."""
@@ -39,7 +39,10 @@ def serve(
     from nas.service.policy import Policy
     from nas.store import Store
 
-    policy = Policy.of(data_dir or (), plugin or (), commands, max_trials, parse_count(max_params))
+    for flag, limit in (("--max-trials", max_trials), ("--max-params", max_params)):
+        if limit < 1:
+            raise BadInput(f"{flag} must be at least 1, not {limit}")
+    policy = Policy.of(data_dir or (), plugin or (), commands, max_trials, max_params)
     start_logging()
     app.serve(Store(db, pooled=True), policy, host, port, jobs, allow_host or ())
 

@@ -11,12 +11,13 @@ from typing import Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Server
+from nas.cli.options import Db, Format, FormatOption, Server, count_option
 from nas.cli.output import console, print_csv, print_json, print_table
 from nas.errors import BadInput
 from nas.shape import PRESETS, SCHEDULES, Explanation, Shape, Sizing, explain, load_shape
+from nas.shape.layer import check_size
 from nas.shape.summary import size_range
-from nas.units import DTYPE_BYTES, format_count, format_quantity
+from nas.units import DTYPE_BYTES, format_count, format_quantity, parse_ratio
 
 _PICTURE_LENGTH = 24
 _SIZING_FIELDS = {field.name for field in fields(Sizing)}
@@ -28,6 +29,10 @@ def _size(text: str, default: object = None, *names: str) -> Any:
     return typer.Option(*names, help=text, show_default=str(default) if default else False)
 
 
+def _count(text: str, default: object = None) -> Any:
+    return count_option(text, show_default=str(default) if default else False)
+
+
 def shape(
     sources: Annotated[
         list[str] | None,
@@ -36,27 +41,27 @@ def shape(
             show_default=False,
         ),
     ] = None,
-    depth: Annotated[int | None, _size("Layers.")] = None,
-    width: Annotated[int | None, _size("d_model, which a schedule's widths vary around.")] = None,
+    depth: Annotated[int | None, _count("Layers.")] = None,
+    width: Annotated[int | None, _count("d_model, which a schedule's widths vary around.")] = None,
     ff_ratio: Annotated[str | None, _size("d_ff over width, such as 3.5 or 8/3.", 4)] = None,
-    d_ff: Annotated[int | None, _size("Feed-forward size, in place of --ff-ratio.")] = None,
-    heads: Annotated[int | None, _size("Attention heads in every layer.")] = None,
-    head_dim: Annotated[int | None, _size("Head size in every layer.", "up to 64")] = None,
-    kv_heads: Annotated[int | None, _size("KV heads at --width.", "the heads")] = None,
-    experts: Annotated[int | None, _size("Routed experts in every layer.")] = None,
-    active_experts: Annotated[int | None, _size("Experts that a token goes through.", 2)] = None,
+    d_ff: Annotated[int | None, _count("Feed-forward size, in place of --ff-ratio.")] = None,
+    heads: Annotated[int | None, _count("Attention heads in every layer.")] = None,
+    head_dim: Annotated[int | None, _count("Head size in every layer.", "up to 64")] = None,
+    kv_heads: Annotated[int | None, _count("KV heads at --width.", "the heads")] = None,
+    experts: Annotated[int | None, _count("Routed experts in every layer.")] = None,
+    active_experts: Annotated[int | None, _count("Experts that a token goes through.", 2)] = None,
     family: Annotated[str | None, _size("llama or gpt2.", Sizing.family)] = None,
-    vocab: Annotated[int | None, _size("Tokens in the vocabulary.", Sizing.vocab)] = None,
+    vocab: Annotated[int | None, _count("Tokens in the vocabulary.", Sizing.vocab)] = None,
     tied: Annotated[bool | None, _size("Share the embedding with the unembedding.", None, "--tied")] = None,
-    multiple: Annotated[int | None, _size("Round scheduled widths, and d_ff from a ratio, to this.")] = None,
+    multiple: Annotated[int | None, _count("Round scheduled widths, and d_ff from a ratio, to this.")] = None,
     schedule: Annotated[str | None, _size(f"{', '.join(SCHEDULES)}.", Sizing.schedule)] = None,
-    turn: Annotated[float | None, _size("The share of the depth where widths turn.", Sizing.turn)] = None,
-    ratio: Annotated[float | None, _size("The narrowest width over --width.", Sizing.ratio)] = None,
+    turn: Annotated[str | None, _size("The share of the depth where widths turn.", Sizing.turn)] = None,
+    ratio: Annotated[str | None, _size("The narrowest width over --width.", Sizing.ratio)] = None,
     resize: Annotated[
         str | None, _size("carry coordinates past narrow layers, or pad.", Sizing.resize)
     ] = None,
-    context: Annotated[int, typer.Option(help="Tokens attended to and cached.")] = 1024,
-    batch: Annotated[int, typer.Option(help="Sequences in the KV cache.")] = 1,
+    context: Annotated[int, count_option("Tokens attended to and cached.")] = 1024,
+    batch: Annotated[int, count_option("Sequences in the KV cache.")] = 1,
     dtype: Annotated[str, typer.Option(help=f"Of the weights: {', '.join(DTYPE_BYTES)}.")] = "bfloat16",
     kv_dtype: Annotated[str | None, typer.Option(help="Of the KV cache.", show_default="--dtype")] = None,
     db: Db = None,
@@ -86,23 +91,15 @@ def shape(
         _print_notes(named)
 
 
-def _parse_ratio(text: str) -> float:
-    above, slash, below = text.partition("/")
-    try:
-        return float(above) / float(below if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise BadInput(f"cannot read --ff-ratio {text!r}; write it like 3.5 or 8/3") from None
-
-
 def _sizing(flags: dict[str, Any], context: int) -> Sizing | None:
     if not flags:
         return None
-    if "ff_ratio" in flags:
-        flags["ff_ratio"] = _parse_ratio(flags["ff_ratio"])
+    for name in flags.keys() & {"ff_ratio", "turn", "ratio"}:
+        flags[name] = parse_ratio(flags[name], f"--{name.replace('_', '-')}")
     if missing := [f"--{name}" for name in ("depth", "width") if name not in flags]:
         given = next(iter(flags)).replace("_", "-")
         raise BadInput(f"--{given} describes a new shape, which needs {' and '.join(missing)} too")
-    sizing = Sizing(**flags, positions=context)
+    sizing = Sizing(**flags, positions=check_size("context", context))
     unused = {"uniform": ("turn", "ratio", "resize"), "growing": ("turn",), "narrowing": ("turn",)}
     for name in unused.get(sizing.schedule, ()):
         if name in flags:

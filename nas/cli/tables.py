@@ -1,14 +1,13 @@
 """Trials and fronts, laid out for a person to read."""
 
 import math
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from nas.cli.options import Format
 from nas.cli.output import print_csv, print_json, print_notes, print_table
-from nas.errors import NoMatch
+from nas.errors import NoMatch, command_line
 from nas.metric_names import MetricName
 from nas.shape.summary import summary
 from nas.units import format_count, format_quantity
@@ -30,7 +29,9 @@ def print_front(
         print_csv([trial.to_row() for trial in front])
         print_notes(front.warnings if front else (), sys.stderr)
     elif front.recommended is not None:
-        _print_front(front, front.recommended, _metrics_of_kind("derived", searches), query)
+        _print_front(
+            front, front.recommended, _metrics_of_kind("derived", searches), [*query, *searches[0].flags]
+        )
     if not front:
         raise NoMatch("\n".join(front.warnings))
 
@@ -138,10 +139,9 @@ def _print_front(front: "Trials", recommended: "Trial", derived: Sequence[str], 
         print(f"It needs custom code. The best stock shape is trial {_label(front.best_stock, front)}.")
     elif not recommended.stock:
         print("It needs custom code. No stock shape qualifies.")
-    print(
-        f"To weigh the objectives your way: nas pick {shlex.join([front.search, *query])} --weights "
-        f"{','.join(f'{name}=1' for name in searched)}"
-    )
+    weights = ",".join(f"{name}=1" for name in searched)
+    command = command_line("pick", front.search, *query, "--weights", weights)
+    print(f"To weigh the objectives your way: {command}")
 
 
 def _label(trial: "Trial", front: "Trials") -> str:

@@ -6,27 +6,30 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nas.arguments import checked
 from nas.client.backend import Backend, Resumption
 from nas.client.progress import Watcher, wait_for, watching
 from nas.client.search import Search, objective_name, summaries_of
-from nas.errors import BadInput
+from nas.errors import BadInput, about
 from nas.plugins import Budget
 from nas.plugins.knobs import as_knob
 from nas.plugins.registry import Kind, Registry
 from nas.settings import PathLike
 from nas.spec import Spec, load_spec, validate
-from nas.units import parse_count
+from nas.spec.schema import MAX_PARAMS
+from nas.units import format_count, parse_count
 
 SpecLike = Spec | Mapping[str, Any] | PathLike | None
 
 
+@checked
 def search(
     spec: SpecLike = None,
     *,
-    name: str | None = None,
+    name: str | int | None = None,
     budget: int | str | None = None,
     data: PathLike | None = None,
-    trials: int | None = None,
+    trials: int | str | None = None,
     fresh: bool = False,
     detach: bool = False,
     db: PathLike | None = None,
@@ -41,7 +44,7 @@ def search(
     """
     backend = connect(db, server)
     stated, folder = _read(spec)
-    stated = _overridden(stated, backend, budget, data, trials).changed({"name": name})
+    stated = _with_flag(_overridden(stated, backend, budget, data, trials), "--name", "name", name)
     with watching(progress) as notify:
         name, queued = backend.start(stated, folder, fresh, notify, detach)
         if queued and not detach:
@@ -49,10 +52,11 @@ def search(
     return Search(name, backend)
 
 
+@checked
 def resume(
     name: str,
     *,
-    trials: int | None = None,
+    trials: int | str | None = None,
     retry: bool = False,
     detach: bool = False,
     db: PathLike | None = None,
@@ -63,20 +67,21 @@ def resume(
 
     `retry` takes the measurements that failed again.
     """
-    backend, trials = connect(db, server), Spec().changed({"run.trials": trials}).run.trials
+    backend, total = connect(db, server), _with_flag(Spec(), "--trials", "run.trials", trials).run.trials
     with watching(progress) as notify:
-        queued = backend.resume(name, Resumption(trials=trials, retry=bool(retry)), notify, detach)
+        queued = backend.resume(name, Resumption(trials=total, retry=retry), notify, detach)
         if queued and not detach:
             wait_for(backend, name, notify)
     return Search(name, backend)
 
 
+@checked
 def dry_run(
     spec: SpecLike = None,
     *,
     budget: int | str | None = None,
     data: PathLike | None = None,
-    trials: int | None = None,
+    trials: int | str | None = None,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
@@ -88,6 +93,7 @@ def dry_run(
         return backend.dry_run(_overridden(stated, backend, budget, data, trials), folder, notify)
 
 
+@checked
 def time_shapes(
     spec: SpecLike, to: PathLike, *, profile: str | None = None, shapes: int = 100, progress: Watcher = True
 ) -> int:
@@ -100,6 +106,7 @@ def time_shapes(
         return time_sample(*_read(spec), profile, shapes, Path(to), notify)
 
 
+@checked
 def load(name: str, *, db: PathLike | None = None, server: str | None = None) -> Search:
     """A stored search. `db` is a path or a URL; by default NAS_SERVER's service, NAS_DB, or ./nas.db."""
     backend = connect(db, server)
@@ -107,17 +114,20 @@ def load(name: str, *, db: PathLike | None = None, server: str | None = None) ->
     return Search(name, backend)
 
 
+@checked
 def searches(*, db: PathLike | None = None, server: str | None = None) -> list[Search]:
     """Every stored search, the oldest first."""
     backend = connect(db, server)
     return [Search(summary["name"], backend) for summary in summaries_of(backend)]
 
 
+@checked
 def delete(name: str, *, db: PathLike | None = None, server: str | None = None) -> None:
     """Remove a search, its checkpoints, and the measurements that no other search uses."""
     connect(db, server).delete(name)
 
 
+@checked
 def list_objectives(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
     """Each objective's unit, goal, needs, options and further metrics."""
 
@@ -132,10 +142,13 @@ def list_objectives(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
     return _list_plugins("objective", plugins, describe)
 
 
+@checked
 def list_spaces(budget: int | str = "100k", plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
     """Each space's options, and its default knobs at this budget if it needs no option."""
-    if (params := parse_count(budget)) < 1:
-        raise BadInput(f"the budget must be above zero, not {budget}")
+    with about("budget"):
+        params = parse_count(budget)
+    if not 1 <= params <= MAX_PARAMS:
+        raise BadInput(f"the budget must be above zero and at most {format_count(MAX_PARAMS)}, not {budget}")
 
     def describe(space: Any) -> dict[str, Any]:
         options, knobs = inspect.signature(space).parameters, {}
@@ -151,7 +164,7 @@ def list_spaces(budget: int | str = "100k", plugins: Sequence[PathLike] = ()) ->
 def _list_plugins(
     kind: Kind, files: Sequence[PathLike], describe: Callable[[Any], dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    registry = Registry.of(files, Path.cwd())
+    registry = Registry.of(files, Path())
     entries: list[dict[str, Any]] = []
     for name in registry.names(kind):
         try:
@@ -184,7 +197,7 @@ def connect(db: PathLike | None, server: str | None) -> Backend:
 def _read(spec: SpecLike) -> tuple[Spec, Path]:
     """The spec, and the folder that its paths are relative to."""
     if isinstance(spec, Spec):
-        return spec, Path.cwd()
+        return spec.changed({}), Path.cwd()  # which checks it, however it was made
     if spec is not None and not isinstance(spec, Mapping):
         return load_spec(Path(spec)), Path(spec).absolute().parent.resolve()
     table = dict(spec or {})
@@ -195,7 +208,17 @@ def _read(spec: SpecLike) -> tuple[Spec, Path]:
 
 
 def _overridden(
-    spec: Spec, backend: Backend, budget: int | str | None, data: PathLike | None, trials: int | None
+    spec: Spec, backend: Backend, budget: int | str | None, data: PathLike | None, trials: int | str | None
 ) -> Spec:
     path = None if data is None else backend.path(data)
-    return spec.changed({"budget.params": budget, "data.path": path, "run.trials": trials})
+    spec = _with_flag(spec, "--budget", "budget.params", budget)
+    spec = _with_flag(spec, "--data", "data.path", path)
+    return _with_flag(spec, "--trials", "run.trials", trials)
+
+
+def _with_flag(spec: Spec, flag: str, key: str, value: object) -> Spec:
+    """The spec with a key that a flag sets, which is then what an error names."""
+    if value is None:
+        return spec
+    with about(flag):
+        return spec.changed({key: value})

@@ -1,7 +1,6 @@
 """The backend of a database. The planner and the driver are slow to import, so queries do not."""
 
 import itertools
-import shlex
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from sqlalchemy import Connection
 from nas.client.backend import Evaluation, Resumption, require_portable
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.checkpoints import Checkpoints, weights_file
-from nas.errors import BadInput, NasError, NotFound, Taken
+from nas.errors import BadInput, NasError, NotFound, Taken, command_line, working_folder_is_gone
 from nas.hashing import digest
 from nas.metric_names import MetricName
 from nas.plugins.metric import changed_keys
@@ -32,6 +31,7 @@ from nas.store import SearchRecord, Store, queue
 from nas.store.database import database_url
 from nas.store.records import TrialState
 from nas.store.relocation import has_files, relocated
+from nas.text import expand_home
 
 if TYPE_CHECKING:
     from nas.engine.plan.plan import Plan
@@ -46,9 +46,7 @@ _FREE_KEYS = [
 class Local:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.flags: Sequence[str] = (
-            [] if store.database.url == database_url(None) else ["--db", str(store.database)]
-        )
+        self.flags: Sequence[str] = _flags(store)
 
     def __str__(self) -> str:
         return str(self.store.database)
@@ -119,7 +117,7 @@ class Local:
         )
 
     def path(self, given: PathLike) -> str:
-        return str(Path(given).expanduser().absolute())
+        return str(expand_home(given).absolute())
 
     def dry_run(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
         from nas.engine.plan.dry_run import estimate_cost
@@ -147,7 +145,8 @@ class Local:
 
     def locate(self, name: str, here: Path | None = None) -> SearchRecord:
         """A search, with the paths that its files have now. `here` is where to look if they are gone."""
-        return relocated(self.store.head(name), self.store.database.file, here or Path.cwd())
+        search = self.store.head(name)
+        return relocated(search, self.store.database.file, here or _working_folder(search))
 
     def push(self, name: str, task: Mapping[str, Any]) -> None:
         """Leave a task in the queue, unchecked, if there is anything to do."""
@@ -193,7 +192,7 @@ class Local:
         try:
             driver.run_driver(self.store.location, search.name, request, notify)
         except KeyboardInterrupt as interruption:
-            resume = shlex.join(["nas", "resume", search.name, *self.flags])
+            resume = command_line("resume", search.name, *self.flags)
             again = "the command again" if request.evaluate else resume
             interruption.add_note(f"Every finished trial is kept. To go on, run: {again}")
             raise
@@ -201,10 +200,23 @@ class Local:
 
     def _name_the_folder(self, search: SearchRecord, notify: Notify) -> None:
         """Say whose files are used, if the search has moved or the working folder has files like them."""
-        here = str(Path.cwd())
+        here = str(_working_folder(search))
         moved = search.folder != self.store.head(search.name).folder
         if moved or (search.folder != here and has_files(replace(search, folder=here))):
             notify(Progress("Starting", line=f"The files of {search.name!r} are those in {search.folder}"))
+
+
+def _working_folder(search: SearchRecord) -> Path:
+    """A folder that was deleted holds no files to look for, so the search's own takes its place."""
+    return Path(search.folder) if working_folder_is_gone() else Path.cwd()
+
+
+def _flags(store: Store) -> list[str]:
+    """The flags with which a command finds this database."""
+    with suppress(FileNotFoundError):  # the default is in the working folder, which may be deleted
+        if store.database.url == database_url(None):
+            return []
+    return ["--db", str(store.database)]
 
 
 def check_extension(search: SearchRecord, task: Mapping[str, Any]) -> None:
@@ -225,7 +237,7 @@ def require_same(store: Store, spec: Spec, fresh: bool, folder: Path) -> SearchR
     search = relocated(search, store.database.file, folder)
     if changes := _spec_changes(spec, search):
         longer = len(changes) == 1 and spec.run.trials not in (None, search.spec.run.trials)
-        hint = f"nas resume {shlex.quote(search.name)} --trials {spec.run.trials}"
+        hint = command_line("resume", search.name, "--trials", str(spec.run.trials), *_flags(store))
         raise Taken(
             f"name: {search.name!r} is taken by another spec ({'; '.join(changes[:3])}). "
             + (f"To extend it, run: {hint}" if longer else "Choose another name with --name")

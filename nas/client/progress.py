@@ -1,13 +1,12 @@
 """Showing the progress of a search, and waiting for one that runs elsewhere."""
 
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nas.client.backend import Backend
 from nas.engine.events import Notify, Progress
-from nas.errors import BadInput, NasError, StillRunning, Unreachable
+from nas.errors import BadInput, NasError, StillRunning, Unreachable, command_line
 from nas.results import schemas
 
 # True shows progress, False hides it, and a function is given each event.
@@ -28,7 +27,7 @@ def watching(watcher: Watcher) -> Iterator[Notify]:
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not watcher)
     live = watcher and (console.is_terminal or console.is_jupyter)
     columns = (
-        bars.SpinnerColumn(),
+        bars.SpinnerColumn("line" if console.options.ascii_only else "dots"),
         bars.TextColumn("{task.description}"),
         bars.BarColumn(),
         bars.TextColumn("{task.fields[status]}"),
@@ -66,7 +65,7 @@ def _poll(backend: Backend, name: str, notify: Notify, timeout: float | None) ->
     """The search's summary, once it is no longer active."""
     summary = backend.summary(name)
     start = answered = time.monotonic()
-    command = shlex.join(["nas", "wait", name, *backend.flags])
+    command = command_line("wait", name, *backend.flags)
     try:
         while summary["active"]:
             notify(Progress(**summary["progress"] or {"phase": summary["state"].title()}))

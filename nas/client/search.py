@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nas import serialization
+from nas.arguments import checked
 from nas.client.backend import PAGE, Backend, Evaluation
 from nas.client.progress import Watcher, wait_for, watching
-from nas.errors import BadInput, NotFound
+from nas.errors import BadInput, NotFound, about
 from nas.metric_names import MetricName
 from nas.plugins import Objective
 from nas.plugins.registry import define
@@ -23,6 +24,7 @@ from nas.settings import PathLike
 from nas.shape import Shape
 from nas.shape.summary import summary
 from nas.spec.schema import STORED, Spec
+from nas.spec.values import plain_values
 from nas.units import parse_duration, parse_fraction
 
 if TYPE_CHECKING:
@@ -48,6 +50,11 @@ class Search:
         return f"<Search {self.name!r} in {self._backend}>"
 
     @property
+    def flags(self) -> Sequence[str]:
+        """The flags with which a command finds this search's database or service."""
+        return self._backend.flags
+
+    @property
     def state(self) -> str:
         """`queued`, `running`, `finished`, `interrupted`, `cancelled` or `failed`."""
         return str(self.summary()["state"])
@@ -61,6 +68,7 @@ class Search:
         """The search's state, spec, counts of trials, metrics and environment."""
         return dict(self._backend.summary(self.name))
 
+    @checked
     def front(
         self, where: Texts = None, objectives: Texts = None, *, ranks: int = 1, joint: Texts = None
     ) -> Trials:
@@ -73,6 +81,7 @@ class Search:
             self.name, Query(as_tuple(where), as_tuple(objectives, ","), as_tuple(joint), ranks)
         )
 
+    @checked
     def pick(
         self,
         where: Texts = None,
@@ -99,31 +108,37 @@ class Search:
             trials += page
         return replace(page, trials=trials)
 
+    @checked
     def trial(self, id: int) -> Trial:
         """One trial. Raises NotFound if there is none with that id."""
         return self._backend.trial(self.name, self._valid_id(id))
 
+    @checked
     def shape(self, id: int) -> Shape:
         """A trial's shape."""
         return self._backend.shape(self.name, self._valid_id(id))
 
+    @checked
     def measurements(self, id: int) -> list[dict[str, Any]]:
         """A trial's raw measurements, with their samples and details, such as learning curves."""
         return self._backend.measurements(self.name, self._valid_id(id))
 
+    @checked
     def check(self, where: Texts = None, against: str | None = None, tolerance: float | str = "5%") -> Check:
         """Whether the search is finished and sound, and some trial surely meets the limits and `where`.
 
         With `against`, also whether its front has lost at most `tolerance` of that search's hypervolume.
         """
-        return self._backend.check(
-            self.name, Query(as_tuple(where)).where, against, parse_fraction(tolerance)
-        )
+        with about("tolerance"):
+            share = parse_fraction(tolerance)
+        return self._backend.check(self.name, Query(as_tuple(where)).where, against, share)
 
+    @checked
     def compare(self, trial: int | None = None, against: int | None = None) -> Comparison:
         """One trial minus another, in every metric. By default, the recommended one and the baseline."""
         return compare(*self._pair(trial, against), self.summary()["metrics"])
 
+    @checked
     def savings(
         self, trial: int | None = None, against: int | None = None, loss: float | None = None
     ) -> "Savings":
@@ -134,9 +149,11 @@ class Search:
 
         return savings(*self._pair(trial, against), self.summary()["metrics"], self.measurements, loss)
 
+    @checked
     def wait(self, timeout: float | str | None = None, *, progress: Watcher = True) -> "Search":
         """Return once the search is finished, or raise why it is not. After `timeout`, StillRunning."""
-        seconds = None if timeout is None else parse_duration(timeout)
+        with about("timeout"):
+            seconds = None if timeout is None else parse_duration(timeout)
         with watching(progress) as notify:
             wait_for(self._backend, self.name, notify, timeout=seconds)
         return self
@@ -149,6 +166,7 @@ class Search:
             time.sleep(0.2)
         return self
 
+    @checked
     def evaluate(
         self,
         objective: str | Objective | Sequence[str | Objective],
@@ -172,8 +190,8 @@ class Search:
         request = Evaluation.model_construct(
             objectives=names,
             plugins=list(map(self._backend.path, plugins)),
-            options=dict(options or {}),
-            serving=dict(serving or {}),
+            options=plain_values(options or {}, "options"),
+            serving=plain_values(serving or {}, "serving"),
             all_trials=all_trials,
             replace=replace,
         )
@@ -182,6 +200,7 @@ class Search:
                 wait_for(self._backend, self.name, notify, kind="evaluate")
         return self.front(objectives=list(dict.fromkeys([*self.spec.objectives, *names])))
 
+    @checked
     def export(
         self, to: PathLike, trial: int | None = None, *, weights: bool = False, config_only: bool = False
     ) -> "Exported":
@@ -189,6 +208,9 @@ class Search:
 
         Its weights are freshly initialised, or with `weights` those of the trained proxy.
         """
+        from nas.engine.measure.request import preload_torch
+
+        preload_torch()
         from nas.engine.measure.checkpoints import load_proxy
         from nas.export import Card, Row, write_model
 
@@ -219,6 +241,7 @@ class Search:
             config_only=config_only,
         )
 
+    @checked
     def report(self, to: PathLike | None = None) -> Path:
         """Write the dashboard's views as one HTML file, by default named after the search."""
         from nas.report import REPORT_FILE, report_html
@@ -227,6 +250,7 @@ class Search:
         REPORT_FILE.write(path, report_html(serialization.to_dict(self._backend.overview(self.name))))
         return path
 
+    @checked
     def to_optuna(self, storage: PathLike | None = None) -> "optuna.Study":
         """A copy as an Optuna study: in memory, or in a SQLite file or at a URL for optuna-dashboard."""
         from nas.client.optuna_study import to_study

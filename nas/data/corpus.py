@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
+from nas.arguments import checked
 from nas.data.cache import cache_dir, ensure_entry
 from nas.data.compression import extension
 from nas.data.files import find_files, stamp, standard_library
@@ -79,6 +80,7 @@ class Corpus:
             ) from None
 
 
+@checked
 def prepare(
     path: str | Path | None,
     tokenizer: str = "bytes",

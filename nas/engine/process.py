@@ -15,6 +15,8 @@ from multiprocessing.connection import Connection
 
 import psutil
 
+from nas.errors import working_folder_is_gone
+
 _STDERR = 2
 _ORPHAN_SECONDS = 10
 
@@ -35,6 +37,7 @@ class ChildProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 env=env,
+                cwd="/" if working_folder_is_gone() else None,
             )
         self.connection = Connection(ours.detach())
 

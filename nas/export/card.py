@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from nas.arguments import checked
 from nas.shape import Shape
 from nas.units import format_quantity
 
@@ -13,6 +14,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_MARK = re.compile(r"^(\d+(?=[.)] )|(?=[-+](?!\d)))")
 
 
+@checked
 @dataclass(frozen=True)
 class Row:
     """One measurement. `low` and `high` bound its 90% interval, if it has noise."""
@@ -26,6 +28,7 @@ class Row:
     conditions: Mapping[str, object] = field(default_factory=dict)
 
 
+@checked
 @dataclass(frozen=True)
 class Card:
     """The model card's title, measurements and notes. All of it is shown as plain text, never as markup."""

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from nas.arguments import checked
 from nas.errors import BadInput, NasError
 from nas.export import tensors
 from nas.export.card import Card, render
@@ -39,6 +40,7 @@ class Exported:
     notes: tuple[str, ...]
 
 
+@checked
 def write_model(
     shape: Shape,
     folder: str | Path,

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nas.arguments import checked
 from nas.errors import BadInput
 from nas.model.norm import Norm
 from nas.model.roles import Role
@@ -57,6 +58,7 @@ def _extend(stored_BHSD: Tensor, new_BHTD: Tensor, start: int) -> Tensor:
 class KVCache:
     """Room for `batch` sequences of `context` tokens, of which `length` are filled."""
 
+    @checked
     def __init__(
         self,
         shape: Shape,

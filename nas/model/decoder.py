@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nas.errors import BadInput
+from nas.arguments import checked
+from nas.errors import BadInput, brief
 from nas.model.attention import Attention, KVCache, LayerCache, Rotation, rotation
 from nas.model.feed_forward import Experts, FeedForward
 from nas.model.norm import Norm
@@ -56,6 +57,7 @@ def _first(x: Tensor, count: int) -> Tensor:
 class Decoder(nn.Module):
     """The language model for a shape, with exactly the parameters that the shape counts."""
 
+    @checked
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
@@ -89,6 +91,11 @@ class Decoder(nn.Module):
 
     def hidden(self, tokens_BT: Tensor, cache: KVCache | None = None) -> Tensor:
         """The final hidden states, which the unembedding reads."""
+        # Not `checked`, which torch.compile would have to trace.
+        if not isinstance(tokens_BT, Tensor):
+            raise BadInput(f"tokens_BT must be a Tensor, not {brief(tokens_BT)}")
+        if cache is not None and not isinstance(cache, KVCache):
+            raise BadInput(f"cache must be a KVCache or None, not {brief(cache)}")
         count = tokens_BT.size(1)
         start = 0 if cache is None else cache.advance(count)
         positions_T = torch.arange(start, start + count, device=tokens_BT.device)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nas.arguments import checked
 from nas.errors import BadInput
 from nas.model.attention import KVCache
 from nas.model.decoder import Decoder
@@ -25,6 +26,7 @@ DTYPES = {
 _DRAWN_VALUES = 2**17
 
 
+@checked
 def served_model(shape: Shape, serving: Serving) -> Decoder:
     """The shape with random weights, built on the serving device and in its dtype."""
     before = torch.get_default_dtype()
@@ -54,6 +56,7 @@ def served_cache(shape: Shape, serving: Serving) -> KVCache:
     return KVCache(shape, serving.batch, serving.context, DTYPES[serving.kv_dtype], serving.device)
 
 
+@checked
 def time_against(
     model: Decoder, reference: Decoder, serving: Serving, phase: Phase = "decode", seconds: float = SECONDS
 ) -> Timing:
@@ -70,6 +73,7 @@ def time_against(
         torch.set_num_threads(threads)
 
 
+@checked
 def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
     """All that a server does in one step, from token ids to the next ones, to be run again and again."""
     if serving.runtime not in PYTORCH_RUNTIMES:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field, with_config
 
 from nas import serialization
+from nas.arguments import checked
 from nas.metric_names import Source
 
 # The half-width of an interval, in standard deviations, if those are known exactly.
@@ -104,6 +105,7 @@ class Estimate:
     interval: str | None = None
     error: Annotated[Noise, _BY_NAME] = field(default=Noise(), repr=False)
 
+    @checked
     def against(self, other: "Estimate", goal: str = "min") -> Difference:
         """The difference from an estimate of the same metric, under the same conditions."""
         change, ours, theirs = self.value - other.value, self.error, other.error

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from nas.arguments import unchecked
 from nas.errors import BadInput
 from nas.hashing import digest
 from nas.plugins.objectives import Objective
@@ -36,6 +37,7 @@ class _Describer:
         self.seen: set[int] = set()
 
     def describe(self, value: Any) -> Any:
+        value = unchecked(value)
         if value is None or isinstance(value, bool | int | float | str | bytes):
             return repr(value)
         if isinstance(value, set | frozenset):

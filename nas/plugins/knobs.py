@@ -1,16 +1,19 @@
 """Knobs: the values that a space lets the sampler choose."""
 
-import math
 import random
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from nas.errors import BadInput, unknown
-from nas.units import parse_quantity
+from nas.arguments import check_fields, plain
+from nas.errors import BadInput, brief, unknown
+from nas.units import parse_quantity, parse_ratio
 
 Value = bool | int | float | str
+# The length of a range of whole numbers must fit in 63 bits.
+MAX_WHOLE = 10**18
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,12 @@ class Range:
     optional: bool = False
 
     def __post_init__(self) -> None:
+        vars(self).update(low=plain(self.low), high=plain(self.high))
+        check_fields(self, "log", "optional")
         if not (_is_number(self.low) and _is_number(self.high) and self.low <= self.high):
-            raise BadInput(f"a range is two numbers, the lower first, not [{self.low!r}, {self.high!r}]")
+            raise BadInput(
+                f"a range is two numbers, the lower first, not [{brief(self.low)}, {brief(self.high)}]"
+            )
         if self.log and self.low <= 0:
             raise BadInput(f"a range on a log scale starts above zero, not at {self.low}")
 
@@ -62,12 +69,21 @@ class Choice:
     optional: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        options = self.options
+        check_fields(self, "optional")
+        options = _listed(self.options)
         if not isinstance(options, list | tuple | range) or not options:
-            raise BadInput(f"choices must be a list of at least one value, not {options!r}")
-        if not all(isinstance(option, str | bool) or _is_number(option) for option in options):
-            raise BadInput(f"choices must be numbers, words, true or false, not {options!r}")
+            raise BadInput(f"choices must be a list of at least one value, not {brief(options)}")
+        if not all(map(_is_value, options)):
+            raise BadInput(f"choices must be numbers, words, true or false, not {brief(options)}")
         vars(self)["options"] = tuple(dict.fromkeys(options))
+        allowed = () if self.allowed is None else _listed(self.allowed)
+        if (
+            not isinstance(allowed, Collection)
+            or isinstance(allowed, str | bytes)
+            or not all(map(_is_value, allowed))
+        ):
+            raise BadInput(f"allowed must be a list of values, not {brief(allowed)}")
+        vars(self)["allowed"] = allowed
 
     def draw(self, rng: random.Random) -> Value:
         return rng.choice(self.options)
@@ -82,21 +98,32 @@ class Choice:
 Knob = Range | Choice
 
 
+def _listed(values: Any) -> Any:
+    """A list, tuple or array with Python's own values in place of NumPy's; anything else as it is."""
+    values = plain(values)
+    return type(values)(map(plain, values)) if type(values) in (list, tuple) else values
+
+
+def _is_value(value: object) -> bool:
+    return isinstance(value, str | bool) or _is_number(value)
+
+
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
 def _spelled_number(value: Any) -> Any:
-    """The number in a text such as `4k`, or `3e-1`, which YAML leaves as text; anything else as it is."""
+    """The number in a text such as `4k`, `8/3`, or `3e-1` (text to YAML); anything else as it is."""
     with suppress(BadInput):
         if isinstance(value, str):
-            number = parse_quantity(value, "")
+            number = parse_ratio(value) if "/" in value else parse_quantity(value, "")
             return int(number) if number.is_integer() else number
     return value
 
 
 def as_knob(written: object) -> Knob:
     """A knob from the way a spec writes it: one value, a pair, or `{choices = [...]}`."""
+    written = _listed(written)
     if isinstance(written, Range | Choice):
         return written
     if isinstance(written, Mapping) and set(written) == {"choices"}:
@@ -107,7 +134,7 @@ def as_knob(written: object) -> Knob:
             return Range(low, high)
     if isinstance(written, Value):
         return Choice([written])
-    raise BadInput(f"write one value, a range like [2, 8], or {{choices = [...]}}, not {written!r}")
+    raise BadInput(f"write one value, a range like [2, 8], or {{choices = [...]}}, not {brief(written)}")
 
 
 def conform(given: Knob, default: Knob) -> Knob:
@@ -127,14 +154,16 @@ def _cast(value: Value, default: Knob) -> Value:
         raise unknown("value", value, map(str, default.allowed))
     if not all(map(_is_number, examples)):
         if type(value) not in {type(example) for example in examples}:
-            raise BadInput(f"{value!r} is not a value like {examples[0]!r}")
+            raise BadInput(f"{brief(value)} is not a value like {examples[0]!r}")
         return value
     if isinstance(value := _spelled_number(value), str | bool):
-        raise BadInput(f"{value!r} is not a number")
+        raise BadInput(f"{brief(value)} is not a number")
     if isinstance(default, Range) and default.log and value <= 0:
         raise BadInput(f"must be above zero, not {value}")
     if not all(isinstance(example, int) for example in examples):
         return float(value)
+    if abs(value) > MAX_WHOLE:
+        raise BadInput(f"must be at most {MAX_WHOLE:.0e} in size, not {value:.3g}")
     if value != int(value):
         raise BadInput(f"{value} is not a whole number")
     return int(value)

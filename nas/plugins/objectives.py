@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from nas.errors import BadInput, unknown
+from nas.arguments import check_fields
+from nas.errors import BadInput
 from nas.metric_names import Source
 from nas.plugins.runtimes import Runtime
 from nas.settings import Proxy, Serving
@@ -143,17 +144,15 @@ class Objective:
     runtime_method: str | None = None
 
     def __post_init__(self) -> None:
-        for name, kind in (("goal", Goal), ("needs", Needs), ("source", Source), ("role", Role)):
-            value = getattr(self, name)
-            if value not in get_args(kind) and not (value is None and name in ("source", "role")):
-                raise unknown(name, value, get_args(kind))
+        if isinstance(self.inputs, str):
+            raise BadInput(f"inputs must be a list; write inputs=[{self.inputs!r}]")
+        vars(self)["version"] = str(self.version)
+        check_fields(self)
         if not (self.name.isidentifier() and self.name.isascii()):
             raise BadInput(f"an objective's name is letters, digits and underscores, not {self.name!r}")
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise BadInput(f"an objective's timeout is a number of seconds above zero, not {self.timeout!r}")
-        if isinstance(self.inputs, str):
-            raise BadInput(f"inputs must be a list; write inputs=[{self.inputs!r}]")
-        vars(self).update(expensive=self.expensive or self.needs == "trained", version=str(self.version))
+        vars(self)["expensive"] = self.expensive or self.needs == "trained"
         if self.fidelity and not self.expensive:
             raise BadInput(f"{self.name}: only an expensive objective sees rungs; set expensive too")
         if self.runtime_method and not self.serving:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from nas.errors import BadInput
+from nas.errors import BadInput, working_folder_is_gone
 from nas.hashing import digest
 from nas.text import read_text
 
@@ -84,7 +84,8 @@ class PickledPlugin:
         cls, content: object, files: tuple[SourceFile, ...] = (), module: str | None = None
     ) -> "PickledPlugin":
         """Pack an Address, or any object. Functions and classes of `module` are pickled by value."""
-        path = tuple(str(Path(entry).resolve()) for entry in sys.path)
+        gone = working_folder_is_gone()
+        path = tuple(str(entry.resolve()) for entry in map(Path, sys.path) if entry.is_absolute() or not gone)
         if isinstance(content, Address):
             return cls(content, files, path)
         whole = sys.modules.get(module or "") if module not in {file.module for file in files} else None

@@ -13,11 +13,13 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
+from nas.arguments import checked
 from nas.errors import BadInput, unknown
 from nas.metric_names import Source
 from nas.plugins.objectives import Function, Goal, Needs, Objective, Role
 from nas.plugins.pickling import Address, PickledPlugin, SourceFile
 from nas.plugins.runtimes import Runtime
+from nas.text import expand_home
 
 Kind = Literal["objective", "space", "runtime"]
 Table = dict[tuple[Kind, str], Any]
@@ -61,6 +63,7 @@ def objective(
     role: Role = ...,
     runtime_method: str = ...,
 ) -> Callable[[Function], Objective]: ...
+@checked
 def objective(function: Function | None = None, /, *, name: str | None = None, **fields: Any) -> Any:
     """Turn a function of a Candidate into an objective that specs can name.
 
@@ -100,12 +103,14 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
     return decorate if function is None else decorate(function)
 
 
+@checked
 def space(cls: S) -> S:
     """Let specs name a Space class: by its `name` attribute, or else `MySpace` as `my_space`."""
     define("space", _class_name(cls), cls)
     return cls
 
 
+@checked
 def runtime(cls: S) -> S:
     """Let specs name a Runtime class: by its `name` attribute, or else `MyRuntime` as `my_runtime`."""
     define("runtime", _class_name(cls), cls)
@@ -182,7 +187,7 @@ class Registry:
 
     @classmethod
     def of(cls, paths: Iterable[str | os.PathLike[str]], folder: Path) -> "Registry":
-        return cls((folder / Path(path).expanduser()).resolve() for path in paths)
+        return cls((folder / expand_home(path)).resolve() for path in paths)
 
     @staticmethod
     def _load(file: SourceFile) -> dict[tuple[Kind, str], Found]:

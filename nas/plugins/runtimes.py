@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, ClassVar
 
+from nas.arguments import checked
 from nas.settings import Serving
 from nas.shape import Shape
 from nas.timer import SECONDS, Phase, Step, Timing, time_in_turns
@@ -23,6 +24,7 @@ class Runtime(ABC):
     warnings: Sequence[str] = ()
     uses_pytorch: ClassVar[bool] = False
 
+    @checked
     def __init__(self, serving: Serving) -> None:
         """Raise `nas.BadInput` here if the runtime is not installed, or cannot serve with these settings."""
         self.serving = serving
@@ -35,10 +37,12 @@ class Runtime(ABC):
         """Why it cannot run the shape, or None if it can."""
         return None
 
+    @checked
     def weight_bytes(self, shape: Shape) -> int:
         """The size of the weights. It is asked for hundreds of shapes, so it must not build a model."""
         return shape.params.total * DTYPE_BYTES[self.serving.dtype]
 
+    @checked
     def cache_bytes(self, shape: Shape) -> int:
         """The size of a full KV cache. It must not build a model either."""
         return shape.kv_bytes(self.serving.context, self.serving.batch, self.serving.kv_dtype)
@@ -55,6 +59,7 @@ class Runtime(ABC):
         """The time in seconds, read before and after each step. Wait here for any asynchronous device."""
         return perf_counter()
 
+    @checked
     def time(self, model: Any, reference: Any, phase: Phase, seconds: float = SECONDS) -> Timing:
         """Time the model's step in turns with the reference's, for at least `seconds`."""
         return time_in_turns(self.step(model, phase), self.step(reference, phase), self.clock, seconds)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
+from nas.arguments import checked
 from nas.errors import BadInput, about, unknown
 from nas.plugins.knobs import Knob, Value, as_knob, conform
 from nas.plugins.pickling import describe_failure
@@ -20,6 +21,7 @@ LISTABLE = 20_000
 PATIENCE = 1_500
 
 
+@checked
 @dataclass(frozen=True, eq=False)  # hashed by identity, so that a space can cache by it
 class Budget:
     """A cap on parameters, and the other constraints that the spec gives a space.
@@ -41,14 +43,17 @@ class Budget:
         """The smallest size within the tolerance."""
         return self.params * (1 - self.tolerance)
 
+    @checked
     def shape(self, d_model: int, layers: Iterable[Layer], **fields: Any) -> Shape:
         """A shape of the search's family and vocabulary."""
         return Shape(d_model=d_model, layers=tuple(layers), **{**self.model, **fields})
 
+    @checked
     def size(self, shape: Shape) -> int:
         """The shape's parameters, counted the budget's way."""
         return int(getattr(shape.params, self.count))
 
+    @checked
     def objection(self, shape: Shape) -> str | None:
         """Why the shape may not be searched, or None if it may."""
         if not self.least <= (size := self.size(shape)) <= self.params:

@@ -12,6 +12,7 @@ from optuna.samplers import BaseSampler, RandomSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, Trial, TrialState
 
+from nas.arguments import checked
 from nas.errors import BadInput, NoMatch
 from nas.plugins import Budget, Choice, Knob, Space
 from nas.plugins.spaces import build_valid, draws, resolve_knobs
@@ -33,6 +34,7 @@ class ShapeSampler(BaseSampler):
     The others are learned, as are constraints set with `trial.set_constraint`.
     """
 
+    @checked
     def __init__(
         self,
         space: Space,
@@ -64,6 +66,7 @@ class ShapeSampler(BaseSampler):
         self._shapes: dict[tuple[Any, ...], Shape | None] = {}
         self._lock = Lock()
 
+    @checked
     def suggest_shape(self, trial: Trial) -> Shape:
         """Set an Optuna trial's knobs and give their shape. Raises NoMatch once all have been tried."""
         # With n_jobs, a thread must see the others' shapes before it chooses its own.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nas.arguments import checked
 from nas.errors import BadInput, NoMatch, about, unknown
 from nas.pareto.dominance import undominated
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
@@ -18,7 +19,7 @@ from nas.shape import MAX_LAYERS, PRESETS, Layer, Shape
 from nas.shape.layer import check_size
 from nas.shape.summary import summary
 from nas.spec.schema import MAX_PARAMS
-from nas.units import DTYPE_BYTES, format_count, format_quantity, parse_count, parse_fraction
+from nas.units import DTYPE_BYTES, format_count, format_quantity, parse_count, parse_fraction, parse_ratio
 
 TOKENS_PER_PARAMETER = 20
 # Shapes are offered up to this factor beyond the aspect ratios of the law's runs.
@@ -127,6 +128,7 @@ class Family:
             yield from replace(self, head_dim=self.head_dim // 2).finer()
 
 
+@checked
 def advise(
     budget: int | str,
     where: str | Iterable[str] | None = None,
@@ -136,9 +138,9 @@ def advise(
     tolerance: float | str = "10%",
     vocab: int | str | None = None,
     tied: bool = False,
-    head_dim: int | None = None,
-    kv_ratio: int | None = None,
-    ff_ratio: float | None = None,
+    head_dim: int | str | None = None,
+    kv_ratio: int | str | None = None,
+    ff_ratio: float | str | None = None,
     context: int | str = 1024,
     batch: int = 1,
     kv_dtype: str = "bfloat16",
@@ -154,7 +156,10 @@ def advise(
             "this law does not rank both depth and width, so it cannot advise on a shape; fit one on runs of "
             "several shapes at one size, or use the default law"
         )
-    cap, share = _count("budget", budget, MAX_PARAMS), parse_fraction(tolerance)
+    cap = _count("budget", budget, MAX_PARAMS)
+    with about("tolerance"):
+        share = parse_fraction(tolerance)
+    ff_ratio = None if ff_ratio is None else parse_ratio(ff_ratio, "ff_ratio")
     usual = int(np.clip(TOKENS_PER_PARAMETER * cap, *law.domain.spans["tokens"][:2]))
     length = int(float(f"{usual:.3g}")) if tokens is None else _count("tokens", tokens, 10**16)
     serving = _serving(_count("context", context, 2**24), batch, kv_dtype)

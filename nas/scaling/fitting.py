@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nas.arguments import checked
 from nas.errors import BadInput, about
 from nas.pareto.estimate import Noise
 from nas.scaling.form import Form, identifiable_form
@@ -28,6 +29,7 @@ _MOST_ROWS = 1_500
 _NOISE, _DRIFT = Noise(0.003, 1), 0.005
 
 
+@checked
 def fit(
     runs: "Source | StoredSearch | Iterable[StoredSearch]",
     to: str | os.PathLike[str] | None = None,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nas.arguments import checked
 from nas.errors import BadInput, about
 from nas.output import OutputKind
 from nas.pareto.estimate import NORMAL_MARGIN, Noise
@@ -160,6 +161,7 @@ class Law:
         """The law with its constants, as text."""
         return self.form.formula(self.constants, self.domain.typical)
 
+    @checked
     def predict(self, rows: Source, *, columns: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
         """Each row with `loss`, `low`, `high` and `warnings`. A loss that it came with becomes `observed`.
 
@@ -278,12 +280,14 @@ class Law:
             credit=str(data["credit"]),
         )
 
+    @checked
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the law as a JSON file."""
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in self.to_dict().items())
         LAW_FILE.write(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
     @classmethod
+    @checked
     def load(cls, path: str | os.PathLike[str]) -> "Law":
         """Read what `save` wrote."""
         data = read_json(Path(path))
@@ -296,6 +300,7 @@ class Law:
         return cls.load(DEFAULT)
 
 
+@checked
 def predict(
     law: Law | str | os.PathLike[str], rows: Source, *, columns: Mapping[str, str] | None = None
 ) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from nas.shape.explanation import Explanation, explain
 from nas.shape.huggingface import from_hf_config, hf_config
-from nas.shape.layer import MAX_LAYERS, Layer
+from nas.shape.layer import MAX_LAYERS, MAX_SIZE, Layer
 from nas.shape.loading import load_shape
 from nas.shape.presets import PRESETS
 from nas.shape.schedules import MIN_DEPTH, SCHEDULES, scheduled_widths
@@ -11,6 +11,7 @@ from nas.shape.sizing import Sizing
 
 __all__ = [
     "MAX_LAYERS",
+    "MAX_SIZE",
     "MIN_DEPTH",
     "PRESETS",
     "SCHEDULES",

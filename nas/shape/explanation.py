@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from nas.errors import unknown
+from nas.arguments import checked
+from nas.errors import about
 from nas.shape.layer import MAX_LAYERS, check_size
 from nas.shape.presets import PRESETS
 from nas.shape.shape import Shape
-from nas.units import DTYPE_BYTES, format_count
+from nas.units import dtype_bytes, format_count
 
 _NARROW, _WIDE = 50, 300
 _THUMB = "rule of thumb from production models"
@@ -68,6 +69,7 @@ class Explanation:
         }
 
 
+@checked
 def explain(
     shape: Shape,
     *,
@@ -84,9 +86,9 @@ def explain(
     check_size("context", context)
     check_size("batch", batch)
     kv_dtype = kv_dtype or dtype
-    for name in (dtype, kv_dtype):
-        if name not in DTYPE_BYTES:
-            raise unknown("dtype", name, DTYPE_BYTES)
+    weight_size = dtype_bytes(dtype)
+    with about("kv_dtype"):
+        dtype_bytes(kv_dtype)
 
     def costs(model: Shape) -> tuple[int, int, int]:
         return model.params.total, model.flops_per_token(context), model.kv_bytes(context, batch, kv_dtype)
@@ -96,7 +98,7 @@ def explain(
     if len(set(shape.widths)) > 1 and (uniform := uniform or _uniform_twin(shape)):
         change = Change(*(mine / theirs - 1 for mine, theirs in zip(ours, costs(uniform), strict=True)))
     conditions = {"context": context, "batch": batch, "dtype": dtype, "kv_dtype": kv_dtype}
-    weight_bytes = params * DTYPE_BYTES[dtype]
+    weight_bytes = params * weight_size
     notes = (*_conditional_notes(shape, context), _levine(shape), _nearest(shape))
     return Explanation(shape, conditions, flops, kv_bytes, weight_bytes, change, notes)
 

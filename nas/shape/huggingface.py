@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from nas.arguments import checked, plain
 from nas.errors import BadInput
 from nas.shape.families import FAMILIES, STOCK_FAMILIES
 from nas.shape.families.base import Config, ImportedFamily
@@ -19,8 +20,10 @@ def is_hf_config(data: Mapping[str, Any]) -> bool:
     return any(key in data for key in ("model_type", "architectures", "hidden_size", "n_embd"))
 
 
+@checked
 def from_hf_config(data: Mapping[str, Any]) -> Shape:
     """The shape of a config. Settings that change no count, such as dropout or RoPE scaling, are dropped."""
+    data = {key: plain(value) for key, value in data.items()}
     family = _family_of(data)
     given = {key: value for key, value in data.items() if value is not None or key in _NULL_HAS_MEANING}
     aliased = {key: given[alias] for alias, key in family.aliases.items() if alias in given}
@@ -29,6 +32,7 @@ def from_hf_config(data: Mapping[str, Any]) -> Shape:
     return Shape.from_dict(family.read(config))
 
 
+@checked
 def hf_config(shape: Shape, context: int = 1024) -> dict[str, Any]:
     """A stock config if `shape.stock`, and otherwise one for the modelling file that an export includes.
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields, replace
 from functools import cache, lru_cache
 from typing import Any, ClassVar
 
-from nas.errors import BadInput
+from nas.arguments import checked, plain
+from nas.errors import BadInput, brief
 from nas.shape.parts.attention import AttentionPart
 from nas.shape.parts.experts import ExpertsPart
 from nas.shape.parts.feed_forward import FeedForwardPart
@@ -13,9 +14,12 @@ MAX_LAYERS = 1024
 MAX_SIZE = 2**24
 
 
-def check_size(name: str, value: object, least: int = 1) -> None:
-    if type(value) is not int or not least <= value <= MAX_SIZE:
-        raise BadInput(f"{name} must be a whole number from {least} to {MAX_SIZE:,}, not {value!r}")
+def check_size(name: str, value: object, least: int = 1) -> int:
+    """Return the size as Python's own int, or raise BadInput."""
+    size = value if type(value) is int else plain(value)
+    if type(size) is not int or not least <= size <= MAX_SIZE:
+        raise BadInput(f"{name} must be a whole number from {least} to {MAX_SIZE:,}, not {brief(size)}")
+    return size
 
 
 @dataclass(frozen=True, init=False)
@@ -51,19 +55,19 @@ class Layer:
         active_experts: int = 1,
         window: int | None = None,
     ) -> None:
-        check_size("width", width)
-        check_size("heads", heads)
+        width = check_size("width", width)
+        heads = check_size("heads", heads)
         if head_dim is None and width % heads:
             raise BadInput(f"{heads} heads do not divide width {width}; change one, or give head_dim")
         kv_heads = heads if kv_heads is None else kv_heads
         head_dim = width // heads if head_dim is None else head_dim
-        check_size("d_ff", d_ff)
-        check_size("kv_heads", kv_heads)
-        check_size("head_dim", head_dim)
-        check_size("experts", experts)
-        check_size("active_experts", active_experts)
+        d_ff = check_size("d_ff", d_ff)
+        kv_heads = check_size("kv_heads", kv_heads)
+        head_dim = check_size("head_dim", head_dim)
+        experts = check_size("experts", experts)
+        active_experts = check_size("active_experts", active_experts)
         if window is not None:
-            check_size("window", window)
+            window = check_size("window", window)
         vars(self).update(
             width=width,
             d_ff=d_ff,
@@ -77,6 +81,7 @@ class Layer:
             feed_forward=_feed_forward(d_ff, experts, active_experts),
         )
 
+    @checked
     def cached_tokens(self, context: int) -> int:
         """How many of `context` tokens this layer attends to and keeps."""
         return self.attention.cached_tokens(context)
@@ -90,8 +95,10 @@ class Layer:
         shard = self.attention.sharded(devices) | self.feed_forward.sharded(devices)
         return all(size * devices == getattr(self, name) for name, size in shard.items())
 
+    @checked
     def sharded(self, devices: int) -> "Layer":
         """The largest shard under tensor parallelism."""
+        check_size("devices", devices)
         return replace(self, **self.attention.sharded(devices), **self.feed_forward.sharded(devices))
 
     def shrunk(self, factor: float, stretch: float) -> "Layer":

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from nas.arguments import checked
 from nas.errors import BadInput, about, unknown
 from nas.shape.huggingface import from_hf_config, is_hf_config
 from nas.shape.presets import PRESETS
@@ -11,6 +12,7 @@ from nas.shape.shape import Shape
 from nas.text import read_json
 
 
+@checked
 def load_shape(source: str | Path, base: Path | None = None) -> Shape:
     """A preset, a Hugging Face `config.json` or a folder that holds one, or a shape file.
 

@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+from nas.arguments import checked
 from nas.errors import BadInput, unknown
 from nas.shape.shape import live_spans
 
@@ -10,6 +11,7 @@ SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 MIN_DEPTH = {"uniform": 1, "growing": 2, "narrowing": 2, "hourglass": 3, "diamond": 3}
 
 
+@checked
 def scheduled_widths(
     schedule: str,
     depth: int,
@@ -39,7 +41,7 @@ def scheduled_widths(
         raise BadInput(f"ratio and turn must be between 0 and 1, not {ratio} and {turn}")
 
     heights = _heights(schedule, depth, turn)
-    narrow = ratio * d_model
+    narrow = max(ratio * d_model, 1e-9)  # any less would overflow
 
     def widths(wide: float) -> list[float]:
         return [narrow * (wide / narrow) ** height for height in heights]

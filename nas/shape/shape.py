@@ -1,18 +1,19 @@
 """One architecture, layer by layer, and its exact counts, which are sums over the layers' parts."""
 
-import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, Literal, TypeVar, get_args
 
-from nas.errors import BadInput, unknown
+from nas.arguments import check_fields, checked, plain
+from nas.errors import BadInput, brief, unknown
 from nas.hashing import digest
 from nas.shape.families import STOCK_FAMILIES
 from nas.shape.layer import MAX_LAYERS, Layer, check_size, without_defaults
 from nas.shape.parts.base import Site
-from nas.units import DTYPE_BYTES
+from nas.units import dtype_bytes
 
 Family = Literal["llama", "gpt2"]
 Resize = Literal["carry", "pad"]
@@ -73,7 +74,9 @@ class Shape:
     resize: Resize = "carry"
 
     def __post_init__(self) -> None:
-        vars(self)["layers"] = tuple(self.layers)
+        if not self._has_usual_types():
+            vars(self).update({name: plain(value) for name, value in vars(self).items()})
+            check_fields(self, "layers")
         self._check_fields()
         vars(self)["rope_base"] = float(self.rope_base)
         if self.family == "gpt2":
@@ -91,6 +94,12 @@ class Shape:
                 "wide, or part of the embedding would be dead"
             )
 
+    def _has_usual_types(self) -> bool:
+        """A quick test, since a search builds shapes by the thousand."""
+        if type(self.layers) is not tuple or set(map(type, self.layers)) != {Layer}:
+            return False
+        return set(map(type, vars(self).values())) <= {bool, int, float, str, tuple}
+
     def _check_fields(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
@@ -100,9 +109,9 @@ class Shape:
         check_size("positions", self.positions, least=0)
         for name in ("tied", "qkv_bias", "qk_norm"):
             if not isinstance(getattr(self, name), bool):
-                raise BadInput(f"{name} must be true or false, not {getattr(self, name)!r}")
-        if type(self.rope_base) not in (int, float) or not 1 < self.rope_base < math.inf:
-            raise BadInput(f"rope_base must be a number above 1, not {self.rope_base!r}")
+                raise BadInput(f"{name} must be true or false, not {brief(getattr(self, name))}")
+        if type(self.rope_base) not in (int, float) or not 1 < self.rope_base <= sys.float_info.max:
+            raise BadInput(f"rope_base must be a number above 1, not {brief(self.rope_base)}")
         if not 1 <= len(self.layers) <= MAX_LAYERS:
             raise BadInput(f"a shape has from 1 to {MAX_LAYERS:,} layers, not {len(self.layers):,}")
 
@@ -110,7 +119,7 @@ class Shape:
     def from_dict(cls, data: object) -> "Shape":
         """Read the JSON form, refusing anything that is not a valid shape."""
         arguments = _arguments(cls, data, "shape")
-        if not isinstance(arguments["layers"], list | tuple):
+        if not isinstance(plain(arguments["layers"]), list | tuple):
             raise BadInput("layers must be a list, with one object for each layer")
         layers = []
         for number, layer in enumerate(arguments["layers"], 1):
@@ -176,6 +185,7 @@ class Shape:
         embedding = self.d_model * (self.vocab * (1 if self.tied else 2) + self.positions)
         return Params(embedding, attention, feed_forward, norms, idle)
 
+    @checked
     def flops_per_token(self, context: int) -> int:
         """Forward FLOPs for one token that attends to `context` tokens."""
         flops = 2 * self.d_model * self.vocab
@@ -188,20 +198,22 @@ class Shape:
         """The keys and values that one token adds to the cache, over all layers."""
         return sum(layer.attention.cache_values_per_token for layer in self.layers)
 
+    @checked
     def kv_bytes(self, context: int, batch: int = 1, dtype: str = "bfloat16") -> int:
         """The size of a full KV cache."""
         values = 0
         for layer in self.layers:
             values += layer.attention.cache_values_per_token * layer.attention.cached_tokens(context)
-        return values * batch * DTYPE_BYTES[dtype]
+        return values * batch * dtype_bytes(dtype)
 
+    @checked
     def weight_bytes_read(self, batch: int = 1, dtype: str = "bfloat16") -> float:
         """The expected bytes of weights that one decoding step reads, in the layers and the unembedding."""
         weights = float(self.params.non_embedding + self.d_model * self.vocab)
         for layer, site in zip(self.layers, self.sites, strict=True):
             weights -= layer.attention.unread_params(site, batch)
             weights -= layer.feed_forward.unread_params(site, batch)
-        return weights * DTYPE_BYTES[dtype]
+        return weights * dtype_bytes(dtype)
 
     @cached_property
     def stock_type(self) -> str | None:

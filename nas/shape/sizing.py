@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from nas.arguments import checked
 from nas.errors import BadInput
 from nas.shape.layer import MAX_LAYERS, MAX_SIZE, Layer, check_size
 from nas.shape.schedules import scheduled_widths
 from nas.shape.shape import GPT2_POSITIONS, Family, Resize, Shape
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
     """A uniform model of `depth` layers of `width`, and a schedule that moves its weights among the layers.
@@ -42,11 +44,13 @@ class Sizing:
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
         if self.depth > MAX_LAYERS:
-            raise BadInput(f"a shape has at most {MAX_LAYERS:,} layers, not {self.depth:,}")
+            raise BadInput(f"depth: a shape has at most {MAX_LAYERS:,} layers, not {self.depth:,}")
         if self.d_ff is not None and self.ff_ratio is not None:
             raise BadInput("give d_ff or ff_ratio, not both")
         if self.ff_ratio is not None and not 1 <= self.ff_ratio * self.width <= MAX_SIZE:
             raise BadInput(f"ff_ratio {self.ff_ratio} does not give a d_ff from 1 to {MAX_SIZE:,}")
+        if self._ff_ratio * self.width > MAX_SIZE:
+            raise BadInput(f"width {self.width:,} gives a d_ff over {MAX_SIZE:,}; lower it, or set d_ff")
         if self.schedule != "uniform" and self.heads and self.head_dim:
             raise BadInput("under a schedule either heads or head_dim follows the width; give only one")
 

@@ -9,10 +9,11 @@ import yaml
 
 from nas.errors import BadInput
 from nas.spec.schema import Spec, validate
+from nas.spec.values import MAX_CHARACTERS, MAX_DEPTH
 from nas.text import read_json, read_text
 
 MAX_BYTES = 2**20
-MAX_VALUES = 200_000
+_DEEP_KEY = re.compile(rf"""(?m)^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *\. *){{{MAX_DEPTH}}}""")
 
 
 def load_spec(path: Path) -> Spec:
@@ -26,7 +27,6 @@ def load_spec(path: Path) -> Spec:
     except RecursionError:
         raise BadInput(f"{path} is nested too deeply to be a spec") from None
     try:
-        _check_size(data)
         return validate(Spec, data)
     except BadInput as error:
         raise BadInput("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
@@ -51,10 +51,14 @@ def _paste_fix(text: str, number: int) -> str | None:
 
 def _read_toml(path: Path) -> Any:
     text = _read(path)
+    if _DEEP_KEY.search(text):  # tomllib's time and memory grow with the square of a key's parts
+        raise BadInput(f"{path}: a key is nested more than {MAX_DEPTH} levels deep; flatten it")
     try:
         return tomllib.loads(text)
     except ValueError as error:
         found = re.search(r" \(at line (\d+), column \d+\)", str(error))
+        if not isinstance(error, tomllib.TOMLDecodeError):
+            raise BadInput(f"{path} holds a number with thousands of digits; shorten it") from None
         if found is None:
             raise BadInput(f"{path}: not valid TOML: {error}") from None
         line = text.split("\n")[int(found[1]) - 1].strip()
@@ -72,6 +76,17 @@ def _read_toml(path: Path) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
+    characters = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Stop at once if aliases repeat a long text, since parsing the rest would take seconds."""
+        node = super().compose_node(parent, index)
+        if isinstance(node, yaml.ScalarNode):
+            self.characters += len(node.value)
+            if self.characters > MAX_CHARACTERS:
+                raise BadInput(f"with its aliases written out, it has over {MAX_CHARACTERS:,} characters")
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -85,6 +100,10 @@ class _Loader(yaml.SafeLoader):
 
     def construct_number(self, node: Any) -> Any:
         """YAML would read the date 2026-01-31 as a date, the time 1:30 as 90, and 010 as 8."""
+        if len(node.value) > 1_000:
+            raise BadInput(
+                f"line {node.start_mark.line + 1} holds a number with over 1,000 digits; shorten it"
+            )
         return node.value if re.search(r":|^0\d|\d-", node.value) else self.construct_yaml_int(node)
 
 
@@ -101,17 +120,8 @@ def _read_yaml(path: Path) -> Any:
         raise BadInput(
             f"{path}, line {line}: not valid YAML: {_paste_fix(text, line) or error.problem}"
         ) from None
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     return {} if data is None else data
-
-
-def _check_size(data: object) -> None:
-    """A few lines of YAML aliases can stand for billions of values."""
-    waiting, count = [data], 0
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, dict | list):
-            waiting.extend(value.values() if isinstance(value, dict) else value)
-            if (count := count + len(value)) > MAX_VALUES:
-                raise BadInput(f"a spec holds at most {MAX_VALUES:,} values")

@@ -19,11 +19,13 @@ from pydantic import (
     model_validator,
 )
 
-from nas.errors import BadInput, unknown
+from nas.arguments import checked
+from nas.errors import BadInput, brief, unknown
 from nas.metric_names import RESERVED_PROFILE
 from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Serving
 from nas.shape.layer import MAX_SIZE
 from nas.shape.shape import Family
+from nas.spec.values import plain_values
 from nas.units import parse_count, parse_duration, parse_fraction, parse_quantity
 
 MAX_PARAMS = 10**13
@@ -92,6 +94,15 @@ Device = Annotated[str, BeforeValidator(_lower), AfterValidator(_device)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**plain_values(keys))
+        except ValidationError as error:
+            raise BadInput(_explain(error, type(self))) from None
+
+    # Pydantic would otherwise call this constructor for every table, without the validation's context.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     def given(self) -> dict[str, Any]:
         """The keys that have a value."""
@@ -274,6 +285,7 @@ class Spec(Section):
             )
         return self
 
+    @checked
     def changed(self, changes: Mapping[str, Any]) -> "Spec":
         """A copy with dotted keys set, such as `{"budget.params": "200k"}`. None changes nothing."""
         data = self.given()
@@ -283,6 +295,8 @@ class Spec(Section):
                 table = data
                 for name in tables:
                     table = table.setdefault(name, {})
+                    if not isinstance(table, dict):
+                        raise BadInput(f"{dotted}: {name} is a value, not a table of keys")
                 table[key] = value
         return validate(Spec, data)
 
@@ -297,7 +311,7 @@ S = TypeVar("S", bound=Section)
 def validate(section: type[S], data: object) -> S:
     """A spec or one of its tables, or BadInput naming each key that is wrong."""
     try:
-        return section.model_validate(data)
+        return section.model_validate(plain_values(data))
     except ValidationError as error:
         raise BadInput(_explain(error, section)) from None
 
@@ -328,17 +342,12 @@ def _sentence(problem: Any, root: type[BaseModel]) -> str:
         case "value_error":
             text = str(problem["ctx"]["error"])
         case "model_type" | "dict_type":
-            text = f"expected a table of keys, not {_short(value)}"
+            text = f"expected a table of keys, not {brief(value)}"
         case "too_short" | "too_long":
             text = problem["msg"].replace("Tuple", "the list").replace("Value", "the list")
         case _:
-            text = f"{problem['msg'].replace('Input ', '').replace('tuple', 'list')}, not {_short(value)}"
+            text = f"{problem['msg'].replace('Input ', '').replace('tuple', 'list')}, not {brief(value)}"
     return f"{key}: {text}" if key else text
-
-
-def _short(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def _keys(model: type[BaseModel], name: str) -> Iterator[str]:

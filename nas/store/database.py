@@ -14,6 +14,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, Operationa
 
 from nas.errors import BadInput, NasError, Unreachable
 from nas.store.tables import REVISION, VERSION_TABLE, metadata
+from nas.text import expand_home
 
 DEFAULT = "nas.db"
 LOCK_WAIT_SECONDS = 10
@@ -36,6 +37,8 @@ logger = logging.getLogger(__name__)
 def database_url(location: str | os.PathLike[str] | None) -> sa.URL:
     """The URL for a path or a URL; by default `NAS_DB`, or else `./nas.db`."""
     text = os.fspath(location) if location is not None else os.environ.get("NAS_DB") or DEFAULT
+    if text != text.encode(errors="replace").decode():
+        raise BadInput("the database's path is not valid UTF-8; choose another")
     try:
         url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
     except (ArgumentError, ValueError):
@@ -52,7 +55,7 @@ def database_url(location: str | os.PathLike[str] | None) -> sa.URL:
         )
     if url.database in (None, "", ":memory:"):
         raise BadInput("the database must be a file, since a search runs in a process of its own")
-    return url.set(database=str(Path(str(url.database)).expanduser().resolve()))
+    return url.set(database=str(expand_home(str(url.database)).resolve()))
 
 
 class Database:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
+from nas.arguments import checked
 from nas.model import Decoder
 from nas.model.roles import Kind, parameter_roles
 from nas.settings import Proxy
@@ -39,6 +40,7 @@ MAX_GRAD_NORM = 0.25
 WARM_UP_STEPS = 8
 
 
+@checked
 def new_model(shape: Shape, proxy: Proxy, seed: int) -> Decoder:
     """A model ready to train, on `proxy.device`. Each of its layers starts as the identity."""
     generator = torch.Generator().manual_seed(seed % 2**64)

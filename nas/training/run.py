@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim import Optimizer
 
+from nas.arguments import checked
 from nas.errors import BadInput
 from nas.hashing import digest
 from nas.model import Decoder
@@ -41,6 +42,7 @@ FLOPS_WORTH_COMPILING_A_LAYER = 3e15
 WARM_UP_TURNS, MIN_TURNS, MIN_SECONDS = 2, 9, 0.3
 
 
+@checked
 def train(
     shape: Shape,
     corpus: "Corpus",
@@ -154,6 +156,7 @@ def steps_for(shape: Shape, proxy: Proxy, tokens: int, anchor: Shape | None = No
     return steps_within(proxy, sum(count * anchors[rows] for count, rows in phases(proxy, steps)), own)
 
 
+@checked
 def training_throughput(model: Decoder, proxy: Proxy) -> float:
     """Tokens a second of whole steps at the full batch, taken on a float32 copy of `model`."""
     with fitting_in_memory(model.shape):

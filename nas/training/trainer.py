@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nas.arguments import checked
 from nas.model import Decoder
 from nas.settings import Proxy
 from nas.shape.parts.experts import BALANCE_WEIGHT
@@ -204,6 +205,7 @@ class Checkpoint:
         self._saved_steps, self._saved_at = len(history), time.monotonic()
 
 
+@checked
 def train_on(
     model: Decoder,
     batch: Callable[[int], Batch],

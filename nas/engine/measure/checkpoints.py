@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nas.errors import BadInput, NotHere
 from nas.hashing import digest
 from nas.shape import Shape
+from nas.text import expand_home
 
 if TYPE_CHECKING:
     from nas.model import Decoder
@@ -87,7 +88,7 @@ def checkpoint_location(given: str | None, folder: Path) -> str | None:
     if given is None:
         return None
     if "://" not in given:
-        return os.path.normpath(folder / Path(given).expanduser())
+        return os.path.normpath(folder / expand_home(given))
     if not given.startswith(_S3) or not given.removeprefix(_S3)[:1].isalnum() or {"?", "@"} & set(given):
         raise BadInput(
             "run.checkpoints: give a folder, or s3://BUCKET/PREFIX with the keys and any "

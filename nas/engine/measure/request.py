@@ -1,16 +1,19 @@
 """A request for one measurement, with all that a worker needs to take it."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from nas.data import Corpus
 from nas.engine.fidelity import Fidelity
 from nas.engine.measure.checkpoints import Checkpoints, proxy_folder
+from nas.errors import working_folder_is_gone
 from nas.plugins.metric import Metric
 from nas.plugins.objectives import Needs
 from nas.plugins.pickling import PickledPlugin
@@ -135,5 +138,24 @@ class Request:
 @contextmanager
 def within(folder: Path) -> Iterator[None]:
     """Run plug-in code in the spec's folder, if it is still there, with its prints on standard error."""
-    with chdir(folder) if folder.is_dir() else nullcontext(), redirect_stdout(sys.stderr):
+    with _chdir(folder) if folder.is_dir() else nullcontext(), redirect_stdout(sys.stderr):
         yield
+
+
+def preload_torch() -> None:
+    """If the working folder was deleted, load PyTorch from another. MKL would end the process."""
+    if working_folder_is_gone():
+        with _chdir(Path("/")):
+            import_module("torch._dynamo")  # which PyTorch loads late, and which asks for the folder too
+
+
+@contextmanager
+def _chdir(folder: Path) -> Iterator[None]:
+    """As `contextlib.chdir`, which cannot go back to a folder that was deleted or moved."""
+    before = os.open(os.curdir, getattr(os, "O_PATH", os.O_RDONLY))
+    try:
+        os.chdir(folder)
+        yield
+    finally:
+        os.chdir(before)
+        os.close(before)

@@ -9,7 +9,7 @@ from nas import data
 from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity, make_ladder, make_rungs
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_location
-from nas.engine.measure.request import BoundObjective, Request, RunContext
+from nas.engine.measure.request import BoundObjective, Request, RunContext, preload_torch
 from nas.engine.plan.objectives import ObjectiveBinder, require_known_runtime, serving_of
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
 from nas.engine.plan.space import SearchSpace, make_space
@@ -24,6 +24,7 @@ from nas.settings import Proxy
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.spec.schema import DataSpec
+from nas.text import expand_home
 
 BYTE_VOCAB = 256
 
@@ -140,6 +141,7 @@ def make_plan(
         reference: Plan for measuring shapes that are already known, with no space.
         local: Plan for this machine, whatever pool the spec names.
     """
+    preload_torch()
     checkpoints = checkpoint_location(spec.run.checkpoints, folder)
     pool = Pool(spec.run, checkpoints, local)
     registry = Registry.of(spec.plugins, folder)
@@ -213,12 +215,12 @@ def _needs_corpus(spec: Spec, objectives: Collection[Objective], searching: bool
 
 def tokenizer_name(spec: DataSpec, folder: Path) -> str:
     if spec.tokenizer.endswith(".json"):
-        return str(folder / Path(spec.tokenizer).expanduser())
+        return str(folder / expand_home(spec.tokenizer))
     return spec.tokenizer
 
 
 def _load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
-    path = None if spec.path is None else folder / Path(spec.path).expanduser()
+    path = None if spec.path is None else folder / expand_home(spec.path)
     tokenizer = tokenizer_name(spec, folder)
 
     def progress(done: int, total: int) -> None:

@@ -18,7 +18,7 @@ from nas.plugins.registry import Registry, built_ins
 from nas.plugins.spaces import build_valid, draws, resolve_knobs
 from nas.shape import Layer, Shape, load_shape
 from nas.spec import Spec
-from nas.spec.schema import MAX_PARAMS, SpaceSpec
+from nas.spec.schema import MAX_PARAMS, BudgetSpec, SpaceSpec
 from nas.units import format_count
 
 DEFAULT_PARAMS, DEFAULT_TRIALS = 100_000, 16
@@ -61,7 +61,8 @@ class SearchSpace:
 
 
 def make_space(spec: Spec, folder: Path, registry: Registry, vocab: int) -> SearchSpace:
-    found = registry.find("space", spec.space.kind)
+    with about("space.kind"):
+        found = registry.find("space", spec.space.kind)
     arguments = inspect.signature(found.plugin).parameters
     options = {key: value for key, value in spec.space.rest.items() if key in arguments}
     for name, argument in arguments.items():
@@ -145,16 +146,28 @@ def _no_shape_message(spec: Spec, space: Space, budget: Budget) -> str:
     below = max((size for size in sizes if size <= budget.params), default=None)
     above = min((size for size in sizes if size > budget.params), default=None)
     wanted = f"{budget.least:,.0f} to {budget.params:,} {budget.count.replace('_', '-')} parameters"
-    problem = f"budget.params: the {spec.space.kind} space has no shape with {wanted}"
+    stated = [f"space.{name}" for name in budget.knobs]
+    if budget.stock_only:
+        stated.append("space.stock_only")
+    if budget.tensor_parallel > 1:
+        stated.append("space.tensor_parallel")
+    problem = f"the {spec.space.kind} space has no shape with {wanted}"
     if not sizes:
-        rules = "stock_only, " if budget.stock_only else ""
-        rules += "tensor_parallel, " if budget.tensor_parallel > 1 else ""
         return (
-            f"{problem}, or of any other size; check that {rules}the knobs and their multiples fit together"
+            f"{', '.join(stated) or 'space.kind'}: {problem}, or of any other size; "
+            "check that the knobs and their multiples fit together"
         )
+    if spec.budget.params is not None:
+        stated.insert(0, "budget.params")
+    elif spec.baseline is not None:
+        stated.insert(0, "baseline")
+    if spec.model.vocab is not None and below is None:
+        stated.append("model.vocab")
+    if spec.budget.tolerance < BudgetSpec().tolerance:
+        stated.append("budget.tolerance")
     reachable = " and ".join(f"{size:,}" for size in (below, above) if size is not None)
     embedding = f" (vocabulary {format_count(budget.model['vocab'])})" if below is None else ""
     return (
-        f"{problem}{embedding}. It can reach {reachable}: try that budget, a wider budget.tolerance, "
-        "or other knobs"
+        f"{', '.join(stated) or 'budget.params'}: {problem}{embedding}. It can reach {reachable}: "
+        "try that as budget.params, a wider budget.tolerance, or other knobs"
     )

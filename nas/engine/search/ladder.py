@@ -8,7 +8,7 @@ import numpy as np
 
 from nas.engine.plan.plan import Plan
 from nas.engine.search.dispatcher import Work
-from nas.errors import BadInput
+from nas.errors import BadInput, command_line
 from nas.metric_names import TARGET_PROFILE, MetricName
 from nas.pareto.dominance import ranked
 from nas.pareto.estimate import NORMAL_MARGIN
@@ -77,10 +77,11 @@ class Ladder:
         notes, outcomes = [], {}
         done, total = self.progress()
         if done < total:
-            wanted = self._writer.search.trials_wanted
+            search = self._writer.search
+            resume = command_line("resume", search.name, "--trials", str(search.trials_wanted))
             notes.append(
                 f"The ladder was cut short, after {done} of its {total} runs. "
-                f"`nas resume --trials {wanted}` renews the time, and takes the rest."
+                f"`{resume}` renews the time, and takes the rest."
             )
         try:
             outcomes = self._extrapolate()

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from nas.engine.process import ChildProcess
 from nas.engine.search.driver import start_driver
-from nas.errors import NasError
+from nas.errors import NasError, working_folder_is_gone
 from nas.logs import start_logging
 from nas.store import SearchRecord, Store, queue
 
@@ -93,6 +93,7 @@ def run_in_background(store: Store, search: SearchRecord) -> None:
             stdout=log,
             stderr=log,
             start_new_session=True,
+            cwd="/" if working_folder_is_gone() else None,
         )
     threading.Thread(target=process.wait, daemon=True).start()
 
