@@ -1,5 +1,6 @@
 """Shapes from and to a Hugging Face `config.json`. A config is refused if its count would be wrong."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,16 @@ from nas.shape.shape import Shape
 INIT_STD = 0.02
 _NULL_HAS_MEANING = ("num_key_value_heads", "sliding_window")
 _ACTIVATIONS_WITH_WEIGHTS = ("prelu", "xielu")
+# In any family, these change single layers, share a cache among layers, or size it by another config.
+_UNCOUNTABLE = (
+    "per_layer_config",
+    "kv_sharing_modes",
+    "num_kv_shared_layers",
+    "text_config",
+    "decoder",
+    "generator",
+    "is_encoder_decoder",
+)
 
 
 def is_hf_config(data: Mapping[str, Any]) -> bool:
@@ -26,8 +37,7 @@ def from_hf_config(data: Mapping[str, Any]) -> Shape:
     data = {key: plain(value) for key, value in data.items()}
     family = _family_of(data)
     given = {key: value for key, value in data.items() if value is not None or key in _NULL_HAS_MEANING}
-    aliased = {key: given[alias] for alias, key in family.aliases.items() if alias in given}
-    config = Config({**family.defaults, **given, **aliased})
+    config = Config({**family.defaults, **given}, family.aliases)
     _refuse_uncountable(family, config)
     return Shape.from_dict(family.read(config))
 
@@ -74,7 +84,7 @@ def _family_of(data: Mapping[str, Any]) -> ImportedFamily:
 
 
 def _refuse_uncountable(family: ImportedFamily, config: Config) -> None:
-    found = [key for key in (*family.uncountable, "per_layer_config") if config.get(key)]
+    found = [key for key in (*family.uncountable, *_UNCOUNTABLE) if config.get(key)]
     found += [
         key for key in ("hidden_act", "activation_function") if config.get(key) in _ACTIVATIONS_WITH_WEIGHTS
     ]
@@ -82,6 +92,6 @@ def _refuse_uncountable(family: ImportedFamily, config: Config) -> None:
         found.append("auto_map")
     if found:
         raise BadInput(
-            f"cannot count {family.model_type} exactly with {found[0]} = {config[found[0]]!r}; "
+            f"cannot count {family.model_type} exactly with {found[0]} = {reprlib.repr(config[found[0]])}; "
             "remove that key to count the plain model of these sizes"
         )

@@ -10,6 +10,14 @@ from nas.shape.parts.attention import AttentionPart
 from nas.shape.parts.base import Part
 from nas.shape.parts.feed_forward import FeedForwardPart
 
+# For each entry of `layer_types`, the key that says how many tokens such a layer caches.
+WINDOW_KEYS = {
+    "full_attention": None,
+    "attention": None,
+    "sliding_attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+}
+
 
 class ShapeFields(Protocol):
     """What a family reads of a Shape. Shape imports the families, so they cannot import it."""
@@ -33,8 +41,12 @@ class ShapeFields(Protocol):
 class Config(dict[str, Any]):
     """A `config.json` with the family's defaults filled in. The methods raise BadInput for a bad value."""
 
+    def __init__(self, values: Mapping[str, Any], aliases: Mapping[str, str]) -> None:
+        self._spelling = {key: alias for alias, key in aliases.items() if alias in values}
+        super().__init__({**values, **{key: values[alias] for key, alias in self._spelling.items()}})
+
     def size(self, key: str, least: int = 1) -> int:
-        check_size(key, self.get(key), least)
+        check_size(self._spelling.get(key, key), self.get(key), least)
         return int(self[key])
 
     def optional_size(self, key: str) -> int | None:
@@ -42,6 +54,7 @@ class Config(dict[str, Any]):
 
     def depth(self, key: str) -> int:
         if (depth := self.size(key)) > MAX_LAYERS:
+            key = self._spelling.get(key, key)
             raise BadInput(f"{key} is {depth:,}, and a shape has at most {MAX_LAYERS:,} layers")
         return depth
 
@@ -76,6 +89,31 @@ class ImportedFamily(ABC):
     @abstractmethod
     def write(self, shape: ShapeFields, context: int) -> dict[str, Any]:
         """The config's keys for a shape, besides those that all families share."""
+
+    def windows(self, config: Config, depth: int) -> list[int | None]:
+        """Each layer's window, as transformers' cache has it. That obeys these keys in every family."""
+        names = config["layer_types"] if "layer_types" in config else self.layer_types(config, depth)
+        if not isinstance(names, list) or len(names) != depth:
+            raise BadInput(f"layer_types must list a type for each of the {depth} layers")
+        return [self._window(config, str(name)) for name in names]
+
+    def layer_types(self, config: Config, depth: int) -> list[str]:
+        """Those of a config that lists none."""
+        limited = (name for name, key in WINDOW_KEYS.items() if key and self.window_size(config, key))
+        return [next(limited, "full_attention")] * depth
+
+    def window_size(self, config: Config, key: str) -> int | None:
+        """The value of one of the keys for a window, if it is in force."""
+        return config.optional_size(key)
+
+    def _window(self, config: Config, layer_type: str) -> int | None:
+        if layer_type not in WINDOW_KEYS:
+            raise BadInput(f"cannot count {layer_type!r} in layer_types; known: {', '.join(WINDOW_KEYS)}")
+        if (key := WINDOW_KEYS[layer_type]) is None:
+            return None
+        if (window := self.window_size(config, key)) is None:
+            raise BadInput(f"layer_types has {layer_type}, but {key} is not set, or is switched off")
+        return window
 
     def holds(self, shape: ShapeFields) -> bool:
         """Whether the class can be exactly this shape. Most need all layers to be equal."""

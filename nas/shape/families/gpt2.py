@@ -38,13 +38,14 @@ class GPT2(ImportedFamily):
 
     def read(self, config: Config) -> dict[str, Any]:
         width = config.size("n_embd")
-        layer = Layer(width, config.optional_size("n_inner") or 4 * width, config.size("n_head"))
+        d_ff, heads = config.optional_size("n_inner") or 4 * width, config.size("n_head")
+        windows = self.windows(config, config.depth("n_layer"))
         return {
             "family": "gpt2",
             "vocab": config.size("vocab_size"),
             "d_model": width,
             "tied": config.flag("tie_word_embeddings"),
-            "layers": [layer] * config.depth("n_layer"),
+            "layers": [Layer(width, d_ff, heads, window=window) for window in windows],
             "positions": config.size("n_positions"),
         }
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nas.errors import BadInput
 from nas.shape.families.base import Config, ImportedFamily, ShapeFields
 from nas.shape.layer import Layer
 from nas.shape.parts.base import EPSILON, Sizes
@@ -31,10 +30,6 @@ class LlamaLike(ImportedFamily):
         "ff.up": ["mlp.gate_proj", "mlp.up_proj"],
         "ff.down": ["mlp.down_proj"],
     }
-
-    def windows(self, config: Config, depth: int) -> list[int | None]:
-        """Each layer's attention window."""
-        return [None] * depth
 
     def attention(self, config: Config) -> dict[str, Any]:
         """A layer's other fields for attention."""
@@ -94,12 +89,3 @@ class Llama(LlamaLike):
     def holds(self, shape: ShapeFields) -> bool:
         layer = shape.layers[0]
         return layer.window is None and layer.width % layer.heads == 0 and super().holds(shape)
-
-
-def listed_windows(config: Config, depth: int) -> list[int | None]:
-    """Each layer's window, from `layer_types`."""
-    windows = {"full_attention": None, "sliding_attention": config.optional_size("sliding_window")}
-    names = config["layer_types"]
-    if not isinstance(names, list) or len(names) != depth or any(str(name) not in windows for name in names):
-        raise BadInput(f"layer_types must list {' or '.join(windows)} for each of the {depth} layers")
-    return [windows[name] for name in names]

@@ -25,21 +25,18 @@ class Mixtral(LlamaLike):
         "ff.down": ["block_sparse_moe.experts.{expert}.w2"],
     }
 
-    def windows(self, config: Config, depth: int) -> list[int | None]:
-        return [config.optional_size("sliding_window")] * depth
-
     def feed_forward(self, config: Config, index: int) -> Sizes:
-        return read_experts(config, "intermediate_size")
+        return read_experts(config, "num_local_experts", "intermediate_size")
 
     def own_keys(self, layer: Layer) -> dict[str, Any]:
         return {"sliding_window": layer.window, "num_local_experts": layer.experts, **routing_keys(layer)}
 
 
-def read_experts(config: Config, d_ff_key: str) -> Sizes:
+def read_experts(config: Config, count_key: str, d_ff_key: str) -> Sizes:
     return {
         "d_ff": config.size(d_ff_key),
         # A single expert has a router in transformers, and none in a shape.
-        "experts": config.size("num_local_experts", least=2),
+        "experts": config.size(count_key, least=2),
         "active_experts": config.size("num_experts_per_tok"),
     }
 

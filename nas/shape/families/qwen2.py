@@ -1,7 +1,7 @@
 from typing import Any
 
 from nas.shape.families.base import Config
-from nas.shape.families.llama import LlamaLike, listed_windows
+from nas.shape.families.llama import LlamaLike
 from nas.shape.layer import Layer
 
 
@@ -18,14 +18,21 @@ class Qwen2(LlamaLike):
     }
     qkv_bias = True
 
-    def windows(self, config: Config, depth: int) -> list[int | None]:
-        if not config.flag("use_sliding_window"):
-            return [None] * depth
-        if "layer_types" in config:
-            return listed_windows(config, depth)
-        window, first = config.optional_size("sliding_window"), config.size("max_window_layers", least=0)
-        return [window if index >= first else None for index in range(depth)]
+    def layer_types(self, config: Config, depth: int) -> list[str]:
+        sliding = self.window_size(config, "sliding_window")
+        first = config.size("max_window_layers", least=0) if sliding else depth
+        return ["sliding_attention" if index >= first else "full_attention" for index in range(depth)]
+
+    def window_size(self, config: Config, key: str) -> int | None:
+        return switched_window_size(config, key)
 
     def own_keys(self, layer: Layer) -> dict[str, Any]:
         sliding = layer.window is not None
         return {"sliding_window": layer.window, "use_sliding_window": sliding, "max_window_layers": 0}
+
+
+def switched_window_size(config: Config, key: str) -> int | None:
+    """In Qwen's families, `sliding_window` counts only with `use_sliding_window`."""
+    if key == "sliding_window" and not config.flag("use_sliding_window"):
+        return None
+    return config.optional_size(key)

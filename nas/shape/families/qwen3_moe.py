@@ -3,7 +3,7 @@ from typing import Any
 from nas.errors import BadInput
 from nas.shape.families.base import Config
 from nas.shape.families.mixtral import Mixtral, read_experts, routing_keys
-from nas.shape.families.qwen2 import Qwen2
+from nas.shape.families.qwen2 import Qwen2, switched_window_size
 from nas.shape.layer import Layer
 from nas.shape.parts.base import Sizes
 
@@ -16,10 +16,11 @@ class Qwen3Moe(Mixtral):
         "num_hidden_layers": 24,
         "num_key_value_heads": 4,
         "moe_intermediate_size": 768,
-        "num_local_experts": 128,
+        "num_experts": 128,
         "num_experts_per_tok": 8,
         "decoder_sparse_step": 1,
     }
+    aliases = {"num_local_experts": "num_experts"}
     uncountable = ("attention_bias",)
     qk_norm = True
     tensor_names = Mixtral.tensor_names | {
@@ -28,15 +29,15 @@ class Qwen3Moe(Mixtral):
         "ff.down": ["mlp.experts.{expert}.down_proj"],
     }
 
-    def windows(self, config: Config, depth: int) -> list[int | None]:
-        return super().windows(config, depth) if config.flag("use_sliding_window") else [None] * depth
+    def window_size(self, config: Config, key: str) -> int | None:
+        return switched_window_size(config, key)
 
     def feed_forward(self, config: Config, index: int) -> Sizes:
-        if config.size("num_local_experts", least=0):
+        if config.size("num_experts", least=0):
             if not isinstance(dense := config.get("mlp_only_layers", []), list):
                 raise BadInput(f"mlp_only_layers must be a list of layer numbers, not {dense!r}")
             if index not in dense and (index + 1) % config.size("decoder_sparse_step") == 0:
-                return read_experts(config, "moe_intermediate_size")
+                return read_experts(config, "num_experts", "moe_intermediate_size")
         return {"d_ff": config.size("intermediate_size")}
 
     def own_keys(self, layer: Layer) -> dict[str, Any]:

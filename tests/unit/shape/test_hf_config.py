@@ -49,6 +49,8 @@ QUIRKS = [
     ("qwen3", SLIDING | {"layer_types": ALTERNATING}),
     ("qwen3_moe", SLIDING | {"num_experts": 16, "mlp_only_layers": [1], "decoder_sparse_step": 2}),
     ("qwen3_moe", GROUPED | {"num_local_experts": 12, "mlp_only_layers": None}),
+    *((kind, GROUPED | {"num_experts": 9, "num_local_experts": 12}) for kind in ("mixtral", "qwen3_moe")),
+    *((kind, GROUPED | {"num_local_experts": 9, "num_experts": 12}) for kind in ("mixtral", "qwen3_moe")),
 ]
 
 
@@ -83,6 +85,37 @@ def test_a_config_is_read_as_transformers_reads_it(kind, keys, tmp_path):
         assert max(layer.active_experts for layer in shape.layers) == getattr(
             model.config, "num_experts_per_tok", 1
         )
+
+
+TINY = SMALL | {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+FEW_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 4}
+CACHE_KEYS = {
+    "window": {"sliding_window": 5},
+    "window, switched on": {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1},
+    "chunks": {"sliding_window": None, "attention_chunk_size": 7},
+    "window and chunks": {"sliding_window": 5, "attention_chunk_size": 7},
+    "alternating": {"sliding_window": 5, "use_sliding_window": True, "layer_types": ALTERNATING},
+    "all full": {"sliding_window": 5, "use_sliding_window": True, "layer_types": ["full_attention"] * 4},
+    "older name": {"sliding_window": 5, "layer_types": ["attention"] * 4},
+    "listed chunks": {"attention_chunk_size": 7, "layer_types": ["chunked_attention", "full_attention"] * 2},
+    "null types": {"sliding_window": 5, "layer_types": None},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("case", CACHE_KEYS)
+def test_the_cache_is_as_large_as_transformers_makes_it(kind, case, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    import torch
+
+    config = {"model_type": kind} | TINY | FEW_EXPERTS | CACHE_KEYS[case]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    cache = transformers.StaticCache(transformers.AutoConfig.from_pretrained(tmp_path), max_cache_len=20)
+    cache.early_initialization(1, 2, 8, torch.float32, torch.device("cpu"))
+    allocated = [layer.keys.nbytes + layer.values.nbytes for layer in cache.layers]
+    shape = from_hf_config(config)
+    assert [2 * 16 * 4 * layer.cached_tokens(20) for layer in shape.layers] == allocated
+    assert shape.kv_bytes(20, dtype="float32") == sum(allocated)
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -121,6 +154,15 @@ def test_the_class_name_stands_in_for_a_missing_model_type():
         ({"model_type": "llama", "tie_word_embeddings": "false"}, "true or false"),
         ({"model_type": "gpt2", "n_inner": 0}, "n_inner"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "each of the 32 layers"),
+        ({"model_type": "llama", "layer_types": ["linear_attention"] * 32}, "'linear_attention' in layer_"),
+        ({"model_type": "llama", "layer_types": ALTERNATING * 8}, "sliding_window is not set"),
+        ({"model_type": "qwen2", "layer_types": ALTERNATING * 8}, "switched off"),
+        ({"model_type": "gpt2", "attention_chunk_size": 0}, "attention_chunk_size must be"),
+        ({"model_type": "llama", "kv_sharing_modes": ["store", "reuse"] * 16}, "kv_sharing_modes"),
+        ({"model_type": "llama", "num_kv_shared_layers": 8}, "num_kv_shared_layers"),
+        ({"model_type": "llama", "text_config": {"num_hidden_layers": 2}}, "text_config"),
+        ({"model_type": "mixtral", "num_experts": 1}, "^num_experts must"),
+        ({"model_type": "qwen3_moe", "num_local_experts": 1}, "^num_local_experts must"),
     ],
 )
 def test_what_cannot_be_counted_is_refused_by_name(config, reason):
