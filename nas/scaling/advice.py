@@ -12,6 +12,7 @@ from nas.arguments import checked
 from nas.errors import BadInput, NoMatch, about, unknown
 from nas.pareto.dominance import undominated
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
+from nas.scaling.form import VARIABLES
 from nas.scaling.law import Law
 from nas.scaling.solver import Array
 from nas.settings import PathLike, Serving
@@ -297,7 +298,11 @@ def _family_warnings(family: Family, own: Family, law: Law) -> Iterator[str]:
 def _range_warnings(law: Law, shapes: Sequence[Shape], values: Array) -> Iterable[str]:
     """Return one warning for each variable, about the best shape that has one."""
     first: dict[str, str] = {}
-    for shape, warnings in zip(shapes, law.domain.warnings(values, law.ranks), strict=True):
+    for shape, row in zip(shapes, values, strict=True):
+        # The law counts other embeddings, and a second count for one shape would only confuse.
+        recounted = format_count(row[VARIABLES.index("params")]) != format_count(shape.params.total)
+        subjects = {"params": "its size with the law's own embeddings"} if recounted else {}
+        (warnings,) = law.domain.warnings(row[None], law.ranks, subjects)
         for variable, warning in warnings.items():
             first.setdefault(variable, f"For {shape.depth} x {shape.d_model}, {warning}.")
     return first.values()

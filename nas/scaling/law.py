@@ -93,10 +93,15 @@ class Coverage:
         residuals = logs - slope * logs[:, _PARAMS, None]
         return np.asarray(np.maximum(np.maximum(low - residuals, residuals - high), 0))
 
-    def warnings(self, values: Array, ranked: Sequence[str]) -> list[dict[str, str]]:
-        """Return each row's warnings by variable: it is far outside the runs, or they did not vary it."""
+    def warnings(
+        self, values: Array, ranked: Sequence[str], subjects: Mapping[str, str] | None = None
+    ) -> list[dict[str, str]]:
+        """Return each row's warnings by variable: it is far outside the runs, or they did not vary it.
+
+        A variable in `subjects` is called so, in place of its name and value.
+        """
         return [
-            dict(self._warnings(*row, ranked))
+            dict(self._warnings(*row, ranked, subjects or {}))
             for row in zip(values, self.beyond(values), self.off_trend(values), strict=True)
         ]
 
@@ -104,10 +109,10 @@ class Coverage:
         return " to ".join(dict.fromkeys(map(_format_value, self.spans[name][:2])))
 
     def _warnings(
-        self, row: Array, beyond: Array, off_trend: Array, ranked: Sequence[str]
+        self, row: Array, beyond: Array, off_trend: Array, ranked: Sequence[str], subjects: Mapping[str, str]
     ) -> Iterator[tuple[str, str]]:
         for name, value, out, off in zip(VARIABLES, row, beyond, off_trend, strict=True):
-            subject = f"{name} {_format_value(value)}"
+            subject = subjects.get(name, f"{name} {_format_value(value)}")
             if name not in ranked:
                 # A trend is itself less certain beyond the runs' sizes.
                 slack = 0.1 * beyond[_PARAMS] if abs(self.spans[name].slope) > 0.05 else 0

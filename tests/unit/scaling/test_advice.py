@@ -1,6 +1,7 @@
 """`nas advise`: a front from a law and the exact costs."""
 
 import json
+import re
 import sys
 from dataclasses import replace
 from itertools import pairwise
@@ -14,6 +15,7 @@ from nas.engine.plan.space import make_space
 from nas.plugins.registry import Registry
 from nas.scaling.form import Form
 from nas.spec import load_spec
+from nas.units import format_count
 
 
 def test_the_front_keeps_the_budget_and_the_limit():
@@ -68,6 +70,14 @@ def test_it_says_when_it_leaves_the_laws_runs():
     assert nas.advise("1B").warnings == []
     assert "is far outside the runs (48.4M to 2.01B)" in " ".join(nas.advise("70B").warnings)
     assert "all had kv_ratio 2" in nas.advise("1B", kv_ratio=8).warnings[0]
+
+
+@pytest.mark.parametrize("knobs", [{}, {"vocab": 128_256}, {"vocab": 256}, {"tied": True}])
+def test_a_note_gives_a_shape_no_second_size(knobs):
+    advice = nas.advise("8B", **knobs)
+    (note,) = (warning for warning in advice.warnings if "far outside the runs (48.4M to 2.01B)" in warning)
+    sizes = re.findall(r"[\d.]+B", note.replace("2.01B", ""))
+    assert sizes == ([] if knobs else [format_count(advice.front[0].shape.params.total)])
 
 
 def test_a_law_that_ranks_no_shape_gives_no_advice():
