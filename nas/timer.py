@@ -6,7 +6,7 @@ turns hardly moves. So each round times both, and the result is the median of th
 
 import gc
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median, quantiles
 from typing import Literal
@@ -37,6 +37,7 @@ class Timing:
     samples: list[float]
     reference: float
     rounds: int
+    warnings: Sequence[str] = ()
 
     @property
     def ratio(self) -> float:

@@ -26,11 +26,12 @@ def timed(candidate: nas.Candidate, phase: Literal["decode", "prefill"]) -> nas.
     scale = flops(candidate.shape) / flops(model.shape)
     reference_scale = flops(candidate.reference_shape) / flops(reference.shape)
     predicted = (scale, reference_scale) != (1, 1)
+    warnings = [*runtime.warnings, *timing.warnings]
     return nas.Measurement(
         scale * timing.ms,
         [scale * sample for sample in timing.samples],
         source="predicted" if predicted else None,
         details={"rounds": timing.rounds, "layers": model.shape.depth},
         reference=reference_scale * timing.reference,
-        warnings=[*runtime.warnings, _PREDICTED] if predicted else runtime.warnings,
+        warnings=[*warnings, _PREDICTED] if predicted else warnings,
     )

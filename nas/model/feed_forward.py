@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nas.model.grouped import grouped_linear, has_fused_kernel
 from nas.model.roles import Role
 from nas.shape.parts.base import Site
 from nas.shape.parts.experts import ExpertsPart
@@ -70,9 +71,22 @@ class Experts(nn.Module):
             load_E = torch.zeros_like(probs_NE).scatter_(1, chosen_NK, 1.0).mean(0) / self.active
             self.imbalance = len(load_E) * (load_E * probs_NE.mean(0)).sum()
         static = torch.compiler.is_compiling() or (x_NW.is_cuda and torch.cuda.is_current_stream_capturing())
-        out_NKW = self._gathered(x_NW, chosen_NK) if static else self._dispatched(x_NW, chosen_NK)
+        if not static:
+            out_NKW = self._dispatched(x_NW, chosen_NK)
+        elif self._gathers(x_NW.size(0)):
+            out_NKW = self._gathered(x_NW, chosen_NK)
+        else:
+            out_NKW = self._grouped(x_NW, chosen_NK)
         out_NW: Tensor = (out_NKW * weights_NK[..., None]).sum(1)
         return out_NW.to(x_BTW.dtype).view(*x_BTW.shape[:-1], -1)
+
+    def capturable(self, tokens: int) -> bool:
+        """Whether a CUDA graph can hold a pass over this many tokens."""
+        return self._gathers(tokens) or (has_fused_kernel(self.up) and has_fused_kernel(self.down))
+
+    def _gathers(self, tokens: int) -> bool:
+        """So few tokens seldom share an expert, so each may as well read its own."""
+        return tokens * self.active <= len(self.up)
 
     def _dispatched(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
         """Sort the tokens by expert and run each expert once. The group sizes are read on the host."""
@@ -88,9 +102,15 @@ class Experts(nn.Module):
         return torch.cat(outputs)[order.argsort()].view(*chosen_NK.shape, -1)
 
     def _gathered(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
-        """The same result with sizes that do not depend on the data, which a captured graph needs."""
-        if chosen_NK.numel() <= len(self.up):
-            hidden_NKF = _swiglu((self.up[chosen_NK] * x_NW[:, None, None]).sum(-1))
-            return (self.down[chosen_NK] * hidden_NKF[:, :, None]).sum(-1)
-        out_NEW = (_swiglu(x_NW @ self.up.mT) @ self.down.mT).transpose(0, 1)
-        return out_NEW.take_along_dim(chosen_NK[..., None], 1)
+        """The same result from each token's own weights, which a compiler reads in place."""
+        hidden_NKF = _swiglu((self.up[chosen_NK] * x_NW[:, None, None]).sum(-1))
+        return (self.down[chosen_NK] * hidden_NKF[:, :, None]).sum(-1)
+
+    def _grouped(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
+        """The same result and work as `_dispatched`, in tensors whose sizes do not depend on the data."""
+        experts_S, order_S = chosen_NK.flatten().sort(stable=True)
+        numbers_E = torch.arange(len(self.up), device=x_NW.device)
+        ends_E = torch.searchsorted(experts_S, numbers_E, right=True, out_int32=True)
+        hidden_SF = _swiglu(grouped_linear(x_NW[order_S // self.active], self.up, ends_E))
+        out_SW: Tensor = grouped_linear(hidden_SF, self.down, ends_E)
+        return out_SW[order_S.argsort()].view(*chosen_NK.shape, -1)

@@ -1,6 +1,7 @@
 """The PyTorch model as it is served: building it, one step of it, and that step's time and memory."""
 
 import time
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,7 @@ from nas.arguments import checked
 from nas.errors import BadInput
 from nas.model.attention import KVCache
 from nas.model.decoder import Decoder
+from nas.model.feed_forward import Experts
 from nas.settings import PYTORCH_RUNTIMES, Serving
 from nas.shape import Shape
 from nas.timer import SECONDS, WARM_UP_STEPS, Clock, Phase, Step, Timing, time_in_turns
@@ -24,6 +26,10 @@ DTYPES = {
     "float8": torch.float8_e4m3fn,
 }
 _DRAWN_VALUES = 2**17
+_NOT_CAPTURED = (
+    "Experts were timed compiled but without a CUDA graph, so the time includes launching their kernels. "
+    "A graph needs bfloat16, widths and a d_ff that divide by 8, and a GPU such as the H100 or B200."
+)
 
 
 @checked
@@ -68,9 +74,12 @@ def time_against(
             torch.compiler.reset()  # every shape is a recompilation, and PyTorch allows only a few
         with torch.no_grad():
             ours, theirs = serving_step(model, serving, phase), serving_step(reference, serving, phase)
-            return time_in_turns(ours, theirs, _clock(serving), seconds)
+            timing = time_in_turns(ours, theirs, _clock(serving), seconds)
     finally:
         torch.set_num_threads(threads)
+    if (serving.runtime, serving.device) == ("compiled", "cuda") and not _capturable(model, serving, phase):
+        return replace(timing, warnings=[_NOT_CAPTURED])
+    return timing
 
 
 @checked
@@ -79,7 +88,7 @@ def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
     if serving.runtime not in PYTORCH_RUNTIMES:
         raise BadInput(f"a PyTorch model is served eager or compiled, not by {serving.runtime!r}")
     cache = served_cache(model.shape, serving)
-    count = 1 if phase == "decode" else serving.context
+    count = _new_tokens(serving, phase)
     for tensor in cache.tensors():
         tensor.copy_(torch.randn(tensor.shape[-2:], device=tensor.device))
     tokens_BT = torch.randint(model.shape.vocab, (serving.batch, count), device=serving.device)
@@ -91,7 +100,18 @@ def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
     if serving.runtime == "eager":
         return step
     compiled = torch.compile(step, dynamic=False, fullgraph=True)
-    return _captured(compiled) if serving.device == "cuda" else compiled
+    return (
+        _captured(compiled) if serving.device == "cuda" and _capturable(model, serving, phase) else compiled
+    )
+
+
+def _new_tokens(serving: Serving, phase: Phase) -> int:
+    return 1 if phase == "decode" else serving.context
+
+
+def _capturable(model: Decoder, serving: Serving, phase: Phase) -> bool:
+    tokens = serving.batch * _new_tokens(serving, phase)
+    return all(module.capturable(tokens) for module in model.modules() if isinstance(module, Experts))
 
 
 def _captured(step: Step) -> Step:

@@ -131,7 +131,7 @@ def train_model(
 
 def _worth_compiling(model: Decoder, proxy: Proxy, tokens: int) -> bool:
     shape = model.shape
-    # A compiled graph cannot route: it would send every token through every expert.
+    # In a compiled graph, the experts' grouped product has no gradient.
     if not model.unembedding.is_cuda or any(layer.experts > 1 for layer in shape.layers):
         return False
     return 3 * shape.flops_per_token(proxy.context) * tokens > FLOPS_WORTH_COMPILING_A_LAYER * shape.depth

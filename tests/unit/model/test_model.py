@@ -1,9 +1,10 @@
 import pytest
 import torch
 from shapes import random_shape, varying
+from torch.utils.flop_counter import FlopCounterMode
 
 from nas.errors import BadInput
-from nas.model import Decoder, KVCache
+from nas.model import Decoder, KVCache, grouped
 from nas.model.feed_forward import Experts
 from nas.shape.parts.base import Site
 from nas.shape.parts.experts import ExpertsPart
@@ -79,11 +80,25 @@ def test_a_full_cache_refuses_more():
         model(tokens, KVCache(model.shape, 3, 10))
 
 
-@pytest.mark.parametrize("count", [1, 9])
-def test_both_ways_of_running_experts_agree(count):
-    experts = Experts(ExpertsPart(8, experts=4, active_experts=2), Site(16, reads=16, writes=12))
-    x, chosen = torch.randn(count, 16), torch.rand(count, 4).topk(2).indices
-    torch.testing.assert_close(experts._gathered(x, chosen), experts._dispatched(x, chosen))
+@pytest.mark.parametrize("count", [1, 9, 100])
+@pytest.mark.parametrize("favoured", [4, 2], ids=["even", "two experts take all"])
+def test_all_ways_of_running_experts_agree(count, favoured):
+    experts = Experts(ExpertsPart(7, experts=4, active_experts=2), Site(16, reads=16, writes=12))
+    x, chosen = torch.randn(count, 16), torch.rand(count, favoured).topk(2).indices
+    with torch.no_grad():
+        expected = experts._dispatched(x, chosen)
+        torch.testing.assert_close(experts._gathered(x, chosen), expected)
+        torch.testing.assert_close(experts._grouped(x, chosen), expected)
+
+
+def test_a_grouped_product_does_the_flops_that_it_declares(monkeypatch):
+    inputs = torch.randn(10, 16), torch.randn(4, 8, 16), torch.tensor([3, 3, 9, 10], dtype=torch.int32)
+    for product in (grouped.grouped_linear, grouped.multiply_groups):
+        with FlopCounterMode(display=False) as counter:
+            expected = product(*inputs)
+        assert counter.get_total_flops() == 2 * 10 * 16 * 8
+    monkeypatch.setattr(grouped, "has_fused_kernel", lambda _: True)
+    torch.testing.assert_close(grouped.multiply_groups(*inputs), expected)
 
 
 def test_the_balancing_loss_grows_with_imbalance():

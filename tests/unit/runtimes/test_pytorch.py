@@ -1,6 +1,8 @@
 import itertools
+import math
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -9,13 +11,15 @@ from nas_objectives.latency import latency
 from nas_objectives.prefill import prefill
 from nas_objectives.throughput import throughput
 from shapes import random_shape, uniform, varying
+from torch.utils.flop_counter import FlopCounterMode
 
 import nas
-from nas import Serving
-from nas.model.serving import DTYPES, served_cache, served_model, time_against
+from nas import Layer, Serving, Shape
+from nas.model.serving import DTYPES, served_cache, served_model, serving_step, time_against
 from nas.timer import GROUPS
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+EXPERTS = Shape(vocab=64, d_model=16, layers=(Layer(16, 8, 2, experts=4, active_experts=2),))
 
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "float8"])
@@ -91,10 +95,39 @@ def test_milliseconds_are_the_ratio_times_one_reference(inline):
         assert estimate.n == 3 and estimate.high > 1.1 * estimate.value and not trial.ties
 
 
+@pytest.mark.parametrize(("phase", "batch"), [("decode", 1), ("decode", 13), ("prefill", 2)])
+def test_a_compiled_step_does_the_flops_of_the_active_experts(monkeypatch, phase, batch):
+    """The compiler's graph is counted, and tracing it whole shows that no size depends on the data."""
+    shape = Shape(vocab=8, d_model=32, layers=(Layer(32, 256, 2, experts=24, active_experts=2),))
+    model = served_model(shape, Serving())
+    # The gathered experts multiply and add, with no matrix product.
+    products = {torch.ops.aten.mul: lambda *_, out_shape: 2 * math.prod(out_shape)}
+    counter = FlopCounterMode(display=False, custom_mapping=products)
+
+    def counting(graph, _):
+        def run(*inputs):
+            with counter:
+                return graph(*inputs)
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
+    torch.compiler.reset()
+    with torch.no_grad():
+        serving_step(model, Serving(batch=batch, context=16, runtime="compiled"), phase)()
+    tokens = batch if phase == "decode" else batch * 16
+    assert counter.get_total_flops() == pytest.approx(tokens * shape.flops_per_token(16), rel=0.05)
+
+
+def test_experts_that_need_the_host_are_kept_out_of_a_cuda_graph():
+    experts = served_model(EXPERTS, Serving()).blocks[0].ff
+    assert [experts.capturable(tokens) for tokens in (1, 2, 3)] == [True, True, False]
+
+
 @gpu
 @pytest.mark.parametrize("runtime", ["eager", "compiled"])
 @pytest.mark.parametrize("phase", ["decode", "prefill"])
 def test_timing_on_a_gpu(runtime, phase):
     serving = Serving(device="cuda", dtype="bfloat16", kv_dtype="bfloat16", context=128, runtime=runtime)
-    models = [served_model(shape, serving) for shape in (varying(), uniform())]
+    models = [served_model(shape, serving) for shape in (varying(), EXPERTS)]
     assert time_against(*models, serving, phase).ms > 0
