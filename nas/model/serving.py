@@ -100,9 +100,9 @@ def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
     if serving.runtime == "eager":
         return step
     compiled = torch.compile(step, dynamic=False, fullgraph=True)
-    return (
-        _captured(compiled) if serving.device == "cuda" and _capturable(model, serving, phase) else compiled
-    )
+    if serving.device == "cuda" and _capturable(model, serving, phase):
+        return _captured(compiled)
+    return compiled
 
 
 def _new_tokens(serving: Serving, phase: Phase) -> int:
