@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import nas
 from nas.model import Decoder
+from nas.shape.shrinking import scale_windows
 from nas.training import new_model, train_on
 
 from ._tasks import IGNORED, Batch, TrainingOptions, generator
@@ -53,8 +54,8 @@ def tensors(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def task_model(candidate: nas.Candidate, vocab: int, length: int) -> Decoder:
-    """The proxy's layers, untrained, with a task's vocabulary and room for its longest row."""
-    shape = candidate.proxy_shape
+    """The proxy's layers, untrained, with a task's vocabulary, and its longest row as their context."""
+    shape = scale_windows(candidate.proxy_shape, candidate.proxy.context, length)
     positions = max(shape.positions, length) if shape.positions else 0
     return new_model(replace(shape, vocab=vocab, positions=positions), candidate.proxy, candidate.seed)
 

@@ -101,7 +101,10 @@ class Local:
         with self.store.snapshot(name) as snapshot:
             shape = snapshot.trial(id).shape
         search = self.locate(name)
-        file = weights_file(shape, search.inputs["training"], search.spec.proxy.tokens, search.spec.seed)
+        own = search.proxy_metric.conditions_for(shape) if search.proxy_metric else {}
+        file = weights_file(
+            shape, search.inputs["training"] | own, search.spec.proxy.tokens, search.spec.seed
+        )
         kept = Checkpoints(search.inputs.get("checkpoints") or str(self.store.files(search).parent))
         try:
             # A measurement that was reused has its weights with the search that took it.
@@ -176,6 +179,7 @@ class Local:
 
         if plan is None:
             self._name_the_folder(search, notify)
+        search.trials = self.store.load(search.name).trials  # to look for wrong values
         request = make_request(search, task, notify, plan)
         if not task and search.done:
             return False

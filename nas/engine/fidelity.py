@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from nas.errors import BadInput, about
 from nas.shape import Shape
-from nas.shape.shrinking import Shrinking
+from nas.shape.shrinking import MIN_WINDOW, Shrinking, scale_windows
 from nas.spec.schema import LadderSpec
 
 RUNG_FACTOR = 4
@@ -18,16 +18,26 @@ class Fidelity:
     """What is trained in a shape's place, and on how many tokens.
 
     Without `shrinking`, the proxy has the shape's own layers. It has the tokenizer's `vocab`, if known.
+    Its windows are scaled between the `contexts`: that of serving, and that of training.
     """
 
     tokens: int
     vocab: int | None
+    contexts: tuple[int, int]
     shrinking: Shrinking | None = None
 
     def proxy_shape(self, shape: Shape) -> Shape:
         if self.shrinking is not None:
-            return self.shrinking(shape)
-        return shape if self.vocab is None else replace(shape, vocab=self.vocab)
+            shape = self.shrinking(shape)
+        elif self.vocab is not None:
+            shape = replace(shape, vocab=self.vocab)
+        return scale_windows(shape, *self.contexts)
+
+    def blurs_windows(self, shape: Shape) -> bool:
+        """Whether a window is too small a share of the serving context for the proxy to have that share."""
+        served, context = self.contexts
+        windows = (layer.window for layer in shape.layers if layer.window and layer.window < served)
+        return any(window * context / served < min(window, MIN_WINDOW) for window in windows)
 
     def resized(self, params: int, reference: Shape, context: int) -> "Fidelity":
         """The same length, at the size that gives the reference's proxy about `params` parameters."""

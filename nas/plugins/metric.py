@@ -1,11 +1,12 @@
 """Metrics, and the outcomes of their measurements, as plain data."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from nas.hashing import digest
 from nas.plugins.objectives import Goal, Role
+from nas.plugins.revisions import for_shape, with_reference
 from nas.shape import Shape
 
 # instant: known for any shape at no cost. timed: measured before training. expensive: measured last.
@@ -28,6 +29,7 @@ class Metric:
         pooled: All trials have the same noise.
         fields: The unit and goal of each further value that it declares.
         notes: What readers should know about a derived metric's current values.
+        revisions: The corrections that it is measured with. Each is in the keys of some shapes only.
     """
 
     name: str
@@ -46,6 +48,7 @@ class Metric:
     role: Role | None = None
     kind: Kind = "direct"
     notes: list[str] = field(default_factory=list)
+    revisions: dict[str, Any] = field(default_factory=dict)
 
     @property
     def setup(self) -> str:
@@ -64,7 +67,28 @@ class Metric:
         return "max" if self.fields.get(field or "", {}).get("goal", self.goal) == "max" else "min"
 
     def key(self, shape: Shape, tokens: int | None, seed: int) -> str:
-        return digest([self.setup, shape.id, tokens, seed])
+        return digest([self.setup, shape.id, tokens, seed, *self.conditions_for(shape).values()])
+
+    def conditions_for(self, shape: Shape) -> dict[str, str]:
+        """What this shape's value depends on besides `conditions`. For most shapes, nothing."""
+        revisions = for_shape(self.revisions, shape)
+        return {"revisions": digest(revisions)} if revisions else {}
+
+    def revised(self, reference: Shape, contexts: tuple[int, int]) -> "Metric":
+        """With all the revisions that concern it, in a search with these serving and training contexts."""
+        conditions = self.conditions | self.conditions.get("training", {})
+        revisions: dict[str, Any] = {}
+        if self.noisy and "reference" in conditions and conditions.get("runtime") == "compiled":
+            revisions["experts"] = True
+        trains_target = self.own_length and {"hardware", "training"} <= self.conditions.keys()
+        if not trains_target:
+            if shrinking := conditions.get("shrinking"):  # a ladder's costs have the vocabulary as well
+                revisions["pattern"] = shrinking[0] if isinstance(shrinking, list) else shrinking
+            if self.cost == "expensive":
+                revisions["windows"] = list(contexts)
+        if reference.id in (conditions.get("reference"), conditions.get("anchor")):
+            revisions = with_reference(revisions, reference)
+        return replace(self, revisions=revisions)
 
     def changes_since(self, old: "Metric") -> list[str]:
         """Why this metric's measurements cannot be compared with the old one's. Empty if they can."""

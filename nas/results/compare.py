@@ -150,7 +150,27 @@ def _objections(old: Snapshot, new: Snapshot, name: str) -> list[str]:
     was, now = old.estimator.metric(name), new.estimator.metric(name)
     if (was.unit, was.goal) != (now.unit, now.goal):
         return [f"{name} has another unit or goal"]
-    return _comparable(now).changes_since(_comparable(was))
+    changes = _comparable(now).changes_since(_comparable(was))
+    return changes or _revision_objections(old, new, was.name)
+
+
+def _revision_objections(first: Snapshot, other: Snapshot, name: str) -> list[str]:
+    ours, theirs = first.search.metrics[name], other.search.metrics[name]
+    if ours.revisions == theirs.revisions:
+        return []
+    if wrong := [
+        f"{snapshot.search.name!r} holds wrong values of {name}, as {fault}"
+        for snapshot in (first, other)
+        for fault in snapshot.faults(name)
+    ]:
+        return wrong
+    revised = (
+        any(metric.conditions_for(trial.shape) for trial in snapshot.sample())
+        for metric, snapshot in ((ours, first), (theirs, other))
+    )
+    if ours.revisions.get("windows") != theirs.revisions.get("windows") and all(revised):
+        return [f"{name}: their proxies' windows were scaled from different values of serving.context"]
+    return []
 
 
 def _comparable(metric: Metric) -> Metric:

@@ -1,5 +1,6 @@
 """The warnings that come with a front, and the reason why a front is empty."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def front_warnings(
 ) -> list[str]:
     """`unconfirmed` are members of the front, and `member` has the estimates of its first one, if any."""
     search = snapshot.search
-    warnings = list(_progress(snapshot, objectives))
+    warnings = [*_wrong_values(snapshot), *_progress(snapshot, objectives)]
     if search.state == "finished" and unconfirmed:
         warnings.append(
             f"Not confirmed by repeats, and so perhaps on the front by luck: {_ids(unconfirmed)}."
@@ -51,6 +52,18 @@ def _ids(ids: Sequence[int]) -> str:
 
 def _group(group: dict[str, Any]) -> str:
     return _ids(group["ids"] or range(group["count"]))
+
+
+def _wrong_values(snapshot: Snapshot) -> Iterator[str]:
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for name, metric in snapshot.search.metrics.items():
+        for fault in snapshot.faults(name) if metric.cost != "instant" else ():
+            names[fault].append(name)
+    for fault, metrics in names.items():
+        yield (
+            f"Some values of {', '.join(metrics[:3])} are wrong: in the version that measured them, {fault}. "
+            "Search again under another name, which reuses the rest."
+        )
 
 
 def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:

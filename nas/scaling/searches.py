@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from nas.errors import BadInput
 from nas.metric_names import MetricName
+from nas.plugins.revisions import faults, without_reference
 from nas.scaling.form import VARIABLES
 from nas.scaling.runs import Rows, load_rows
 from nas.shape import Shape
@@ -36,6 +37,7 @@ def runs_of(searches: Sequence[StoredSearch]) -> Rows:
         metrics += [name for name, metric in summary["metrics"].items() if _is_quality(metric, "step")]
         for trial in search.trials():
             place = f"{search.name}:{trial.id}" if several else trial.id
+            _require_right(summary, summaries, trial.shape)
             for run in search.measurements(trial.id):
                 if run["metric"] in metrics and run["state"] == "ok" and run["source"] != "predicted":
                     row = _trained_model(run, trial.shape)
@@ -94,3 +96,12 @@ def _require_comparable(summaries: Sequence[Mapping[str, Any]]) -> None:
                 f"the losses of {summaries[0]['name']!r} and {summary['name']!r} differ in "
                 f"{' and '.join(differences)}, so one law cannot hold both; fit them apart"
             )
+
+
+def _require_right(summary: Mapping[str, Any], summaries: Sequence[Mapping[str, Any]], shape: Shape) -> None:
+    """Refuse to mix a shape's losses with those of a search that has corrected how it is measured."""
+    stored = _quality_metric(summary)["revisions"]
+    for other in summaries:
+        current = _quality_metric(other)["revisions"]
+        if wrong := faults(stored, without_reference(current), [shape]) if other is not summary else []:
+            raise BadInput(f"{summary['name']!r} is from a version in which {wrong[0]}; leave it out")

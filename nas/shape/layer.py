@@ -86,6 +86,11 @@ class Layer:
         """How many of `context` tokens this layer attends to and keeps."""
         return self.attention.cached_tokens(context)
 
+    @property
+    def kind(self) -> tuple[int | None, int, int]:
+        """What sets the layer apart besides its sizes: local or global, and dense or routed."""
+        return self.window, self.experts, self.active_experts
+
     def to_dict(self) -> dict[str, Any]:
         """The JSON form: the five sizes, and whatever else is not at its default."""
         return without_defaults(self)

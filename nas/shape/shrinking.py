@@ -1,8 +1,11 @@
 """How full-size candidates become small proxies. Each part of a layer scales its own sizes."""
 
 import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import groupby
 
 from nas.errors import BadInput
 from nas.shape.layer import Layer
@@ -14,6 +17,8 @@ DEPTH_POWER = 0.2
 MAX_EMBEDDING_SHARE = 0.5
 # How far d_ff over width may move to make up for the rounding of widths.
 _FF_SLACK = 1.5
+# With a window of 1, a layer would attend to no other token.
+MIN_WINDOW = 2
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,18 @@ class Shrinking:
     positions: int
 
     def __call__(self, shape: Shape) -> Shape:
-        return _shrink(self, shape)
+        return _shrink(self, shape, _patterned_layers(shape, self.factor))
+
+    def evenly(self, shape: Shape) -> Shape:
+        """The proxy with layers at even steps, whatever their kinds, as some stored searches trained it."""
+        return _shrink(self, shape, _even_layers(shape, self.factor))
 
     def too_shallow_for(self, shape: Shape) -> bool:
-        """Whether the proxy has lost the shape's width schedule, or all of its layers but one."""
+        """Whether the proxy has lost the shape's width schedule, a kind of layer, or all layers but one."""
         small = self(shape)
         varies, shows = len(set(shape.widths)) > 1, len(set(small.widths)) > 1 and small.depth > 2
-        return small.depth < shape.depth and (small.depth == 1 or (varies and not shows))
+        lost_kind = {layer.kind for layer in small.layers} != {layer.kind for layer in shape.layers}
+        return small.depth < shape.depth and (small.depth == 1 or (varies and not shows) or lost_kind)
 
     @classmethod
     def to(cls, params: int, reference: Shape, vocab: int, positions: int) -> "Shrinking":
@@ -61,15 +71,77 @@ class Shrinking:
         return rule
 
 
+def scale_windows(shape: Shape, served: int, context: int) -> Shape:
+    """The shape with windows that cover as large a share of `context` as they did of `served` tokens."""
+
+    def scaled(window: int) -> int:
+        if window >= served:  # it hides no token
+            return max(window, context)
+        return max(min(round(window * context / served), context - 1), min(window, MIN_WINDOW))
+
+    if not any(layer.window for layer in shape.layers):
+        return shape
+    layers = [replace(layer, window=layer.window and scaled(layer.window)) for layer in shape.layers]
+    return replace(shape, layers=tuple(layers))
+
+
+def needs_pattern(shape: Shape, factor: float) -> bool:
+    """Whether layers at even steps would not give the shape's proxy."""
+    return _patterned_layers(shape, factor) != _even_layers(shape, factor)
+
+
+def _even_places(shape: Shape, factor: float) -> list[int]:
+    depth = max(1, round(shape.depth * factor**DEPTH_POWER))
+    places = [index / (depth - 1) for index in range(depth)] if depth > 1 else [0.5]
+    return [round(place * (shape.depth - 1)) for place in places]
+
+
+def _even_layers(shape: Shape, factor: float) -> tuple[Layer, ...]:
+    return tuple(shape.layers[place] for place in _even_places(shape, factor))
+
+
 @lru_cache(maxsize=4096)
-def _shrink(rule: Shrinking, shape: Shape) -> Shape:
+def _patterned_layers(shape: Shape, factor: float) -> tuple[Layer, ...]:
+    """At each even step, the nearest layer of the kind that the pattern has there."""
+    kinds, places = [layer.kind for layer in shape.layers], _even_places(shape, factor)
+    if len(set(kinds)) == 1:
+        return _even_layers(shape, factor)
+    layers = []
+    for place, kind in zip(places, _pattern(kinds, places), strict=True):
+        _, nearest = min((abs(index - place), index) for index in range(shape.depth) if kinds[index] == kind)
+        layers.append(shape.layers[nearest])
+    return tuple(layers)
+
+
+def _pattern(kinds: Sequence[Hashable], places: Sequence[int]) -> Sequence[Hashable]:
+    """The kinds of a proxy's layers: those of some consecutive layers, or of the layers at `places`.
+
+    Consecutive layers keep a pattern that repeats, and even steps keep blocks. The best choice has the
+    most kinds, and then the closest shares.
+    """
+    depth, totals = len(places), Counter(kinds)
+
+    def blocks(chosen: Sequence[Hashable]) -> list[Hashable]:
+        return [kind for kind, _ in groupby(chosen)]
+
+    def error(chosen: Sequence[Hashable]) -> tuple[int, int]:
+        counts = Counter(chosen)
+        shares = sum(abs(counts[kind] * len(kinds) - total * depth) for kind, total in totals.items())
+        return len(totals) - len(counts), shares
+
+    choices = [kinds[start : start + depth] for start in range(len(kinds) - depth + 1)]
+    even, repeats = [kinds[place] for place in places], len(blocks(kinds)) > len(totals)
+    if not repeats or blocks(even) == blocks(kinds):
+        choices.insert(0, even)
+    return min(choices, key=error)
+
+
+@lru_cache(maxsize=4096)
+def _shrink(rule: Shrinking, shape: Shape, sampled: tuple[Layer, ...]) -> Shape:
     shape = replace(shape, vocab=rule.vocab, positions=min(shape.positions, rule.positions))
     if rule.factor == 1:
         return shape
     wanted = rule.factor * shape.params.non_embedding
-    depth = max(1, round(shape.depth * rule.factor**DEPTH_POWER))
-    places = [index / (depth - 1) for index in range(depth)] if depth > 1 else [0.5]
-    sampled = [shape.layers[round(place * (shape.depth - 1))] for place in places]
     factor = math.sqrt(wanted / _with_layers(shape, sampled, shape.d_model).params.non_embedding)
 
     def narrowed(stretch: float) -> Shape:
@@ -84,7 +156,7 @@ def _shrink(rule: Shrinking, shape: Shape) -> Shape:
     return narrowed(min(max(stretch, 1 / _FF_SLACK), _FF_SLACK))
 
 
-def _with_layers(shape: Shape, layers: list[Layer], d_model: int) -> Shape:
+def _with_layers(shape: Shape, layers: Sequence[Layer], d_model: int) -> Shape:
     if shape.resize == "pad":
         d_model = min(d_model, layers[0].width, layers[-1].width)
     return replace(shape, layers=tuple(layers), d_model=d_model)

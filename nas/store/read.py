@@ -1,9 +1,9 @@
 """Reading a search lazily, within one transaction."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from datetime import UTC
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from json import loads
 from typing import Any
 
@@ -27,6 +27,7 @@ _JOB_FIELDS = [field.name for field in fields(JobRecord)]
 _OUTCOME_FIELDS = [field.name for field in fields(Outcome) if field.name != "details"]
 READING = [t.measurements.c[name] for name in ("id", "tokens", "seed", *_OUTCOME_FIELDS)]
 _IDS_AT_ONCE = 5_000
+_SAMPLED_TRIALS = 200
 
 
 class Snapshot:
@@ -73,6 +74,24 @@ class Snapshot:
         query = sa.select(table.id, table.details).where(table.id.in_([reading.id for reading in readings]))
         found = {row.id: row.details for row in self._connection.execute(query)}
         return [found[reading.id] for reading in readings]
+
+    def sample(self) -> Iterator[TrialRecord]:
+        """The first trials and the front, which show what kinds of shape it holds. Read on first use."""
+        yield from self._sample
+
+    @cached_property
+    def _sample(self) -> list[TrialRecord]:
+        first = range(1, min(self.search.stats.trials, _SAMPLED_TRIALS) + 1)
+        return self.trials({*first, *sorted(self.search.front)[:_SAMPLED_TRIALS]})
+
+    def faults(self, name: str) -> list[str]:
+        """What an earlier version got wrong in this metric's values, judged by the `sample`."""
+        spec, reference = self.search.spec, self.search.inputs.get("reference")
+        if reference is None:
+            return []
+        contexts = spec.serving.resolve(gpu=False).context, spec.proxy.context
+        current = self.search.metrics[name].revised(Shape.from_dict(reference), contexts)
+        return self.search.faults(current, self.sample())
 
     def tokenizer(self) -> str | None:
         query = sa.select(t.searches.c.tokenizer).filter_by(id=self.search.id)

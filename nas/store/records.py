@@ -1,12 +1,14 @@
 """What the database holds, as plain data."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
 from nas.plugins.metric import Metric, Outcome
+from nas.plugins.revisions import faults
 from nas.shape import Shape
-from nas.shape.shrinking import Shrinking
+from nas.shape.shrinking import Shrinking, scale_windows
 from nas.spec import Spec
 
 TrialState = Literal["queued", "running", "complete", "stopped", "infeasible", "failed"]
@@ -139,9 +141,28 @@ class SearchRecord:
         failed = self.job is not None and self.job.kind == "search" and self.job.error is not None
         return self.state == "finished" and not failed
 
+    @property
+    def proxy_metric(self) -> Metric | None:
+        """The metric whose revisions say how the search's proxies were made."""
+        direct = (metric for metric in self.metrics.values() if metric.kind == "direct")
+        expensive = (metric for metric in direct if metric.cost == "expensive")
+        return max(expensive, key=lambda metric: (metric.by_tokens, bool(metric.revisions)), default=None)
+
     def scaled(self, shape: Shape) -> Shape | None:
-        """The shape's proxy, if the search scales them down."""
-        return Shrinking(**rule)(shape) if (rule := self.inputs.get("shrinking")) else None
+        """The proxy that was trained, if the search scales the shape down, or its windows."""
+        revisions, proxy = metric.revisions if (metric := self.proxy_metric) else {}, shape
+        if rule := self.inputs.get("shrinking"):
+            shrinking = Shrinking(**rule)
+            proxy = shrinking(shape) if "pattern" in revisions else shrinking.evenly(shape)
+        if "windows" in revisions:
+            proxy = scale_windows(proxy, *revisions["windows"])
+        return proxy if rule or proxy != shape else None
+
+    def faults(self, metric: Metric, trials: Iterable[TrialRecord]) -> list[str]:
+        """What is wrong with these trials' stored results, by the revisions that `metric` has."""
+        if (stored := self.metrics.get(metric.name)) is None:
+            return []
+        return faults(stored.revisions, metric.revisions, measured_shapes(trials, metric.name))
 
     def readings_of(self, metric: str) -> dict[int, list[Reading]]:
         return {
@@ -151,3 +172,10 @@ class SearchRecord:
 
     def has_values(self, metric: str) -> bool:
         return metric in self.stats.valued
+
+
+def measured_shapes(trials: Iterable[TrialRecord], metric: str) -> Iterator[Shape]:
+    """The shapes for which the metric has a result: a value, or that they are infeasible."""
+    for trial in trials:
+        if any(reading.metric == metric and reading.outcome.state != "failed" for reading in trial.readings):
+            yield trial.shape

@@ -113,17 +113,17 @@ class Store:
 
     def comparable(self, metric: Metric, most: int) -> Iterator[tuple[Shape, Reading]]:
         """The latest good measurements of any shape that are comparable with this metric's."""
-        query = sa.select(*READING, t.shapes.c.body).join_from(t.measurements, t.shapes)
+        query = sa.select(*READING, t.measurements.c.key, t.shapes.c.body).join_from(t.measurements, t.shapes)
         query = query.where(t.measurements.c.setup == metric.setup, t.measurements.c.state == "ok")
 
         def read() -> Sequence[Any]:
             with self.database.reading() as connection:
                 return connection.execute(query.order_by(t.measurements.c.id.desc()).limit(most)).all()
 
-        return (
-            (Shape.from_dict(row.body), to_reading(row, metric.name, reused=True))
-            for row in with_retries(read)
-        )
+        for row in with_retries(read):
+            shape = Shape.from_dict(row.body)
+            if row.key == metric.key(shape, row.tokens, row.seed):  # or else it lacks a revision
+                yield shape, to_reading(row, metric.name, reused=True)
 
     def delete(self, search: SearchRecord) -> None:
         """Remove a search, its files, and the measurements that no other search uses."""

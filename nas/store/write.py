@@ -148,13 +148,15 @@ class SearchWriter:
     def redefine(self, metric: Metric, retried: Collection[int]) -> None:
         """Define a metric, and drop the readings that must be taken again.
 
-        Those are all of them if its setup has changed, and otherwise the failed ones of the `retried` trials.
+        Those are all of them if its setup has changed. Otherwise they are those of the shapes that a
+        revision changes, and the failed ones of the `retried` trials.
         """
         old = self.search.metrics.get(metric.name)
         stored = self.search.readings_of(metric.name) if old and old.setup == metric.setup else {}
         kept = {
             id: [reading for reading in readings if reading.outcome.state != "failed" or id not in retried]
             for id, readings in stored.items()
+            if not self.search.faults(metric, [self.search.trials[id - 1]])
         }
         self.define(metric, kept)
 

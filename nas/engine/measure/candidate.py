@@ -135,7 +135,8 @@ class LiveCandidate:
     def _trained_proxy(self, attribute: str) -> TrainedProxy:
         self._require("trained", attribute)
         keep = self._fidelity == self._objective.full_fidelity
-        result = _train_once(self._context, self.shape, self._fidelity, self.seed, keep)
+        own = tuple(self._objective.metric.conditions_for(self.shape).items())
+        result = _train_once(self._context, self.shape, own, self._fidelity, self.seed, keep)
         if isinstance(result, str):
             raise Infeasible(result)
         return result
@@ -147,13 +148,18 @@ class LiveCandidate:
 
 @lru_cache(maxsize=1)
 def _train_once(
-    context: RunContext, shape: Shape, fidelity: Fidelity, seed: int, keep: bool
+    context: RunContext,
+    shape: Shape,
+    shape_conditions: tuple[tuple[str, str], ...],
+    fidelity: Fidelity,
+    seed: int,
+    keep: bool,
 ) -> TrainedProxy | str:
     """The trained proxy, or why it is infeasible. The cache lets several objectives share one run."""
     from nas.training import train
 
     assert context.corpus is not None and context.files is not None
-    conditions = context.training_conditions(fidelity)
+    conditions = context.training_conditions(fidelity) | dict(shape_conditions)
     name = weights_file(shape, conditions, fidelity.tokens, seed)
     path = context.files / name
     if stored := load_proxy(*([path] if context.fresh else copies(context.files, name))):

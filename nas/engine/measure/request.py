@@ -132,7 +132,8 @@ class Request:
         """Within the search's files: the objective's working folder, and that of any trained proxy."""
         metric = self.objective.metric
         proxy = [proxy_folder(self.shape, self.seed)] if self.objective.needs == "trained" else []
-        return [f"{self.shape.id}/{metric.name}-{metric.setup}-{self.seed}", *proxy]
+        setup = "-".join([metric.setup, *metric.conditions_for(self.shape).values()])
+        return [f"{self.shape.id}/{metric.name}-{setup}-{self.seed}", *proxy]
 
 
 @contextmanager

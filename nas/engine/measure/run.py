@@ -25,8 +25,12 @@ from nas.plugins.objectives import Measurement
 MAX_RESULT_BYTES = 2**22
 _MAX_ERROR, _MAX_TRACEBACK = 500, 20_000
 _TOO_SHALLOW = (
-    "The proxy has too few layers to show the shape's depth or its width schedule. Raise proxy.params, "
-    "or the ladder's smallest size."
+    "The proxy has too few layers to show the shape's depth, its width schedule or its kinds of layer. "
+    "Raise proxy.params, or the ladder's smallest size."
+)
+_WINDOW_TOO_WIDE = (
+    "A window is under two tokens when scaled from serving.context to proxy.context, so the proxy's is "
+    "wider than its share. Raise proxy.context."
 )
 _OWN_CODE = str(Path(__file__).parent)
 
@@ -70,6 +74,8 @@ def _with_proxy_size(outcome: Outcome, request: Request) -> Outcome:
     warnings = list(outcome.warnings)
     if shrinking and shrinking.too_shallow_for(request.shape):
         warnings.append(_TOO_SHALLOW)
+    if request.fidelity.blurs_windows(request.shape):
+        warnings.append(_WINDOW_TOO_WIDE)
     return replace(outcome, details=outcome.details | {"proxy": sizes}, warnings=warnings)
 
 

@@ -106,6 +106,7 @@ class ObjectiveBinder:
                 if name not in quality:
                     conditions = metric.conditions | {"shrinking": [shrinking.factor, shrinking.vocab]}
                     metric = replace(metric, repeats=1, conditions=conditions)
+                    metric = metric.revised(context.reference, own[-1].contexts)
                 steps.append(replace(step, metric=metric, required=frozenset(self._fields[name])))
         return steps
 
@@ -212,7 +213,7 @@ class ObjectiveBinder:
             role=objective.role,
         )
         return BoundObjective(
-            metric=metric,
+            metric=metric.revised(context.reference, fidelities[-1].contexts),
             plugin=self._registry.pack(found, objective.function),
             needs=objective.needs,
             source=objective.default_source,

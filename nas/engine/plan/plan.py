@@ -118,7 +118,7 @@ class Plan:
         """By default, at the objective's full fidelity."""
         context, fidelity = self.context, fidelity or objective.full_fidelity
         if objective.metric.kind == "step" and not objective.trains:
-            # A ladder's costs are those of the proxy that it trains, served at the target's positions.
+            # A ladder's costs are those of the proxy that it trains, with the target's positions and windows.
             assert fidelity.shrinking is not None
             shrink = replace(fidelity.shrinking, positions=shape.positions)
             shape, context = shrink(shape), replace(context, reference=shrink(context.reference))
@@ -166,7 +166,9 @@ def make_plan(
             pass
 
     context = RunContext(folder, _proxy_settings(spec, expensive, pool), corpus, space.reference)
-    fidelity = Fidelity(spec.proxy.tokens, vocab)
+    fidelity = Fidelity(
+        spec.proxy.tokens, vocab, (spec.serving.resolve(gpu=False).context, spec.proxy.context)
+    )
     if spec.proxy.params is not None and expensive:
         with about("proxy.params"):
             fidelity = fidelity.resized(spec.proxy.params, space.reference, context.proxy.context)

@@ -15,6 +15,7 @@ from nas.output import OutputKind
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
 from nas.plugins.metric import Metric, Outcome
+from nas.plugins.revisions import faults, without_reference
 from nas.shape import Shape
 from nas.spec import ServingSpec, validate
 from nas.text import read_json
@@ -45,6 +46,7 @@ class _Entry(_Part):
 class _Setup(_Part):
     version: dict[str, JsonValue]
     conditions: dict[str, JsonValue]
+    revisions: dict[str, JsonValue] = {}
 
 
 class _File(_Part):
@@ -77,7 +79,7 @@ def write_timings(
         aspect_nas_timings=FORMAT,
         objectives={
             MetricName.parse(metric.name).objective: _Setup(
-                version=metric.version, conditions=metric.conditions
+                version=metric.version, conditions=metric.conditions, revisions=metric.revisions
             )
             for metric in metrics
         },
@@ -120,16 +122,20 @@ def read_timings(path: Path, objective: BoundObjective) -> Timings:
     if setup.version != metric.version:
         raise BadInput(f"{path} was timed with another version of {name}; time the shapes again")
 
-    draws, outcomes = [], {}
+    draws, outcomes, shapes = [], {}, []
     for number, entry in enumerate(file.shapes, 1):
         with about(f"{path}: shape {number}"):
             shape = Shape.from_dict(entry.shape)
         if readings := entry.readings.get(name):
+            shapes.append(shape)
             outcomes[shape.id] = [Outcome("ok", **reading.model_dump()) for reading in readings]
             if entry.knobs is not None:
                 draws.append(Draw(entry.knobs, shape))
+    if wrong := faults(setup.revisions, without_reference(metric.revisions), shapes):
+        raise BadInput(f"{path} is from a version in which {wrong[0]}; time the shapes again")
     repeats = min(map(len, outcomes.values()), default=1)
-    return Timings(path, replace(metric, conditions=setup.conditions, repeats=repeats), draws, outcomes)
+    metric = replace(metric, conditions=setup.conditions, repeats=repeats, revisions=setup.revisions)
+    return Timings(path, metric, draws, outcomes)
 
 
 def _read(path: Path) -> _File:

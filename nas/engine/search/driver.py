@@ -172,6 +172,8 @@ def _open_search(request: "RunRequest", plan: "Plan", writer: SearchWriter) -> N
     for objective in plan.all_objectives:
         if request.retry or not search.has_values(objective.name):
             writer.redefine(objective.metric, retried={trial.id for trial in search.trials})
+        elif (stored := search.metrics[objective.name]).revisions != objective.metric.revisions:
+            writer.redefine(replace(stored, revisions=objective.metric.revisions), retried=())
     # A job that starts again after a crash has had its time renewed already.
     if request.trials is not None and (request.trials != search.trials_wanted or writer.was_finished):
         writer.update(trials_wanted=request.trials, seconds=0.0, compute=0.0)

@@ -39,7 +39,8 @@ class EvaluationScheduler:
         replaced = [
             (search.metrics[metric.name], search.readings_of(metric.name))
             for metric in metrics
-            if search.has_values(metric.name) and search.metrics[metric.name].setup != metric.setup
+            if search.has_values(metric.name)
+            and (search.metrics[metric.name].setup != metric.setup or search.faults(metric, search.trials))
         ]
         try:
             for metric in metrics:

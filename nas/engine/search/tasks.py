@@ -60,9 +60,15 @@ def require_unchanged(plan: Plan, search: SearchRecord, any_machine: bool = Fals
     """Refuse to add measurements that could not be compared with the stored ones.
 
     An objective that has never given a value may change. With `any_machine`, so may any conditions.
+    Wrong values are looked for in the trials that `search` was loaded with.
     """
     if not search.stats.trials:
         return
+    if wrong := _wrong_values(plan, search):
+        raise BadInput(
+            f"{search.name!r} cannot go on, as it holds wrong values from an earlier version "
+            f"({wrong[0]}). Start a search under another name, which reuses the rest"
+        )
     changes = [
         f"{what} has changed" for key, what in _INPUTS.items() if plan.inputs[key] != search.inputs[key]
     ]
@@ -72,6 +78,14 @@ def require_unchanged(plan: Plan, search: SearchRecord, any_machine: bool = Fals
             f"{'; '.join(changes[:3])}. "
             "Undo the change, or start a search under another name, which reuses whatever still holds"
         )
+
+
+def _wrong_values(plan: Plan, search: SearchRecord) -> list[str]:
+    return [
+        f"{objective.name}: {fault}"
+        for objective in plan.all_objectives
+        for fault in search.faults(objective.metric, search.trials)
+    ]
 
 
 def _metric_changes(plan: Plan, search: SearchRecord, any_machine: bool = False) -> list[str]:
@@ -114,7 +128,7 @@ def _evaluation(search: SearchRecord, evaluation: Mapping[str, Any], notify: Not
     plan = make_plan(spec, Path(search.folder), notify, only=evaluation["objectives"], reference=reference)
     if plan.inputs["data"] and search.inputs["data"] not in (None, plan.inputs["data"]):
         raise BadInput(f"the corpus has changed since {search.name!r} ran; restore it, or start a new search")
-    changes = _metric_changes(plan, search)
+    changes = _wrong_values(plan, search) or _metric_changes(plan, search)
     if changes and not evaluation["replace"]:
         raise BadInput(
             f"{search.name!r} has values that new ones would not compare with ({'; '.join(changes[:3])}). "

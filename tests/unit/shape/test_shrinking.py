@@ -1,6 +1,8 @@
 """Proxies of full-size candidates, and stand-ins for timing them."""
 
 import json
+import random
+import re
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -8,12 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 from corpora import prose
+from nas_objectives._task_training import task_model
+from nas_objectives.induction import induction
 from nas_search_spaces.moe import MixtureOfExperts
 from nas_search_spaces.width_schedule import WidthSchedule
 from searching import cli, toy_spec
 from shapes import random_shape, uniform
 
 import nas
+from nas.engine.fidelity import Fidelity
 from nas.engine.measure.stand_in import STACK_BYTES, served_bytes, stand_in
 from nas.engine.plan.plan import make_plan
 from nas.hardware import machine
@@ -52,6 +57,94 @@ def test_a_proxy_keeps_what_is_being_compared(space):
             assert (ours.experts, ours.active_experts) == (theirs.experts, theirs.active_experts)
         if small.depth >= 6:
             assert turns(small.widths) == turns(shape.widths)
+
+
+BASE = nas.Layer(512, 1024, 8)
+KINDS = {
+    "G": BASE,
+    "L": replace(BASE, window=256),
+    "M": replace(BASE, window=512),
+    "R": replace(BASE, d_ff=256, experts=8, active_experts=2),
+}
+
+
+def spelled(letters):
+    return nas.Shape(vocab=256, d_model=512, layers=[KINDS[letter] for letter in letters])
+
+
+def proxy_letters(letters, depth):
+    names = {layer.kind: letter for letter, layer in KINDS.items()}
+    rule = Shrinking((depth / len(letters)) ** (1 / DEPTH_POWER), 256, 32)
+    return "".join(names[layer.kind] for layer in rule(spelled(letters)).layers)
+
+
+@pytest.mark.parametrize(
+    ("target", "proxy"),
+    [
+        ("LG" * 13, "LGLGLG"),
+        ("LG" * 13, "LGLGL"),
+        ("LG" * 13, "LG"),
+        ("LLLLLG" * 8, "LLLLLG" * 2),
+        ("LLLLLG" * 4 + "LL", "LLLLLGLL"),
+        ("LLLLLG" * 8, "LLLG"),
+        ("LM" * 12, "LMLM"),
+        ("GR" * 12, "GRGRGR"),
+        ("GGG" + "R" * 58, "GRRRRRR"),
+        ("G" * 24 + "L" * 8, "GGGGGGLL"),
+        ("G" * 8 + "L" * 16 + "G" * 8, "GGLLLLGG"),
+        ("G" * 10 + "L" * 10 + "R" * 10, "GGLLRR"),
+        ("R" + "LG" * 12, "RLGLGLG"),
+    ],
+)
+def test_a_proxy_keeps_the_pattern_of_its_layers(target, proxy):
+    assert proxy_letters(target, len(proxy)) == proxy
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_repeating_pattern_keeps_its_order_and_shares_at_any_depth(seed):
+    rng = random.Random(seed)
+    unit = "".join(rng.sample(["L" * rng.randint(1, 5), rng.choice("GR") * rng.randint(1, 2)], 2))
+    target = unit * rng.randint(4, 8)
+    for depth in range(2, len(target) // 2):
+        proxy = proxy_letters(target, depth)
+        repeated_as_often = re.sub(r"(.)\1+", r"\1", proxy) == re.sub(r"(.)\1+", r"\1", target)
+        assert set(proxy) == set(target) and (proxy in target or repeated_as_often)
+        assert abs(proxy.count("L") - depth * target.count("L") / len(target)) < 1
+
+
+def test_a_proxy_that_lacks_a_kind_of_layer_is_too_shallow():
+    two, three = (Shrinking((depth / 24) ** (1 / DEPTH_POWER), 256, 32) for depth in (2, 3))
+    assert two.too_shallow_for(spelled("LGR" * 8)) and not three.too_shallow_for(spelled("LGR" * 8))
+
+
+@pytest.mark.parametrize(
+    ("window", "served", "scaled", "blurred"),
+    [
+        (4096, 8192, 16, False),
+        (4096, 4096, 4096, False),
+        (4095, 4096, 31, False),
+        (128, 131_072, 2, True),
+        (5, 32, 5, False),
+        (1, 32, 1, False),
+        (4, 16, 8, False),
+        (16, 16, 32, False),
+    ],
+)
+def test_a_window_hides_as_much_of_the_proxys_context(window, served, scaled, blurred):
+    full = uniform(1)
+    local = replace(full, layers=[replace(full.layers[0], window=window)])
+    fidelity = Fidelity(1024, 256, (served, 32))
+    proxy = fidelity.proxy_shape(local)
+    assert (proxy.layers[0].window, fidelity.blurs_windows(local)) == (scaled, blurred)
+    model, twin, tokens = Decoder(proxy), Decoder(full), torch.arange(32)[None]
+    twin.load_state_dict(model.state_dict())
+    assert torch.allclose(model(tokens), twin(tokens), atol=1e-6) == (window >= served)
+
+
+def test_a_tasks_window_covers_the_same_share_of_its_rows(here):
+    local = replace(uniform(1), layers=[replace(uniform().layers[0], window=16)])
+    candidate = nas.testing.candidate(induction, local, serving={"context": 64})
+    assert task_model(candidate, 10, length=100).shape.layers[0].window == 25
 
 
 def test_what_the_embeddings_take_from_the_blocks_is_kept():
