@@ -91,11 +91,13 @@ class Local:
         with self.store.snapshot(name) as snapshot:
             return overview(snapshot)
 
-    def tokenizer(self, name: str) -> str | None:
+    def tokenizer(self, name: str) -> schemas.Tokenizer:
         from nas.data.tokenizer import byte_tokenizer_json
 
         with self.store.snapshot(name) as snapshot:
-            return snapshot.tokenizer() if snapshot.search.inputs.get("data") else byte_tokenizer_json()
+            inputs = snapshot.search.inputs
+            text = snapshot.tokenizer() if inputs.get("data") else byte_tokenizer_json()
+        return schemas.Tokenizer(tokenizer=text, special_tokens=inputs.get("special_tokens", {}))
 
     def weights(self, name: str, id: int, scratch: Path) -> Path:
         with self.store.snapshot(name) as snapshot:

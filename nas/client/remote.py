@@ -87,8 +87,8 @@ class Remote:
     def overview(self, name: str) -> Overview:
         return self._get(Overview, _route(name, "overview"))
 
-    def tokenizer(self, name: str) -> str | None:
-        return self._get(schemas.Tokenizer, _route(name, "tokenizer"))["tokenizer"]
+    def tokenizer(self, name: str) -> schemas.Tokenizer:
+        return self._get(schemas.Tokenizer, _route(name, "tokenizer"))
 
     def weights(self, name: str, id: int, scratch: Path) -> Path:
         file = scratch / "proxy.safetensors"

@@ -231,11 +231,13 @@ class Search:
             Row(name, metric.value, metric.unit, metric.source, metric.low, metric.high, metric.conditions)
             for name, metric in chosen.metrics.items()
         ]
+        tokenizer = self._backend.tokenizer(self.name)
         return write_model(
             shape,
             Path(to),
             context=self.spec.serving.resolve(gpu=False).context,
-            tokenizer_json=self._backend.tokenizer(self.name),
+            tokenizer_json=tokenizer["tokenizer"],
+            special_tokens=tokenizer.get("special_tokens"),  # an older service sends none
             card=Card(f"{self.name}, trial {chosen.id}", rows, notes),
             weights=state,
             config_only=config_only,

@@ -16,6 +16,7 @@ from nas.data.compression import extension
 from nas.data.files import find_files, stamp, standard_library
 from nas.data.readers import JSON_LINES, PARQUET, Notes, TextReader
 from nas.data.selection import NOT_TEXT, Selection
+from nas.data.special_tokens import SpecialTokens
 from nas.data.split import MIN_LENGTH, split
 from nas.data.token_ids import ID_ENDINGS, companions, read_ids
 from nas.data.tokenizer import (
@@ -24,6 +25,7 @@ from nas.data.tokenizer import (
     encode,
     load,
     loses_text,
+    special_tokens,
     token_dtype,
     train_bpe,
     vocab_size,
@@ -39,7 +41,7 @@ Tokens = npt.NDArray[np.unsignedinteger[Any]]
 Pieces = Iterable[tuple[bytes, int]]
 
 TRAIN, VALIDATION, TOKENIZER = "train.bin", "validation.bin", "tokenizer.json"
-_MANIFEST = "corpus.json"
+_MANIFEST, _SPECIAL_TOKENS = "corpus.json", "special_tokens.json"
 # Raise this when the same files would give other tokens, so that older cache entries are not reused.
 _FORMAT = 3
 
@@ -71,6 +73,11 @@ class Corpus:
         file = self.folder / TOKENIZER
         return file.read_text(encoding="utf-8") if file.exists() else None
 
+    def special_tokens(self) -> SpecialTokens:
+        """What the tokenizer declares, such as `{"eos_token": "</s>"}`. It is no part of the fingerprint."""
+        file = self.folder / _SPECIAL_TOKENS
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
     def _map(self, name: str, tokens: int) -> Tokens:
         try:
             return np.memmap(self.folder / name, token_dtype(self.vocab), mode="r", shape=(tokens,))
@@ -83,7 +90,7 @@ class Corpus:
 @checked
 def prepare(
     path: str | Path | None,
-    tokenizer: str = "bytes",
+    tokenizer: str | Choice = "bytes",
     *,
     field: str = "text",
     dtype: str | None = None,
@@ -97,7 +104,8 @@ def prepare(
     total, scaled to the files' bytes, unless the corpus is cached.
     """
     path = None if path is None else Path(path)
-    choice, notes = Choice.parse(tokenizer), Notes()
+    choice = tokenizer if isinstance(tokenizer, Choice) else Choice.parse(tokenizer)
+    notes = Notes()
     name = "Python's standard library" if path is None else str(path)
     files = standard_library() if path is None else find_files(path)
     if choice.kind == "file":
@@ -105,7 +113,7 @@ def prepare(
     single_file = files == [path]
     beside = [other for file in files if extension(file) in ID_ENDINGS for other in companions(file)]
     stamps = [digest(stamp(file)) for file in (*files, *beside)]
-    source = stamp(Path(choice.name)) if choice.kind == "file" else choice.name
+    source = choice.stamps()
     folder = cache_dir() / "corpora" / digest([_FORMAT, source, field, dtype, encoding, single_file, stamps])
 
     def build(partial: Path) -> None:
@@ -204,7 +212,11 @@ class _Builder:
         self._finish(tokenizer, text_bytes)
 
     def _given_tokenizer(self) -> "Tokenizer | None":
-        return load(self.choice) if self.choice.kind in ("file", "hub") else None
+        if self.choice.kind not in ("file", "hub"):
+            return None
+        tokenizer = load(self.choice)
+        (self.folder / _SPECIAL_TOKENS).write_text(json.dumps(special_tokens(self.choice)), encoding="utf-8")
+        return tokenizer
 
     def _split(self, read: Callable[[Path], Pieces], width: int | None, share: float) -> None:
         """Write the training and validation parts, as text or as ids of `width` bytes.

@@ -1,6 +1,7 @@
 """Naming, loading, training and applying tokenizers."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from nas.data.files import stamp
+from nas.data.special_tokens import DECLARING_FILES, TOKENIZER_CONFIG, SpecialTokens, declared_tokens
 from nas.errors import BadInput, about
 from nas.text import read_text
 from nas.units import parse_count
@@ -17,9 +20,13 @@ from nas.units import parse_count
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_CHOICES = "bytes, bpe:SIZE, ids:SIZE, a tokenizer.json or a Hugging Face name"
+_CHOICES = "bytes, bpe:SIZE, ids:SIZE, a tokenizer.json or its folder, or a Hugging Face name"
 _SIZES = {"bpe": (257, 2**18), "ids": (2, 2**24)}
 _MAX_FILE = 128 * 2**20
+_FILE = "tokenizer.json"
+_OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
+# No name on the hub is spelled so.
+_PATH_LIKE = re.compile(r"^[./~]|/$|/.*/|\.json$")
 
 # Encoding takes over 100 bytes of memory per byte of text, so the text is encoded in small pieces.
 _PIECE = 2**14
@@ -42,7 +49,8 @@ class Choice:
     size: int = 0
 
     @classmethod
-    def parse(cls, name: str) -> "Choice":
+    def parse(cls, name: str, folder: Path = Path()) -> "Choice":
+        """A relative path starts at `folder`. A tokenizer on the disk wins over a name on the hub."""
         if name == "bytes":
             return cls("bytes", name, 256)
         kind, colon, size = name.partition(":")
@@ -53,13 +61,27 @@ class Choice:
             if not low <= count <= high:
                 raise BadInput(f"tokenizer {name!r}: the size must be from {low} to {high:,}")
             return cls("bpe" if kind == "bpe" else "ids", f"{kind}:{count}", count)
-        if (path := Path(name)).is_absolute() or path.suffix == ".json":
-            return cls("file", str(path / "tokenizer.json" if path.is_dir() else path))
+        path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
+        if _PATH_LIKE.search(name) or (name and _holds_tokenizer(path)):
+            is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises for a name that is too long)
+            return cls("file", str(path / _FILE if is_folder else path))
         if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) or re.fullmatch(
             r"(?i)(bytes?|bpe|ids)[-_]?\d*k?", name
         ):
             raise BadInput(f"unknown tokenizer {name!r}; use {_CHOICES}")
         return cls("hub", name)
+
+    def stamps(self) -> list[object]:
+        """What identifies the tokenizer and its declarations, without reading or fetching them."""
+        if self.kind == "file":
+            return [stamp(file) for file in (Path(self.name), *_declaring_files(self).values())]
+        return [self.name, *DECLARING_FILES] if self.kind == "hub" else [self.name]
+
+
+def _holds_tokenizer(path: Path) -> bool:
+    """A folder of other things, such as text, may have a model's name by chance."""
+    files = (path, *(path / name for name in (_FILE, TOKENIZER_CONFIG, *_OLDER_FILES)))
+    return any(os.path.isfile(file) for file in files)  # noqa: PTH113 (as above)
 
 
 def token_dtype(vocab: int) -> np.dtype[Any]:
@@ -84,7 +106,7 @@ def load(choice: Choice) -> "Tokenizer":
     """Load a tokenizer from a file or the hub, with truncation, padding and dropout turned off."""
     from tokenizers import Tokenizer
 
-    path = _download(choice.name) if choice.kind == "hub" else Path(choice.name)
+    path = _file(choice)
     text = read_text(path, _MAX_FILE)
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(text)
@@ -97,6 +119,11 @@ def load(choice: Choice) -> "Tokenizer":
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
     return tokenizer
+
+
+def special_tokens(choice: Choice) -> SpecialTokens:
+    """Those that a tokenizer which has loaded declares, in its own file and in those beside it."""
+    return declared_tokens(read_text(_file(choice), _MAX_FILE), _declaring_files(choice))
 
 
 def train_bpe(text: Path, size: int) -> "Tokenizer":
@@ -162,14 +189,38 @@ def _sample(text: Path) -> list[str]:
     return pieces[:: 1 + distinct // _SAMPLE_DISTINCT]
 
 
-def _download(name: str) -> Path:
+def _file(choice: Choice) -> Path:
+    if choice.kind != "hub":
+        return Path(choice.name)
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "tokenizer.json"))
+        return Path(hf_hub_download(choice.name, _FILE))
     except Exception as error:  # it passes on the errors of its HTTP library, which differs between versions
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise BadInput(
-            f"cannot fetch tokenizer.json for {name!r} from Hugging Face ({cause}); check the name, "
-            f"the network and HF_TOKEN. A tokenizer is {_CHOICES}"
+            f"cannot fetch {_FILE} for {choice.name!r} from Hugging Face ({_cause(error)}), and no folder of "
+            f"that name holds one; check the name, the network and HF_TOKEN. A tokenizer is {_CHOICES}"
         ) from None
+
+
+def _declaring_files(choice: Choice) -> dict[str, Path]:
+    """Those that exist beside the tokenizer. Offline, the hub's are those that were fetched before."""
+    if choice.kind != "hub":
+        beside = {name: Path(choice.name).parent / name for name in DECLARING_FILES}
+        return {name: path for name, path in beside.items() if os.path.isfile(path)}  # noqa: PTH113
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    files = {}
+    for name in DECLARING_FILES:
+        try:
+            files[name] = Path(hf_hub_download(choice.name, name))
+        except EntryNotFoundError:
+            continue
+        except Exception as error:
+            raise BadInput(f"cannot fetch {name} for {choice.name!r} ({_cause(error)}); try again") from None
+    return files
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

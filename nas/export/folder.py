@@ -8,25 +8,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from nas.arguments import checked
 from nas.errors import BadInput, NasError
 from nas.export import tensors
 from nas.export.card import Card, render
+from nas.export.tokenizer import tokenizer_files
 from nas.shape import Shape, hf_config
 from nas.shape.families.custom import MODELING_MODULE
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
 MAX_FRESH_PARAMS = 2 * 10**9
 SHARD_BYTES = 2**29
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
 @dataclass(frozen=True)
@@ -50,17 +49,18 @@ def write_model(
     card: Card | None = None,
     weights: Mapping[str, Tensor] | None = None,
     config_only: bool = False,
+    special_tokens: Mapping[str, str | None] | None = None,
 ) -> Exported:
     """Write a folder that `AutoModelForCausalLM` loads. It must be new or empty.
 
     `weights` is a `Decoder.state_dict()`. Without it the weights are freshly initialised, unless
     `config_only` is set or the shape has over 2B parameters; `from_config` loads such a folder.
+    `special_tokens`, such as `{"eos_token": "</s>"}`, override what `tokenizer_json` itself declares.
     """
     if config_only and weights is not None:
         raise BadInput("a config-only export cannot hold trained weights; ask for one or the other")
-    tokenizer = _tokenizer_files(tokenizer_json, shape, context)
-    config = hf_config(shape, context)
-    config["eos_token_id"] = tokenizer.eos_id
+    tokenizer = tokenizer_files(tokenizer_json, special_tokens or {}, shape, context)
+    config = hf_config(shape, context) | tokenizer.ids
     kind, values, origin = _weights(shape, weights, config_only)
     notes = (origin, *_model_notes(shape), *tokenizer.notes)
 
@@ -165,52 +165,3 @@ def _write_weights(stage: Path, shape: Shape, values: tensors.Tensors) -> None:
 
 def _write_json(path: Path, data: object) -> None:
     path.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
-
-
-@dataclass(frozen=True)
-class _TokenizerFiles:
-    """`config` is tokenizer_config.json, or None if no tokenizer is to be written."""
-
-    config: dict[str, Any] | None = None
-    eos_id: int | None = None
-    notes: tuple[str, ...] = ()
-
-
-def _tokenizer_files(tokenizer_json: str | None, shape: Shape, context: int) -> _TokenizerFiles:
-    if tokenizer_json is None:
-        return _TokenizerFiles(notes=(f"No tokenizer is included. Add one of up to {shape.vocab:,} tokens.",))
-    try:
-        tokenizer = Tokenizer.from_str(tokenizer_json)
-    except Exception as error:  # tokenizers raises nothing more specific
-        raise BadInput(f"the tokenizer is not a valid tokenizer.json: {error}") from None
-    size = max(tokenizer.get_vocab().values(), default=0) + 1
-    if size > shape.vocab:
-        note = (
-            f"The tokenizer is left out: it has {size:,} tokens, and the model has room for only "
-            f"{shape.vocab:,}. Add one that fits."
-        )
-        return _TokenizerFiles(notes=(note,))
-
-    notes = []
-    if size < shape.vocab:
-        notes.append(
-            f"The tokenizer has {size:,} tokens, and the model has room for {shape.vocab:,}. Unless the rest "
-            "is padding, replace the tokenizer with the one that the model is meant for before you train."
-        )
-    if shape.stock_type == "qwen2":
-        notes.append(
-            "For a qwen2 model, AutoTokenizer applies Qwen's own normalisation and splitting to any "
-            "vocabulary. PreTrainedTokenizerFast.from_pretrained loads the tokenizer unchanged."
-        )
-    eos = next((token for token in _END_TOKENS if tokenizer.token_to_id(token) is not None), None)
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": shape.positions or context,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        "eos_token": eos,
-        # Left out, some tokenizer classes add tokens of their own, beyond the embedding.
-        "pad_token": None,
-        "unk_token": None,
-    }
-    return _TokenizerFiles(config, None if eos is None else tokenizer.token_to_id(eos), tuple(notes))

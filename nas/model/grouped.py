@@ -30,7 +30,7 @@ def multiply_groups(x_NI: Tensor, weight_GOI: Tensor, ends_G: Tensor) -> Tensor:
     """Multiply the rows of each group, which ends before row `ends_G[group]`, by that group's matrix."""
     if has_fused_kernel(weight_GOI):
         return F.grouped_mm(x_NI, weight_GOI.mT, offs=ends_G)
-    out_NO = _empty_output(x_NI, weight_GOI, ends_G)
+    out_NO: Tensor = _empty_output(x_NI, weight_GOI, ends_G)
     for group, (start, end) in enumerate(pairwise([0, *ends_G.tolist()])):
         if start < end:
             torch.mm(x_NI[start:end], weight_GOI[group].T, out=out_NO[start:end])

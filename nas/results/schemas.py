@@ -65,3 +65,4 @@ class Measurements(TypedDict):
 
 class Tokenizer(TypedDict):
     tokenizer: Annotated[str | None, Field(description="The text of a tokenizer.json.")]
+    special_tokens: Annotated[dict[str, str | None], Field(description="Those that it declares, by role.")]

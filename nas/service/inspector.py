@@ -109,12 +109,11 @@ def _check_limits(spec: Spec, policy: Policy, folder: Path) -> None:
     """A baseline, a list, or a budget that counts only some parameters can exceed `budget.params`."""
     from nas.data import tokenizer
     from nas.engine.measure.request import within
-    from nas.engine.plan.plan import tokenizer_name
     from nas.engine.plan.space import make_space
     from nas.plugins.registry import Registry
     from nas.plugins.spaces import draws
 
-    choice = tokenizer.Choice.parse(tokenizer_name(spec.data, folder))
+    choice = tokenizer.Choice.parse(spec.data.tokenizer, folder)
     vocab = choice.size or tokenizer.vocab_size(tokenizer.load(choice))
     space = make_space(spec, folder, Registry.of(spec.plugins, folder), vocab)
     policy.check_trials(spec.run.trials or space.default_trials)

@@ -107,7 +107,7 @@ def add_queries(api: APIRouter, local: Local) -> None:
 
     @api.get("/searches/{name}/tokenizer", response_model=schemas.Tokenizer)
     def show_tokenizer(name: str) -> Response:
-        return answer({"tokenizer": local.tokenizer(name)})
+        return answer(local.tokenizer(name))
 
     @api.get("/searches/{name}/front", response_model=Trials)
     def front(

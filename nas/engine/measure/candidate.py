@@ -114,8 +114,13 @@ class LiveCandidate:
         self._require("export", "export")
         corpus = self._context.corpus
         folder = self._stack.enter_context(scratch_folder(cache_dir() / "scratch")) / "model"
-        tokenizer = None if corpus is None else corpus.tokenizer_json()
-        write_model(self.shape, folder, context=self.serving.context, tokenizer_json=tokenizer)
+        write_model(
+            self.shape,
+            folder,
+            context=self.serving.context,
+            tokenizer_json=corpus.tokenizer_json() if corpus else None,
+            special_tokens=corpus.special_tokens() if corpus else None,
+        )
         return folder
 
     @cached_property

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nas import data
+from nas.data.tokenizer import Choice
 from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity, make_ladder, make_rungs
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_location
@@ -76,6 +77,7 @@ class Plan:
         corpus, baseline, fidelity = self.context.corpus, self.space.baseline, self.rungs[-1]
         return {
             "data": corpus and corpus.fingerprint,
+            "special_tokens": corpus.special_tokens() if corpus else {},
             "space": self.space.fingerprint,
             "baseline": baseline and baseline.id,
             "baseline_objection": self.space.baseline_objection,
@@ -215,15 +217,11 @@ def _needs_corpus(spec: Spec, objectives: Collection[Objective], searching: bool
     return has_space and not vocab_known
 
 
-def tokenizer_name(spec: DataSpec, folder: Path) -> str:
-    if spec.tokenizer.endswith(".json"):
-        return str(folder / expand_home(spec.tokenizer))
-    return spec.tokenizer
-
-
 def _load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
     path = None if spec.path is None else folder / expand_home(spec.path)
-    tokenizer = tokenizer_name(spec, folder)
+    tokenizer = Choice.parse(spec.tokenizer, folder)
+    if tokenizer.kind == "file" and not spec.tokenizer.endswith(".json"):
+        notify(Progress("Tokenising", line=f"The tokenizer is {tokenizer.name}"))
 
     def progress(done: int, total: int) -> None:
         notify(Progress("Tokenising", done, total))

@@ -1,0 +1,97 @@
+"""An export's tokenizer: whether it fits the model, and which of its tokens are special."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from nas.data.special_tokens import ROLES, declared_tokens
+from nas.data.tokenizer import vocab_size
+from nas.errors import BadInput
+from nas.shape import Shape
+
+# Tried in this order, only if nothing declares an end token.
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_ROLES_IN_MODEL_CONFIG = ("bos_token", "eos_token", "pad_token")
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """`config` is tokenizer_config.json, or None if no tokenizer is written. `ids` go into config.json."""
+
+    config: dict[str, Any] | None = None
+    ids: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def tokenizer_files(
+    tokenizer_json: str | None, special_tokens: Mapping[str, str | None], shape: Shape, context: int
+) -> TokenizerFiles:
+    if tokenizer_json is None:
+        return TokenizerFiles(notes=(f"No tokenizer is included. Add one of up to {shape.vocab:,} tokens.",))
+    try:
+        tokenizer = Tokenizer.from_str(tokenizer_json)
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise BadInput(f"the tokenizer is not a valid tokenizer.json: {error}") from None
+    size = vocab_size(tokenizer)
+    if size > shape.vocab:
+        note = (
+            f"The tokenizer is left out: it has {size:,} tokens, and the model has room for only "
+            f"{shape.vocab:,}. Add one that fits."
+        )
+        return TokenizerFiles(notes=(note,))
+
+    tokens, notes = _choose(tokenizer, {**declared_tokens(tokenizer_json, {}), **special_tokens})
+    if size < shape.vocab:
+        notes.append(
+            f"The tokenizer has {size:,} tokens, and the model has room for {shape.vocab:,}. Unless the rest "
+            "is padding, replace the tokenizer with the one that the model is meant for before you train."
+        )
+    if shape.stock_type == "qwen2":
+        notes.append(
+            "For a qwen2 model, AutoTokenizer applies Qwen's own normalisation and splitting to any "
+            "vocabulary. PreTrainedTokenizerFast.from_pretrained loads the tokenizer unchanged."
+        )
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": shape.positions or context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        # Left out, some tokenizer classes add tokens of their own, beyond the embedding.
+        **dict.fromkeys(["eos_token", "pad_token", "unk_token"]),
+        **tokens,
+    }
+    ids = {
+        f"{role}_id": tokenizer.token_to_id(tokens[role]) for role in _ROLES_IN_MODEL_CONFIG if role in tokens
+    }
+    return TokenizerFiles(config, ids, tuple(notes))
+
+
+def _choose(tokenizer: Tokenizer, declared: Mapping[str, str | None]) -> tuple[dict[str, str], list[str]]:
+    """The special tokens by role, and notes that say what was chosen and why."""
+    named = {role: token for role in ROLES if (token := declared.get(role))}
+    tokens = {role: token for role, token in named.items() if tokenizer.token_to_id(token) is not None}
+    notes = []
+    if tokens:
+        listed = (f"{role} {token!r} (id {tokenizer.token_to_id(token)})" for role, token in tokens.items())
+        notes.append(f"The special tokens are those that the tokenizer declares: {', '.join(listed)}.")
+    notes += [
+        f"The declared {role} {token!r:.40} is not in the vocabulary, so it is not set."
+        for role, token in named.items()
+        if role not in tokens
+    ]
+    if "eos_token" not in declared and (guess := _usual_end_token(tokenizer)):
+        tokens["eos_token"] = guess
+        notes.append(
+            f"The tokenizer declares no end token, so {guess!r} (id {tokenizer.token_to_id(guess)}) was "
+            "guessed from its spelling. If that is wrong, change eos_token in both config files."
+        )
+    return tokens, notes
+
+
+def _usual_end_token(tokenizer: Tokenizer) -> str | None:
+    """Where some tokens are marked as special, any other is just text."""
+    marked = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    known = marked or tokenizer.get_vocab()
+    return next((token for token in _USUAL_END_TOKENS if token in known), None)
