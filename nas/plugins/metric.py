@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from nas.hashing import digest
 from nas.plugins.objectives import Goal, Role
-from nas.plugins.revisions import for_shape, with_reference
+from nas.plugins.revisions import for_shape, proxy_revisions, with_reference
 from nas.shape import Shape
 
 # instant: known for any shape at no cost. timed: measured before training. expensive: measured last.
@@ -82,10 +82,7 @@ class Metric:
             revisions["experts"] = True
         trains_target = self.own_length and {"hardware", "training"} <= self.conditions.keys()
         if not trains_target:
-            if shrinking := conditions.get("shrinking"):  # a ladder's costs have the vocabulary as well
-                revisions["pattern"] = shrinking[0] if isinstance(shrinking, list) else shrinking
-            if self.cost == "expensive":
-                revisions["windows"] = list(contexts)
+            revisions |= proxy_revisions(conditions, contexts if self.cost == "expensive" else None)
         if reference.id in (conditions.get("reference"), conditions.get("anchor")):
             revisions = with_reference(revisions, reference)
         return replace(self, revisions=revisions)

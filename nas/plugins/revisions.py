@@ -34,6 +34,16 @@ _REVISIONS = {
 _REFERENCE = "reference"
 
 
+def proxy_revisions(conditions: Mapping[str, Any], contexts: tuple[int, int] | None) -> dict[str, Any]:
+    """Those of a proxy under these conditions. One that is trained has `contexts` to scale windows by."""
+    revisions: dict[str, Any] = {}
+    if shrinking := conditions.get("shrinking"):  # a ladder's costs have the vocabulary as well
+        revisions["pattern"] = shrinking[0] if isinstance(shrinking, list) else shrinking
+    if contexts:
+        revisions["windows"] = list(contexts)
+    return revisions
+
+
 def with_reference(revisions: Revisions, reference: Shape) -> dict[str, Any]:
     """The revisions of a metric whose values are relative to this shape's."""
     own = for_shape(revisions, reference)

@@ -6,10 +6,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from nas.errors import BadInput
 from nas.metric_names import MetricName
-from nas.plugins.revisions import faults, without_reference
+from nas.plugins.revisions import faults, proxy_revisions
 from nas.scaling.form import VARIABLES
 from nas.scaling.runs import Rows, load_rows
 from nas.shape import Shape
+from nas.spec.schema import STORED, Spec
 
 # Losses are on one scale if these conditions are equal. Sizes, lengths and batches may differ.
 _SHARED = ("data", "vocab", "context", "recipe", "recipe_version", "options")
@@ -35,9 +36,11 @@ def runs_of(searches: Sequence[StoredSearch]) -> Rows:
     for search, summary in zip(searches, summaries, strict=True):
         metrics = [_quality_metric(summary)["name"]]
         metrics += [name for name, metric in summary["metrics"].items() if _is_quality(metric, "step")]
-        for trial in search.trials():
+        trials = list(search.trials())
+        if several:
+            _require_right(summary, (trial.shape for trial in trials))
+        for trial in trials:
             place = f"{search.name}:{trial.id}" if several else trial.id
-            _require_right(summary, summaries, trial.shape)
             for run in search.measurements(trial.id):
                 if run["metric"] in metrics and run["state"] == "ok" and run["source"] != "predicted":
                     row = _trained_model(run, trial.shape)
@@ -98,10 +101,12 @@ def _require_comparable(summaries: Sequence[Mapping[str, Any]]) -> None:
             )
 
 
-def _require_right(summary: Mapping[str, Any], summaries: Sequence[Mapping[str, Any]], shape: Shape) -> None:
-    """Refuse to mix a shape's losses with those of a search that has corrected how it is measured."""
-    stored = _quality_metric(summary)["revisions"]
-    for other in summaries:
-        current = _quality_metric(other)["revisions"]
-        if wrong := faults(stored, without_reference(current), [shape]) if other is not summary else []:
-            raise BadInput(f"{summary['name']!r} is from a version in which {wrong[0]}; leave it out")
+def _require_right(summary: Mapping[str, Any], shapes: Iterable[Shape]) -> None:
+    """Refuse a search that was stored without revisions, if its losses needed them."""
+    metric = _quality_metric(summary)
+    if metric.get("revisions"):
+        return
+    contexts = Spec.model_validate(summary["spec"], context=STORED).contexts
+    current = proxy_revisions(metric["conditions"], contexts)
+    if wrong := faults({}, current, shapes):
+        raise BadInput(f"{summary['name']!r} is from a version in which {wrong[0]}; leave it out")

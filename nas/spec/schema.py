@@ -258,6 +258,11 @@ class Spec(Section):
     objective: dict[str, ObjectiveSpec] = {}
     run: RunSpec = RunSpec()
 
+    @property
+    def contexts(self) -> tuple[int, int]:
+        """The context that the target is served at, and the one that proxies are trained at."""
+        return self.serving.context or Serving.context, self.proxy.context
+
     @model_validator(mode="after")
     def _no_objective_twice(self) -> Self:
         for name in self.objectives:

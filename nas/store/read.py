@@ -89,8 +89,7 @@ class Snapshot:
         spec, reference = self.search.spec, self.search.inputs.get("reference")
         if reference is None:
             return []
-        contexts = spec.serving.resolve(gpu=False).context, spec.proxy.context
-        current = self.search.metrics[name].revised(Shape.from_dict(reference), contexts)
+        current = self.search.metrics[name].revised(Shape.from_dict(reference), spec.contexts)
         return self.search.faults(current, self.sample())
 
     def tokenizer(self) -> str | None:

@@ -10,6 +10,7 @@ from serving import TOKEN, client_of, service
 from shapes import uniform
 
 import nas
+from nas.data.tokenizer import byte_tokenizer_json
 
 QUICK = {"objectives": ["flops", "kv_cache"], "run": {"trials": 3}}
 COMMANDS = """
@@ -54,6 +55,14 @@ def served(tmp_path_factory):
 def http(served):
     with client_of(served.url) as client:
         yield client
+
+
+def test_a_tokenizer_folder_starts_at_the_data_folder(served, http):
+    (served.folder / "data" / "tok").mkdir()
+    (served.folder / "data" / "tok" / "tokenizer.json").write_text(byte_tokenizer_json())
+    for name in ("tok", "./tok", "tok/"):
+        spec = QUICK | {"data": {"path": "text.txt", "tokenizer": name}}
+        assert http.post("/api/v1/forecasts", json=spec).status_code == 200
 
 
 def refusal(response, status):

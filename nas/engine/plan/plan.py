@@ -168,9 +168,7 @@ def make_plan(
             pass
 
     context = RunContext(folder, _proxy_settings(spec, expensive, pool), corpus, space.reference)
-    fidelity = Fidelity(
-        spec.proxy.tokens, vocab, (spec.serving.resolve(gpu=False).context, spec.proxy.context)
-    )
+    fidelity = Fidelity(spec.proxy.tokens, vocab, spec.contexts)
     if spec.proxy.params is not None and expensive:
         with about("proxy.params"):
             fidelity = fidelity.resized(spec.proxy.params, space.reference, context.proxy.context)
@@ -220,7 +218,7 @@ def _needs_corpus(spec: Spec, objectives: Collection[Objective], searching: bool
 def _load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
     path = None if spec.path is None else folder / expand_home(spec.path)
     tokenizer = Choice.parse(spec.tokenizer, folder)
-    if tokenizer.kind == "file" and not spec.tokenizer.endswith(".json"):
+    if tokenizer.kind == "file" and Path(tokenizer.name).name != Path(spec.tokenizer).name:
         notify(Progress("Tokenising", line=f"The tokenizer is {tokenizer.name}"))
 
     def progress(done: int, total: int) -> None:
