@@ -62,7 +62,7 @@ def test_a_tokenizer_folder_starts_at_the_data_folder(served, http):
     (served.folder / "data" / "tok" / "tokenizer.json").write_text(byte_tokenizer_json())
     for name in ("tok", "./tok", "tok/"):
         spec = QUICK | {"data": {"path": "text.txt", "tokenizer": name}}
-        assert http.post("/api/v1/forecasts", json=spec).status_code == 200
+        assert http.post("/forecasts", json=spec).status_code == 200
 
 
 def refusal(response, status):
