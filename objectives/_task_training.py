@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import nas
 from nas.model import Decoder
-from nas.shape.shrinking import scale_windows
+from nas.shape import scale_windows
 from nas.training import new_model, train_on
 
 from ._tasks import IGNORED, Batch, TrainingOptions, generator

@@ -55,12 +55,12 @@ INTERNAL = {
     "Choice": "draw",
     "Law": "form constants draws domain misfit drift architecture losses changes from_dict to_dict",
     "Corpus": "folder",
-    "Layer": "attention feed_forward divides_by shrunk",
+    "Layer": "attention feed_forward kind divides_by shrunk",
     "Shape": "sites",
     "Decoder": "take_imbalance",
     "KVCache": "advance tensors",
     "History": "extend",
-    "Spec": "budget model space data proxy ladder serving profile objective run name seed objectives track "
+    "Spec": "contexts budget model space data proxy ladder serving profile objective run name seed objectives track "
     "limits baseline plugins",
     **dict.fromkeys(["Aspect", "FFTrade", "MixtureOfExperts", "WidthSchedule"], "knobs build baseline"),
 }

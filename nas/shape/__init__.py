@@ -7,6 +7,7 @@ from nas.shape.loading import load_shape
 from nas.shape.presets import PRESETS
 from nas.shape.schedules import MIN_DEPTH, SCHEDULES, scheduled_widths
 from nas.shape.shape import Params, Shape
+from nas.shape.shrinking import scale_windows
 from nas.shape.sizing import Sizing
 
 __all__ = [
@@ -24,5 +25,6 @@ __all__ = [
     "from_hf_config",
     "hf_config",
     "load_shape",
+    "scale_windows",
     "scheduled_widths",
 ]
