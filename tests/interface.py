@@ -60,8 +60,8 @@ INTERNAL = {
     "Decoder": "take_imbalance",
     "KVCache": "advance tensors",
     "History": "extend",
-    "Spec": "contexts budget model space data proxy ladder serving profile objective run name seed objectives track "
-    "limits baseline plugins",
+    "Spec": "budget model space data proxy ladder serving profile objective run name seed objectives track "
+    "limits baseline plugins contexts",
     **dict.fromkeys(["Aspect", "FFTrade", "MixtureOfExperts", "WidthSchedule"], "knobs build baseline"),
 }
 HEAD = """\

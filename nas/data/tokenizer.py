@@ -14,7 +14,7 @@ import numpy as np
 from nas.data.files import stamp
 from nas.data.special_tokens import DECLARING_FILES, TOKENIZER_CONFIG, SpecialTokens, declared_tokens
 from nas.errors import BadInput, about
-from nas.text import read_text
+from nas.text import expand_home, read_text
 from nas.units import parse_count
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Choice:
             if not low <= count <= high:
                 raise BadInput(f"tokenizer {name!r}: the size must be from {low} to {high:,}")
             return cls("bpe" if kind == "bpe" else "ids", f"{kind}:{count}", count)
-        path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
+        path = folder / expand_home(name)
         if _PATH_LIKE.search(name) or (name and _holds_tokenizer(path)):
             is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises for a name that is too long)
             return cls("file", str(path / _FILE if is_folder else path))
