@@ -51,7 +51,7 @@ def checked(target: T) -> T:
     """Make a function, or a class's constructor, raise BadInput for an argument of the wrong type.
 
     NumPy values become Python's own, a whole float serves as an int, and any iterable but a string serves
-    as a list. An annotation in quotes is checked only if it is the name of a class.
+    as a list. An annotation in quotes is not checked.
     """
     if isinstance(target, type):
         target.__init__ = checked(target.__init__)  # type: ignore[misc]
@@ -164,15 +164,10 @@ def _is_instance(value: object, kind: Any) -> bool:
     if isinstance(kind, TypeVar):
         return _is_instance(value, kind.__bound__ or object)
     if isinstance(kind, str | ForwardRef):
-        name = _class_name(kind)
-        return not name.isidentifier() or any(cls.__name__ == name for cls in type(value).__mro__)
+        return True
     if isinstance(value, type) and Protocol in kind.__mro__:  # a class has its instances' methods too
         return False
     return isinstance(value, kind)
-
-
-def _class_name(kind: Any) -> str:
-    return kind if isinstance(kind, str) else str(getattr(kind, "__forward_arg__", None) or kind.__name__)
 
 
 def _describe(kind: Any) -> str:
@@ -189,5 +184,5 @@ def _describe(kind: Any) -> str:
         return f"a list (each item {_describe(inner[0])})"
     if origin is Mapping and inner[1] not in (Any, object):
         return f"a dict (each key {_describe(inner[0])}, each value {_describe(inner[1])})"
-    name = _class_name(origin)
+    name = origin.__name__
     return _WORDS.get(origin) or f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"

@@ -12,6 +12,7 @@ from pydantic import Field, with_config
 
 from nas import serialization
 from nas.arguments import checked
+from nas.errors import BadInput, brief
 from nas.metric_names import Source
 
 # The half-width of an interval, in standard deviations, if those are known exactly.
@@ -108,6 +109,8 @@ class Estimate:
     @checked
     def against(self, other: "Estimate", goal: str = "min") -> Difference:
         """The difference from an estimate of the same metric, under the same conditions."""
+        if not isinstance(other, Estimate):
+            raise BadInput(f"other must be an Estimate, not {brief(other)}")
         change, ours, theirs = self.value - other.value, self.error, other.error
         margin = max(_t_factor(ours.dof), _t_factor(theirs.dof)) * math.hypot(ours.sd, theirs.sd)
         low, high = (change - margin, change + margin) if ours.dof and theirs.dof else (None, None)

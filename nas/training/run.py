@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from nas.arguments import checked
-from nas.errors import BadInput
+from nas.errors import BadInput, brief
 from nas.hashing import digest
 from nas.model import Decoder
 from nas.settings import Proxy
@@ -60,6 +60,8 @@ def train(
     there to the same result. After every step, `stop(model, steps done)` may end it by returning True.
     Raises Infeasible if the shape diverges or does not fit in memory.
     """
+    if not all(hasattr(corpus, name) for name in ("train", "validation", "vocab")):
+        raise BadInput(f"corpus must be a Corpus, as `nas.data.prepare` returns, not {brief(corpus)}")
     if shape.vocab != corpus.vocab:
         raise BadInput(f"the shape has a vocabulary of {shape.vocab:,}, and the corpus of {corpus.vocab:,}")
     if 0 < shape.positions < proxy.context:
