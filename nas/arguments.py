@@ -167,6 +167,8 @@ def _is_instance(value: object, kind: Any) -> bool:
         return True
     if isinstance(value, type) and Protocol in kind.__mro__:  # a class has its instances' methods too
         return False
+    if hasattr(kind, "forward"):  # a model may come wrapped in another module, as by torch.compile
+        return hasattr(value, "forward") and not isinstance(value, type)
     return isinstance(value, kind)
 
 

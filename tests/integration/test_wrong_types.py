@@ -158,6 +158,13 @@ def test_what_is_as_good_as_the_annotated_type_is_taken(search):
     assert nas.Objective(len, "x", version=2).version == "2"
 
 
+def test_a_model_may_come_wrapped():
+    shape, serving = nas.testing.SHAPES[0], nas.Serving(context=4)
+    wrapped = torch.compile(nas.model.served_model(shape, serving), backend="eager")
+    assert not isinstance(wrapped, nas.model.Decoder)
+    assert nas.model.serving_step(wrapped, serving, "decode")().shape == (1,)
+
+
 def test_numpy_values_give_the_same_shapes():
     size = np.int64(32)
     layer = nas.Layer(size, np.int32(64), np.uint8(2))
