@@ -73,7 +73,7 @@ def adapt(candidate: nas.Candidate, pretrained: Decoder, vocabulary: Vocabulary,
     """A copy of `pretrained` with room for a task's tokens and positions. New ones start untrained."""
     if length > MAX_TOKENS:
         raise nas.BadInput(f"a pair has {length:,} tokens, and the limit is {MAX_TOKENS:,}; remove it")
-    model = task_model(candidate, vocabulary.size + 2, length)
+    model = task_model(candidate, vocabulary.size + 2, length, keep_windows=True)  # as it was trained
     for name, weight in pretrained.named_parameters():
         if vocabulary.shared or name.split(".")[0] in ("blocks", "positions"):
             model.get_parameter(name)[: len(weight)] = weight

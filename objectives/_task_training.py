@@ -53,9 +53,11 @@ def tensors(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
 
 
-def task_model(candidate: nas.Candidate, vocab: int, length: int) -> Decoder:
+def task_model(candidate: nas.Candidate, vocab: int, length: int, keep_windows: bool = False) -> Decoder:
     """The proxy's layers, untrained, with a task's vocabulary, and its longest row as their context."""
-    shape = scale_windows(candidate.proxy_shape, candidate.proxy.context, length)
+    shape = candidate.proxy_shape
+    if not keep_windows:
+        shape = scale_windows(shape, candidate.proxy.context, length)
     positions = max(shape.positions, length) if shape.positions else 0
     return new_model(replace(shape, vocab=vocab, positions=positions), candidate.proxy, candidate.seed)
 
