@@ -11,7 +11,7 @@ import nas
 AGAIN = "run `python tests/interface.py`"
 
 
-def test_every_promise_is_kept_and_every_name_is_promised():
+def test_every_promise_is_kept_and_every_name_is_promised(here):
     promised, offered = set(interface.PROMISED.read_text().splitlines()), interface.promises()
     assert not promised - offered, "programs rely on these"
     assert not offered - promised, AGAIN

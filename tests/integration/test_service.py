@@ -62,6 +62,8 @@ def test_a_tokenizer_folder_starts_at_the_data_folder(served, http):
     (served.folder / "data" / "tok" / "tokenizer.json").write_text(byte_tokenizer_json())
     for name in ("tok", "./tok", "tok/"):
         spec = QUICK | {"data": {"path": "text.txt", "tokenizer": name}}
+        spec["space"] = {"kind": "aspect", "depth": 2, "ff_ratio": 3}  # a dry run counts the shapes
+        spec["budget"] = {"tolerance": 0.5}
         assert http.post("/forecasts", json=spec).status_code == 200
 
 

@@ -1,6 +1,9 @@
 """Small corpora for tests."""
 
 import random
+from types import SimpleNamespace
+
+import numpy as np
 
 
 def prose(size, seed=0):
@@ -31,3 +34,11 @@ def save(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def counting(vocab=16, train=22_000, validation=2_000):
+    """Each token is one or two more than the last, so that no model can do better than ln 2."""
+    text = (np.random.default_rng(0).integers(1, 3, train + validation).cumsum() % vocab).astype(np.uint8)
+    return SimpleNamespace(
+        train=text[:train], validation=text[train:], vocab=vocab, bytes_per_token=2.0, fingerprint="counting"
+    )

@@ -122,6 +122,7 @@ def test_a_stored_search_exports_without_the_tokenizers_folder(text, inline):
 def test_a_relative_folder_starts_at_the_spec(text, name):
     tokenizer_folder("project/tok")
     spec = f'objectives = ["params"]\n[data]\npath = "../text.txt"\ntokenizer = "{name}"'
+    spec += '\n[space]\nkind = "aspect"\ndepth = 2\nff_ratio = 3\n[budget]\ntolerance = 0.5'
     result = cli("search", save(Path("project/spec.toml"), spec), "--dry-run", "--format", "json")
     assert json.loads(result.stdout)["baseline"]["vocab"] == 260
 

@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
+from corpora import counting
 from shapes import random_shape, uniform, varying
 
 import nas
@@ -18,17 +17,6 @@ from nas.training.trainer import Trainer
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 GPU = Proxy(context=16, batch_tokens=256, device="cuda")
-
-
-def counting(vocab):
-    text = (np.random.default_rng(0).integers(1, 3, 200_000).cumsum() % vocab).astype(np.uint8)
-    return SimpleNamespace(
-        train=text[:190_000],
-        validation=text[190_000:],
-        vocab=vocab,
-        bytes_per_token=1.0,
-        fingerprint="counting",
-    )
 
 
 def stepper(shape, rows, context):
@@ -44,8 +32,10 @@ def stepper(shape, rows, context):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_gpu_learns_what_the_cpu_does(seed, recipe):
     shape, proxy = random_shape(seed), replace(GPU, recipe=recipe)
-    model, report = train(shape, counting(shape.vocab), proxy, 12_000, seed)
-    on_cpu = train(shape, counting(shape.vocab), replace(proxy, device="cpu"), 12_000, seed)[1]
+    model, report = train(shape, counting(shape.vocab, 190_000, 10_000), proxy, 12_000, seed)
+    on_cpu = train(shape, counting(shape.vocab, 190_000, 10_000), replace(proxy, device="cpu"), 12_000, seed)[
+        1
+    ]
     assert report.loss == pytest.approx(on_cpu.loss, abs=0.05)
     assert model.unembedding.is_cuda
     assert model.unembedding.dtype == torch.float32
@@ -64,7 +54,7 @@ def test_a_step_does_not_wait_for_the_device():
 
 
 def test_a_compiled_run_goes_on_from_an_eager_checkpoint(monkeypatch, tmp_path):
-    arguments = (varying(vocab=16), counting(16), GPU)
+    arguments = (varying(vocab=16), counting(16, 190_000, 10_000), GPU)
     train(*arguments, 20_000, 0, checkpoint=tmp_path / "state")
     monkeypatch.setattr(run, "FLOPS_WORTH_COMPILING_A_LAYER", 0)
     report = train(*arguments, 100_000, 0, checkpoint=tmp_path / "state")[1]

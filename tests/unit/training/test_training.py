@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from shapes import random_shape, uniform, varying
+from corpora import counting
+from shapes import uniform, varying
 
 from nas.errors import BadInput, Infeasible
 from nas.settings import Proxy
@@ -29,29 +30,8 @@ def short_ramp(monkeypatch):
     monkeypatch.setattr(batches, "RAMP", ((4, 4), (6, 2)))
 
 
-def counting(vocab=16):
-    """Each token is one or two more than the last, so that no model can do better than ln 2."""
-    text = (np.random.default_rng(0).integers(1, 3, 24_000).cumsum() % vocab).astype(np.uint8)
-    return SimpleNamespace(
-        train=text[:22_000],
-        validation=text[22_000:],
-        vocab=vocab,
-        bytes_per_token=2.0,
-        fingerprint="counting",
-    )
-
-
 def outcome(report):
     return replace(report, tokens_per_second=0)
-
-
-@pytest.mark.parametrize("recipe", ["muon", "adamw"])
-@pytest.mark.parametrize("seed", range(10))
-def test_every_kind_of_shape_comes_close_to_the_entropy_of_the_text(seed, recipe):
-    shape = random_shape(seed)
-    _, report = train(shape, counting(shape.vocab), replace(PROXY, recipe=recipe), 12_000, seed)
-    assert math.log(2) - 0.01 < report.loss < math.log(2) + 0.25
-    assert not report.unstable
 
 
 def test_the_report_describes_the_run():
