@@ -14,6 +14,8 @@ from nas.units import format_count
 
 # Depth takes this power of the size factor, so that a conventional shape gives a conventional proxy.
 DEPTH_POWER = 0.2
+# One layer cannot form an induction head, so its loss says little about a deeper model's.
+MIN_DEPTH = 2
 MAX_EMBEDDING_SHARE = 0.5
 # How far d_ff over width may move to make up for the rounding of widths.
 _FF_SLACK = 1.5
@@ -61,6 +63,8 @@ class Shrinking:
             size = cls(math.exp(middle), vocab, positions)(reference).params.total
             low, high = (middle, high) if size <= params else (low, middle)
         rule = cls(float(f"{math.exp(low):.4g}"), vocab, positions)
+        if rule(reference).params.total > 1.1 * params:  # rounding the factor up reached the next width
+            rule = replace(rule, factor=float(f"{0.999 * rule.factor:.4g}"))
         small = rule(reference).params
         if (share := small.embedding / small.total) > MAX_EMBEDDING_SHARE:
             hint = ', or use a smaller data.tokenizer such as "bytes" or "bpe:2048"' if vocab > 256 else ""
@@ -91,7 +95,7 @@ def needs_pattern(shape: Shape, factor: float) -> bool:
 
 
 def _even_places(shape: Shape, factor: float) -> list[int]:
-    depth = max(1, round(shape.depth * factor**DEPTH_POWER))
+    depth = max(min(shape.depth, MIN_DEPTH), round(shape.depth * factor**DEPTH_POWER))
     places = [index / (depth - 1) for index in range(depth)] if depth > 1 else [0.5]
     return [round(place * (shape.depth - 1)) for place in places]
 
