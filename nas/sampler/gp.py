@@ -15,7 +15,7 @@ from scipy.special import ndtr
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
 
-from nas.sampler.features import Array, Features
+from nas.sampler.features import Array, Features, PriorFeature
 from nas.sampler.problem import Criterion, Observed, Problem
 from nas.shape import Shape
 
@@ -38,6 +38,8 @@ RUNG_MEAN_VARIANCE = 25.0
 REFIT_GROWTH, REFIT_ROWS = 1.2, 100
 # The outputs' standard deviation until two readings differ.
 DEFAULT_SD = 0.5
+# The expected correlation between a prior and the metric that it is for.
+PRIOR_SLOPE = 0.8
 # Exact inference is cubic in the data, so a long history is cut to this many shapes of each kind.
 BEST, NEWEST, EVENLY_SPACED, BORROWED = 120, 40, 40, 100
 
@@ -114,27 +116,37 @@ class Posterior(NamedTuple):
 
 
 class GaussianProcess:
-    """Regression of one metric on features and rungs, with MAP hyperparameters that are warm-started."""
+    """Regression of one metric on features and rungs, with MAP hyperparameters that are warm-started.
 
-    def __init__(self, rungs: Sequence[int], low_noise: bool = False) -> None:
-        self._low_noise = low_noise
+    With `prior_scale`, the last feature is a guess at the metric, in units of that scale.
+    """
+
+    def __init__(
+        self, rungs: Sequence[int], low_noise: bool = False, prior_scale: float | None = None
+    ) -> None:
+        self._low_noise, self._prior_scale = low_noise, prior_scale
         self._shortfalls = np.log(rungs[-1] / np.array(rungs))
         self._logs: Array | None = None
         self._refit_at = 0.0
 
     def predict(self, features: Array, rungs: Sequence[int], values: Array, targets: Array) -> Posterior:
         """Return the posterior at `targets`, given `values` at `features` and the rung indices `rungs`."""
+        slope = 0.0 if self._prior_scale is None else PRIOR_SLOPE
+        default_scale = self._prior_scale or DEFAULT_SD
         if not len(values):
             revealed = np.zeros((len(self._shortfalls) - 1, len(targets)))
-            return Posterior(np.zeros(len(targets)), np.full(len(targets), DEFAULT_SD), revealed)
+            sd = np.full(len(targets), default_scale * (1 - slope**2) ** 0.5)
+            return Posterior(default_scale * slope * targets[:, -1], sd, revealed)
         rung_of = np.array(rungs)
         rung_means = {rung: values[rung_of == rung].mean() for rung in set(rungs)}
         centred = values - [rung_means[rung] for rung in rungs]
         scale = np.sqrt(np.square(centred).sum() / max(len(values) - len(rung_means), 1))
         if scale <= 1e-9 * np.abs(values).max():
-            scale = DEFAULT_SD
-        regressor = self._fit(np.column_stack([features, self._shortfalls[rung_of]]), centred / scale)
+            scale = default_scale
+        residuals = centred / scale - slope * features[:, -1]
+        regressor = self._fit(np.column_stack([features, self._shortfalls[rung_of]]), residuals)
         mean, sd, revealed = self._posterior(regressor, targets)
+        mean += slope * targets[:, -1]
         return Posterior(rung_means[max(rung_means)] + scale * mean, scale * sd, scale * revealed)
 
     def _fit(self, rows: Array, values: Array) -> GaussianProcessRegressor:
@@ -182,15 +194,30 @@ class GaussianProcess:
         return Posterior(cross @ regressor.alpha_, np.sqrt(variance), revealed)
 
 
+def _probability_between(low: float, high: float, mean: Array, sd: Array) -> Array:
+    probability = ((low <= mean) & (mean <= high)).astype(float)
+    uncertain = sd > 0
+    mean, sd = mean[uncertain], sd[uncertain]
+    probability[uncertain] = ndtr((high - mean) / sd) - ndtr((low - mean) / sd)
+    return probability
+
+
 class Surrogate:
     """Independent Gaussian processes for a problem's criteria, and one more for the chance of failure."""
 
     def __init__(self, problem: Problem, typical: Sequence[Shape]) -> None:
         self._problem, self._features, self._last = problem, Features(typical), problem.last_rung
         self._facts: dict[str, Mapping[str, float]] = {}
+        self._priors = {
+            criterion.name: PriorFeature(criterion.prior, typical, rising=criterion.goal == "min")
+            for criterion in problem.criteria
+            if criterion.prior is not None
+        }
         self._processes = {
             criterion.name: GaussianProcess(
-                problem.rungs if criterion.fidelity and self._last else [1], criterion.cost == "timed"
+                problem.rungs if criterion.fidelity and self._last else [1],
+                low_noise=criterion.cost == "timed",
+                prior_scale=self._priors[criterion.name].scale if criterion.prior else None,
             )
             for criterion in problem.criteria
         }
@@ -229,6 +256,11 @@ class Surrogate:
         self, criterion: Criterion, data: Sequence[Observed], queries: Sequence[Observed]
     ) -> tuple[Posterior, Array]:
         """Return the posterior, exact where measured, and each query's probability of meeting the limits."""
+        if criterion.predict is not None:
+            mean, sd = criterion.predict([query.shape for query in queries])
+            sd = np.zeros(len(mean)) if criterion.cost == "instant" else sd
+            within = _probability_between(criterion.low, criterion.high, mean, sd)
+            return Posterior(mean, sd, np.zeros((0, len(mean)))), within
         known = np.array([self._means(criterion, query).get(self._last, np.nan) for query in queries])
         rows = [(seen.shape, *item) for seen in data for item in self._means(criterion, seen).items()]
         values = np.array([value for _, _, value in rows])
@@ -243,10 +275,15 @@ class Surrogate:
             targets = self._features([query.shape for query in compress(queries, unknown)])
             features = self._features([shape for shape, _, _ in rows]) if rows else targets[:0]
             rungs = [rung if last else 0 for _, rung, _ in rows]
-            mean, sd, revealed = self._processes[criterion.name].predict(features, rungs, values, targets)
+            process = self._processes[criterion.name]
+            if prior := self._priors.get(criterion.name):
+                seen = prior([shape for shape, _, _ in rows])
+                wanted = prior([query.shape for query in compress(queries, unknown)])
+                features, targets = np.column_stack([features, seen]), np.column_stack([targets, wanted])
+            mean, sd, revealed = process.predict(features, rungs, values, targets)
             result.mean[unknown], result.sd[unknown], result.revealed[:, unknown] = mean, sd, revealed
             # Short runs alone do not say on which side of a limit the full runs will end.
-            within[unknown] = ndtr((high - mean) / sd) - ndtr((low - mean) / sd) if last in rungs else 1
+            within[unknown] = _probability_between(low, high, mean, sd) if last in rungs else 1
         return result, within
 
     def _success_probability(self, data: Sequence[Observed], queries: Sequence[Observed]) -> Array:

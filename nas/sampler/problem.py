@@ -9,6 +9,7 @@ from nas.plugins import Draw, Knob
 from nas.plugins.knobs import Value
 from nas.plugins.metric import Cost
 from nas.plugins.objectives import Goal
+from nas.sampler.features import Array
 from nas.shape import Shape
 
 
@@ -16,7 +17,13 @@ from nas.shape import Shape
 class Criterion:
     """An objective (if `searched`), a constraint from `low` to `high`, or both.
 
-    With `fidelity`, it is measured at every rung, and otherwise only at the last.
+    Attributes:
+        fidelity: Whether it is measured at every rung, and not only at the last.
+        predict: Its own model, in place of a Gaussian process: each shape's mean and standard deviation,
+            whether tried or not. The values may have either sign, so their logarithm is never taken. An
+            instant criterion of that kind needs `predict` too, and the means then count as exact.
+        prior: Each shape's log loss, up to a constant, for a criterion that measures quality.
+            Its Gaussian process starts from that, and learns how far it holds.
     """
 
     name: str
@@ -26,6 +33,8 @@ class Criterion:
     fidelity: bool = False
     low: float = -math.inf
     high: float = math.inf
+    predict: Callable[[Sequence[Shape]], tuple[Array, Array]] | None = None
+    prior: Callable[[Sequence[Shape]], Array] | None = None
 
 
 @dataclass(frozen=True)
