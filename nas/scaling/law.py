@@ -185,6 +185,10 @@ class Law:
             parts.append([best, *interval(best, draws, np.hypot(*self._margins(block)))])
         return Band(*self.domain.typical["loss"] * np.exp(np.concatenate(parts, axis=1)))
 
+    def log_losses(self, values: Array) -> Array:
+        """The logarithms of `losses`, up to a constant, and without the cost of intervals."""
+        return np.asarray(self.form.log_loss(self.constants[None], self.domain.centred(values))[0])
+
     def changes(self, values: Array, reference: Array) -> Band:
         """Predict each row's relative change in loss from `reference`: one row, or one for each."""
         reference = np.atleast_2d(reference)

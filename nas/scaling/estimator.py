@@ -1,0 +1,288 @@
+"""The estimator of full-size loss: the prior, updated by proxy runs. All gaps are in % of the loss.
+
+It is a Gaussian process on the prior's error. A proxy shows the truth, exaggerated, plus a bias and seed
+noise. How far off the prior is, how much proxies exaggerate and how biased they are is not known, so the
+posterior is averaged over a few hypotheses, by how well each explains the runs.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from nas.pareto.estimate import NORMAL_MARGIN
+from nas.scaling import knobs
+from nas.scaling.evidence import Evidence, ProxyRun, Target
+from nas.scaling.features import Features
+from nas.scaling.prior import Prior
+from nas.scaling.solver import Array
+from nas.shape import Shape
+
+# Hypotheses, each with its probability. The first two are factors on a standard deviation.
+PRIOR_ERRORS = {1.0: 0.95, 5.0: 0.05}
+BIASES = {0.7: 0.6, 1.5: 0.3, 4.0: 0.1}
+# The factor by which proxies at a distance of 1 exaggerate. Nearer ones take a power of it.
+EXAGGERATIONS = {1.0: 0.5, 2.5: 0.3, 6.0: 0.2}
+# A knob counts as differing from the baseline's if that adds this much uncertainty, in %.
+_NOTABLE = 0.15
+# Tokens and sizes are searched up to this factor either way for the one that closes a gap.
+MOST_FACTOR = 100
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A shape's loss at full size, in % above the baseline's, with 90% intervals.
+
+    Attributes:
+        sd: The standard deviation of a normal distribution with an interval as wide.
+        extra_tokens: The share of further tokens that would close the gap. None past MOST_FACTOR.
+        uncovered: The knobs in which it differs from the baseline, and which no published runs cover.
+    """
+
+    value: float
+    low: float
+    high: float
+    sd: float
+    prior: float
+    prior_low: float
+    prior_high: float
+    extra_tokens: float | None
+    uncovered: tuple[str, ...]
+
+
+class _Hypothesis(NamedTuple):
+    """`whiten` is the inverse Cholesky factor of the runs' covariance, and `residuals` are whitened."""
+
+    log_weight: float
+    prior_error: float
+    exaggeration: Array
+    whiten: Array
+    residuals: Array
+
+
+class _Points(NamedTuple):
+    """Shapes as the prior's error sees them: their places, and their prior gaps as logarithms in %."""
+
+    places: knobs.Places
+    gaps: Array
+
+
+class _Mixture(NamedTuple):
+    """Normal distributions, with a row for each hypothesis and a column for each shape."""
+
+    weights: Array
+    means: Array
+    sds: Array
+
+    def quantile(self, share: float) -> Array:
+        low, high = (self.means - 3 * self.sds).min(axis=0), (self.means + 3 * self.sds).max(axis=0)
+        for _ in range(24):
+            middle = (low + high) / 2
+            below = self.weights @ ndtr((middle - self.means) / np.maximum(self.sds, 1e-12)) < share
+            low, high = np.where(below, middle, low), np.where(below, high, middle)
+        return np.asarray((low + high) / 2)
+
+    def summary(self) -> tuple[Array, Array, Array]:
+        """The mean and the 90% interval, as plain percentages."""
+        mean, low, high = self.weights @ self.means, self.quantile(0.05), self.quantile(0.95)
+        return _percent(mean), _percent(np.minimum(low, mean)), _percent(np.maximum(high, mean))
+
+
+class LossEstimator:
+    """Predicts how shapes compare with the `baseline` after `tokens`, when served at `context`."""
+
+    def __init__(
+        self,
+        baseline: Shape,
+        tokens: int,
+        context: int,
+        prior: Prior | None = None,
+        runs: Iterable[ProxyRun] = (),
+    ) -> None:
+        self.target, self.prior = Target(baseline, tokens, context), prior or Prior.default()
+        self.runs = tuple(runs)
+        self._baseline, self._log_tokens = Features.of([baseline], context), math.log(tokens)
+        self._error = self.prior.error(self._log_tokens, self._baseline)
+        fitted = self._error._asdict()
+        self._sds = {name: knob.sd or fitted[name] for name, knob in knobs.KNOBS.items()}
+
+    def with_runs(self, runs: Iterable[ProxyRun]) -> "LossEstimator":
+        """An estimator that knows these runs as well."""
+        return LossEstimator(*self.target, self.prior, [*self.runs, *runs])
+
+    def log_prior(self, shapes: Sequence[Shape]) -> Array:
+        """The prior's log loss, less the baseline's."""
+        return self._prior_gaps(Features.of(shapes, self.target.context)) / 100
+
+    def predict(self, shapes: Sequence[Shape]) -> tuple[Array, Array]:
+        """Each gap's mean and standard deviation."""
+        value, low, high = self._posterior(self._points(shapes)).summary()
+        return value, (high - low) / 2 / NORMAL_MARGIN
+
+    def gaps(self, shapes: Sequence[Shape]) -> list[Gap]:
+        points = self._points(shapes)
+        value, low, high = self._posterior(points).summary()
+        columns = [value, low, high, (high - low) / 2 / NORMAL_MARGIN, *self._before_runs(points).summary()]
+        extra = [None if math.isnan(share) else share for share in self.extra_tokens(value).tolist()]
+        rows = zip(*(column.tolist() for column in columns), extra, self._uncovered(points), strict=True)
+        return [Gap(*row) for row in rows]
+
+    def extra_tokens(self, gaps: Array) -> Array:
+        """The share of further tokens that lowers a loss by each gap. NaN past MOST_FACTOR.
+
+        Outside the lengths of the prior's runs, the loss is taken to keep its last rate of falling.
+        """
+        least, most = self.prior.token_range(self._baseline)
+        steps = np.linspace(-1, 1, 41) * math.log(MOST_FACTOR)
+        middles = np.clip(self._log_tokens + (steps[1:] + steps[:-1]) / 2, least + 0.1, most)
+        mean = self.prior.mean
+        falls = [
+            mean(self._baseline, middle - 0.1, self._baseline) - mean(self._baseline, middle, self._baseline)
+            for middle in middles
+        ]
+        gained = np.cumsum([0, *np.ravel(falls) / 0.1 * np.diff(steps)])
+        return np.expm1(_solve(gained - gained[len(steps) // 2], steps, gaps))
+
+    def size_to_match(self, shape: Shape, gaps: Array) -> Array:
+        """The factor on its non-embedding size that lowers the shape's loss by each gap. NaN if none does.
+
+        The shape is scaled by the rule that makes proxies.
+        """
+        steps = np.linspace(-1, 1, 41) * math.log(MOST_FACTOR)
+        scaled = Features.of([shape] * len(steps), self.target.context).scaled(steps)
+        losses = self._prior_gaps(scaled) / 100
+        return np.exp(_solve(losses[len(steps) // 2] - losses, steps, gaps))
+
+    def covariance(self, shapes: Sequence[Shape]) -> Array:
+        """The covariance of the gaps, under the likeliest hypothesis."""
+        points = self._points(shapes)
+        before = self._covariance(points, points)
+        if not self.runs:
+            return before
+        best = max(self._hypotheses, key=lambda hypothesis: hypothesis.log_weight)
+        whitened = self._whitened(best, self._covariance(self._shown(self._evidence), points))
+        return np.asarray(best.prior_error**2 * before - whitened.T @ whitened)
+
+    def expected_sd(self, shapes: Sequence[Shape], planned: Sequence[ProxyRun]) -> Array:
+        """Each gap's standard deviation, once the planned runs are in too."""
+        points = self._points(shapes)
+        variance = self._variance(points)
+        if self.runs or planned:
+            evidence = Evidence([*self.runs, *planned], self.prior, self.target)
+            among, cross = self._typical_covariances(evidence, points)
+            variance = variance - (cross * np.linalg.solve(among, cross)).sum(axis=0)
+        return np.asarray(np.sqrt(np.maximum(variance, 0)))
+
+    def _typical_covariances(self, evidence: Evidence, points: _Points) -> tuple[Array, Array]:
+        """Among the runs, and between them and the gaps, if proxies are as biased as they usually are."""
+        shown = self._shown(evidence)
+        among = self._covariance(shown, shown) + evidence.bias_covariance() + evidence.own_covariance()
+        return among, self._covariance(shown, points)
+
+    @cached_property
+    def log_likelihood(self) -> float:
+        """Of the runs' losses, up to a constant."""
+        return float(np.logaddexp.reduce([hypothesis.log_weight for hypothesis in self._hypotheses]))
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        return Evidence(self.runs, self.prior, self.target)
+
+    @cached_property
+    def _hypotheses(self) -> list[_Hypothesis]:
+        evidence, hypotheses = self._evidence, []
+        shown = self._shown(evidence)
+        truth, bias, own = (
+            self._covariance(shown, shown),
+            evidence.bias_covariance(),
+            evidence.own_covariance(),
+        )
+        for choice in product(PRIOR_ERRORS.items(), BIASES.items(), EXAGGERATIONS.items()):
+            (prior_error, bias_factor, at_one), probabilities = zip(*choice, strict=True)
+            exaggeration = at_one**evidence.distance
+            covariance = np.outer(exaggeration, exaggeration) * prior_error**2 * truth
+            whiten = np.linalg.inv(np.linalg.cholesky(covariance + bias_factor**2 * bias + own))
+            expected = exaggeration * evidence.expected + evidence.known_bias
+            residuals = whiten @ evidence.centred(evidence.losses - expected)
+            log_weight = np.log([*probabilities, *whiten.diagonal()]).sum() - residuals @ residuals / 2
+            hypotheses.append(_Hypothesis(log_weight, prior_error, exaggeration, whiten, residuals))
+        return hypotheses
+
+    def _before_runs(self, points: _Points) -> _Mixture:
+        sds = np.outer(list(PRIOR_ERRORS), np.sqrt(self._variance(points)))
+        return _Mixture(np.array(list(PRIOR_ERRORS.values())), np.broadcast_to(points.gaps, sds.shape), sds)
+
+    def _posterior(self, points: _Points) -> _Mixture:
+        if not self.runs:
+            return self._before_runs(points)
+        cross, variance = self._covariance(self._shown(self._evidence), points), self._variance(points)
+        weights, means, variances = [], [], []
+        for hypothesis in self._hypotheses:
+            if (weight := math.exp(hypothesis.log_weight - self.log_likelihood)) > 1e-4:
+                whitened = self._whitened(hypothesis, cross)
+                weights.append(weight)
+                means.append(points.gaps + hypothesis.residuals @ whitened)
+                variances.append(hypothesis.prior_error**2 * variance - np.square(whitened).sum(axis=0))
+        return _Mixture(np.divide(weights, sum(weights)), np.array(means), np.sqrt(np.maximum(variances, 0)))
+
+    @staticmethod
+    def _whitened(hypothesis: _Hypothesis, cross: Array) -> Array:
+        return np.asarray(hypothesis.prior_error**2 * (hypothesis.whiten * hypothesis.exaggeration) @ cross)
+
+    def _points(self, shapes: Sequence[Shape]) -> _Points:
+        features = Features.of(shapes, self.target.context)
+        return _Points(knobs.places(features, self._baseline), self._prior_gaps(features))
+
+    def _shown(self, evidence: Evidence) -> _Points:
+        return _Points(evidence.shown, self._prior_gaps(evidence.copied))
+
+    def _prior_gaps(self, shapes: Features) -> Array:
+        means = self.prior.mean(Features.joined([self._baseline, shapes]), self._log_tokens, self._baseline)
+        return np.asarray(100 * (means[1:] - means[0]))
+
+    def _variance(self, points: _Points) -> Array:
+        """The diagonal of `_covariance`."""
+        own = 2 * self._error.own**2 * _apart(np.square(_joined(points)).sum(axis=1))
+        return np.asarray(
+            knobs.variance(points.places, self._sds) + (self._error.share * points.gaps) ** 2 + own
+        )
+
+    def _covariance(self, rows: _Points, columns: _Points) -> Array:
+        """Of the prior's errors in the gaps: along each knob, in proportion, and each shape's own."""
+        ours, theirs = _joined(rows), _joined(columns)
+        own = _apart(np.square(ours).sum(axis=1))[:, None] + _apart(np.square(theirs).sum(axis=1))
+        own -= _apart(knobs.squared_distances(ours, theirs))
+        total = knobs.covariance(rows.places, columns.places, self._sds) + self._error.own**2 * own
+        return np.asarray(total + self._error.share**2 * np.outer(rows.gaps, columns.gaps))
+
+    def _uncovered(self, points: _Points) -> list[tuple[str, ...]]:
+        differs = {
+            name: knobs.variance({name: points.places[name]}, self._sds) > _NOTABLE**2
+            for name, knob in knobs.KNOBS.items()
+            if not knob.covered
+        }
+        return [tuple(name for name in differs if differs[name][row]) for row in range(len(points.gaps))]
+
+
+def _joined(points: _Points) -> Array:
+    return np.hstack(list(points.places.values()))
+
+
+def _apart(squared_distance: Array) -> Array:
+    """1 for different shapes, and 0 for a shape and itself."""
+    return np.asarray(-np.expm1(-squared_distance / 0.02**2))
+
+
+def _percent(log_percent: Array) -> Array:
+    return np.asarray(100 * np.expm1(log_percent / 100))
+
+
+def _solve(gained: Array, steps: Array, gaps: Array) -> Array:
+    """The step at which the fall in log loss reaches each gap."""
+    rising = np.maximum.accumulate(gained)
+    return np.asarray(np.interp(np.log1p(np.asarray(gaps) / 100), rising, steps, left=np.nan, right=np.nan))

@@ -1,0 +1,187 @@
+"""The prior: what is known about the loss of full-size shapes before any proxy is trained."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from nas.errors import BadInput
+from nas.hashing import digest
+from nas.pareto.estimate import NORMAL_MARGIN
+from nas.scaling import published as gemstones
+from nas.scaling.features import Features
+from nas.scaling.law import Law
+from nas.scaling.published import Published, ff_factor
+from nas.scaling.solver import Array
+from nas.shape import Shape
+
+# The cost in log loss of a window, per e-fold of the context that it hides. No table covers windows, so
+# this is assumed: with none, the narrowest window would look free.
+WINDOW_COST = 0.002
+# The law's error grows by this share of itself for each e-fold beyond the published runs.
+DRIFT = 0.35
+
+
+class PriorError(NamedTuple):
+    """Standard deviations of the prior's error, in % of the loss.
+
+    `aspect` and `size` are for shapes an e-fold apart, `own` is each shape's own error, and `share` is
+    relative to the predicted difference.
+    """
+
+    aspect: float
+    size: float
+    own: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Published runs, a user's `law`, or both. Without `use_published`, the law takes Gemstones' place.
+
+    A law knows only depth, width, size and tokens. Experts and d_ff always come from published work.
+    """
+
+    published: Published
+    law: Law | None = None
+    use_published: bool = True
+
+    @classmethod
+    def default(cls) -> "Prior":
+        return cls(Published.shipped())
+
+    @classmethod
+    def of(cls, law: Law, published: bool = True) -> "Prior":
+        if not {"depth", "width"} <= set(law.ranks):
+            raise BadInput(
+                "this law does not rank both depth and width, so it cannot advise on a shape; fit one on "
+                "runs of several shapes at one size, or use the default law"
+            )
+        return cls(Published.shipped(), law, published)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([asdict(self.published), self.law and self.law.to_dict(), self.use_published])
+
+    @property
+    def credit(self) -> str:
+        return gemstones.CREDIT
+
+    def log_loss(
+        self, shapes: Sequence[Shape], tokens: float, context: int, reference: Shape | None = None
+    ) -> Array:
+        """The log loss after `tokens`, up to a constant. Values compare if their `reference` is the same.
+
+        That is a shape of about their size, by default the first.
+        """
+        anchor = Features.of([reference or shapes[0]], context)
+        return self.mean(Features.of(shapes, context), math.log(tokens), anchor)
+
+    def mean(self, shapes: Features, log_tokens: float, reference: Features) -> Array:
+        """`log_loss`, of features."""
+        weight = self._weight_of_law(log_tokens, reference)
+        mean = WINDOW_COST * shapes.hidden_context
+        if weight < 1:
+            mean = mean + (1 - weight) * self._by_gemstones(shapes, log_tokens, reference)
+        if weight > 0:
+            mean = mean + weight * self._by_law(shapes, log_tokens)
+        return np.asarray(mean)
+
+    def error(self, log_tokens: float, reference: Features) -> PriorError:
+        """The prior's error for shapes near the reference."""
+        error = self._published_error(log_tokens, reference)
+        if self.law is None:
+            return error
+        weight, of_law = self._weight_of_law(log_tokens, reference), self._law_error(log_tokens, reference)
+        factor = math.hypot(weight * of_law / error.aspect, 1 - weight)
+        return PriorError(factor * error.aspect, factor * error.size, min(factor, 1) * error.own, error.share)
+
+    def token_range(self, reference: Features) -> tuple[float, float]:
+        """The log tokens between which runs show how a model of this size improves."""
+        if self.law is not None and not self.use_published and "tokens" in self.law.ranks:
+            span = self.law.domain.spans["tokens"]
+            return math.log(span.least), math.log(span.most)
+        least, most = np.log(self.published.tokens) - self._enlargement(reference)
+        return least, most
+
+    def beyond(self, log_tokens: float, reference: Features) -> tuple[float, float]:
+        """By how many e-folds the reference is outside the published runs, in size and in tokens."""
+        most = math.log(self.published.params[1])
+        params = float(_dense_equivalent(reference, self.published)[2][0])
+        fewest, longest = np.log(self.published.tokens) - self._enlargement(reference)
+        return (
+            self._enlargement(reference) + max(params - most, 0),
+            float(max(fewest - log_tokens, log_tokens - longest, 0)),
+        )
+
+    def _enlargement(self, reference: Features) -> float:
+        """The log factor that brings a model below the published sizes up to them.
+
+        The law's powers mean nothing far below its runs, but proxies show that small copies of its shapes
+        differ much as those do.
+        """
+        smallest = self.published.params[0] / 2  # about half of a small model is embeddings
+        return max(math.log(smallest) - float(self.published.effective_size(reference)[0]), 0)
+
+    def _by_gemstones(self, shapes: Features, log_tokens: float, reference: Features) -> Array:
+        enlargement = self._enlargement(reference)
+        depth, width, params = _dense_equivalent(shapes.scaled(enlargement), self.published)
+        tokens = max(log_tokens + enlargement, math.log(self.published.tokens[0]))
+        return self.published.log_loss(width - depth, params, tokens) + ff_factor(shapes.ff_ratio)
+
+    def _by_law(self, shapes: Features, log_tokens: float) -> Array:
+        assert self.law is not None
+        by_d_ff = ff_factor(shapes.ff_ratio) if self.law.architecture else 0
+        return np.asarray(self.law.log_losses(self._law_inputs(shapes, log_tokens)) + by_d_ff)
+
+    def _law_inputs(self, shapes: Features, log_tokens: float) -> Array:
+        """Rows for a law. One whose runs differed in d_ff or vocabulary gets the shapes' own sizes."""
+        assert self.law is not None
+        if known := self.law.architecture:
+            sizes = _dense_equivalent(shapes, self.published, known["block"], known["embedding"])
+        else:
+            embedding = shapes.vocab + shapes.width + shapes.embedding + np.log(2 - shapes.tied)
+            sizes = shapes.depth, shapes.width, np.logaddexp(self.published.effective_size(shapes), embedding)
+        return np.asarray(np.exp(np.column_stack([*sizes, np.full(len(shapes), log_tokens)])))
+
+    def _published_error(self, log_tokens: float, reference: Features) -> PriorError:
+        fitted = self.published.error
+        tokens = max(math.exp(log_tokens + self._enlargement(reference)), self.published.tokens[0])
+        early = math.hypot(1, fitted["early_tokens"] / tokens)
+        far = math.hypot(1, *(DRIFT * distance for distance in self.beyond(log_tokens, reference)))
+        aspect, size, own = fitted["aspect"] * far, fitted["size"] * far, fitted["own"]
+        return PriorError(early * aspect, early * size, early * own, fitted["share"] * far)
+
+    def _law_error(self, log_tokens: float, reference: Features) -> float:
+        """The law's own error, in %, between two shapes of the reference's size an e-fold apart in aspect."""
+        assert self.law is not None
+        row = self._law_inputs(reference, log_tokens)
+        other_way = np.exp([-2 / 3, 1 / 3, 0, 0])
+        band = self.law.changes(row * other_way**0.5, row / other_way**0.5)
+        return float(100 * (band.high[0] - band.low[0]) / 2 / NORMAL_MARGIN)
+
+    def _weight_of_law(self, log_tokens: float, reference: Features) -> float:
+        """Beside the published runs, a law counts by its precision."""
+        if self.law is None or not self.use_published:
+            return float(self.law is not None)
+        ratio = self._law_error(log_tokens, reference) / self._published_error(log_tokens, reference).aspect
+        return 1 / (1 + ratio**2)
+
+
+def _dense_equivalent(
+    shapes: Features,
+    published: Published,
+    block: float = gemstones.BLOCK,
+    embedding: float = gemstones.EMBEDDING,
+) -> tuple[Array, Array, Array]:
+    """The log depth, width and total of the model of a law's own family that stands for each shape.
+
+    It has the shape's depth and non-embedding size. Experts make it larger, at the same aspect ratio.
+    """
+    size = published.effective_size(shapes)
+    depth = shapes.depth + (size - shapes.size) / 3
+    width = (size - depth - math.log(block)) / 2
+    return depth, width, np.log(np.exp(size) + embedding * np.exp(width + shapes.embedding))
