@@ -1,7 +1,7 @@
 """The inputs of the Gaussian processes: numbers that describe a shape, whichever space made it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,6 @@ Array = NDArray[np.float64]
 MIN_SCALE = 0.2
 # The prior relevance is 1 for the first MAJOR features, and MINOR_WEIGHT for the rest.
 MAJOR, MINOR_WEIGHT = 3, 0.5
-# Shapes that a prior cannot tell apart still differ by about this much in log loss.
-MIN_PRIOR_SCALE = 0.005
 
 
 def describe(shape: Shape) -> list[float]:
@@ -67,21 +65,3 @@ class Features:
             if shape.id not in self._described:
                 self._described[shape.id] = np.array(describe(shape), dtype=float)
         return np.array([self._described[shape.id] for shape in shapes])
-
-
-class PriorFeature:
-    """A prior's log loss, standardised over the `typical` shapes, and negated unless `rising`."""
-
-    def __init__(self, log_loss: Callable[[Sequence[Shape]], Array], typical: Sequence[Shape], rising: bool):
-        self._log_loss, self._sign = log_loss, 1 if rising else -1
-        self._known: dict[str, float] = {}
-        raw = self._raw(typical)
-        self._centre, self.scale = raw.mean(), math.hypot(raw.std(), MIN_PRIOR_SCALE)
-
-    def __call__(self, shapes: Sequence[Shape]) -> Array:
-        return np.asarray(self._sign * (self._raw(shapes) - self._centre) / self.scale)
-
-    def _raw(self, shapes: Sequence[Shape]) -> Array:
-        if new := [shape for shape in shapes if shape.id not in self._known]:
-            self._known.update(zip([shape.id for shape in new], self._log_loss(new), strict=True))
-        return np.array([self._known[shape.id] for shape in shapes])

@@ -15,7 +15,8 @@ from scipy.special import ndtr
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
 
-from nas.sampler.features import Array, Features, PriorFeature
+from nas.sampler.features import Array, Features
+from nas.sampler.priors import PriorFeature
 from nas.sampler.problem import Criterion, Observed, Problem
 from nas.shape import Shape
 

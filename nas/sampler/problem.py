@@ -23,7 +23,8 @@ class Criterion:
             whether tried or not. The values may have either sign, so their logarithm is never taken. An
             instant criterion of that kind needs `predict` too, and the means then count as exact.
         prior: Each shape's log loss, up to a constant, for a criterion that measures quality.
-            Its Gaussian process starts from that, and learns how far it holds.
+            Its Gaussian process starts from that, and learns how far it holds. Make it with `loss_prior`,
+            since the published law at a proxy's own tokens misleads.
     """
 
     name: str

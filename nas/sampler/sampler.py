@@ -18,6 +18,7 @@ from nas.plugins import Budget, Choice, Knob, Space
 from nas.plugins.spaces import build_valid, draws, resolve_knobs
 from nas.sampler.acquisition import Acquisition
 from nas.sampler.candidate_pool import CandidatePool
+from nas.sampler.priors import loss_prior
 from nas.sampler.problem import Criterion, Observed, Problem
 from nas.shape import Shape
 
@@ -31,7 +32,9 @@ class ShapeSampler(BaseSampler):
     """The default sampler, for a plain Optuna study whose objective calls `suggest_shape(trial)`.
 
     `known` maps the position of each objective that is cheap to compute to the function that does so.
-    The others are learned, as are constraints set with `trial.set_constraint`.
+    The others are learned, as are constraints set with `trial.set_constraint`. `loss` is the position
+    of an objective that measures a trained model's quality, such as its loss. Its model then starts from
+    what published runs say about shapes.
     """
 
     @checked
@@ -41,8 +44,11 @@ class ShapeSampler(BaseSampler):
         budget: Budget,
         known: Mapping[int, Callable[[Shape], float]] | None = None,
         seed: int = 0,
+        loss: int | None = None,
     ) -> None:
-        self._known = dict(known or {})
+        self._known, self._loss, self._prior = dict(known or {}), loss, loss_prior()
+        if loss in self._known:
+            raise BadInput(f"loss is {loss}, which is also a key of known; a known objective needs no prior")
         stream = draws(space, budget, seed)
         problem = Problem(
             knobs=resolve_knobs(space, budget),
@@ -116,11 +122,14 @@ class ShapeSampler(BaseSampler):
         count = len(study.directions)
         if not self._known.keys() <= set(range(count)):
             raise BadInput(f"known has the keys {list(self._known)}, and the objectives are 0 to {count - 1}")
+        if self._loss is not None and self._loss not in range(count):
+            raise BadInput(f"loss is {self._loss}, and the objectives are 0 to {count - 1}")
         criteria = [
             Criterion(
                 str(position),
                 "instant" if position in self._known else "expensive",
                 "max" if direction == StudyDirection.MAXIMIZE else "min",
+                prior=self._prior if position == self._loss else None,
             )
             for position, direction in enumerate(study.directions)
         ]

@@ -9,6 +9,7 @@ from sampling import LOSS, best, drawn, listed, run, truth
 
 from nas.sampler import Criterion, Observed, Strategy
 from nas.sampler.gp import Surrogate
+from nas.sampler.priors import PriorFeature, loss_prior
 
 SCORE = Criterion("score", "expensive", "max", fidelity=True)
 
@@ -39,6 +40,12 @@ def test_a_prior_that_is_upside_down_is_overcome(criterion):
     trials = run(misled, 8, workers=1)
     assert best(trials[:1]) > 1.6
     assert best(trials) < 1.505
+
+
+def test_a_shapes_prior_does_not_depend_on_which_others_are_asked_for_with_it():
+    shapes = [shape for _, shape in drawn()[:30]]
+    together, singly = (PriorFeature(loss_prior(), shapes[:10], rising=True) for _ in range(2))
+    assert together(shapes) == pytest.approx([singly([shape])[0] for shape in shapes])
 
 
 def test_a_criterions_own_model_speaks_for_tried_shapes_too_and_for_its_limits():

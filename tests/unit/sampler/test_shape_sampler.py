@@ -7,7 +7,8 @@ import pytest
 from nas_search_spaces.aspect import Aspect
 
 from nas import BadInput, Budget, Choice, NoMatch
-from nas.sampler import ShapeSampler
+from nas.plugins import draw_shapes
+from nas.sampler import ShapeSampler, loss_prior
 from nas.sampler.acquisition import ExpectedHypervolumeImprovement
 from nas.sampler.gp import GaussianProcess, RungKernel, hyperprior
 
@@ -57,6 +58,24 @@ def test_known_must_name_objectives_of_the_study():
     sampler = ShapeSampler(Aspect(), BUDGET, known={1: loss})
     with pytest.raises(BadInput, match="objectives are 0 to 0"):
         study_of(sampler, lambda trial, shape: loss(shape), ["minimize"], 1)
+
+
+def test_a_plain_study_starts_from_published_runs_if_told_which_objective_is_a_loss():
+    def first_shape(direction, **options):
+        sampler = ShapeSampler(Aspect(), BUDGET, **options)
+        return sampler.suggest_shape(optuna.create_study(direction=direction, sampler=sampler).ask())
+
+    informed = first_shape("minimize", loss=0)
+    assert first_shape("maximize", loss=0) == informed
+    expected = loss_prior()([informed, *(draw.shape for draw in draw_shapes(Aspect(), BUDGET, 50))])
+    assert expected[0] <= expected.min()
+
+
+def test_loss_must_name_an_objective_that_is_learned():
+    with pytest.raises(BadInput, match="loss is 0, which is also a key of known"):
+        ShapeSampler(Aspect(), BUDGET, known={0: loss}, loss=0)
+    with pytest.raises(BadInput, match="loss is 1, and the objectives are 0 to 0"):
+        study_of(ShapeSampler(Aspect(), BUDGET, loss=1), lambda trial, shape: loss(shape), ["minimize"], 1)
 
 
 @pytest.mark.parametrize("objectives", [1, 2, 3, 6])
