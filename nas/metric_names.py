@@ -10,6 +10,8 @@ _NAME = re.compile(r"([A-Za-z_]\w*)(?:\.(\w+))?(?:@([\w-]+))?", re.ASCII)
 # The profiles that name a ladder's metrics. What a metric is, its `kind` says, and never its name.
 TARGET_PROFILE = "target"
 RESERVED_PROFILE = re.compile(r"target|step\d+")
+# After the built-in quality objective's name, it names the gap to the baseline at full size.
+GAP_SUFFIX = "_gap"
 
 
 def step_profile(number: int) -> str:

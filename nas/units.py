@@ -130,4 +130,6 @@ def format_quantity(value: float, unit: str) -> str:
             if abs(value) >= scale:
                 return f"{value / scale:.4g} {suffix}"
         return f"{value:.4g} B"
+    if unit == "%":
+        return f"{format_count(value) if abs(value) >= 1e4 else format(value + 0.0, '.4g')}%"
     return f"{format_count(value) if abs(value) >= 1e4 else format(value, '.4g')} {unit}".rstrip()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, JsonValue, StrictBool
 
 from nas.engine.events import Notify
 from nas.errors import BadInput
-from nas.metric_names import MetricName
+from nas.metric_names import GAP_SUFFIX, MetricName
 from nas.pareto.where import parse_conditions
 from nas.plugins.registry import scripted
 from nas.results import schemas
@@ -80,7 +80,9 @@ class Backend(Protocol):
 def objectives_of(spec: Spec) -> set[str]:
     """Every name that the spec measures or limits, without field or profile."""
     names = [*spec.objectives, *spec.track, *(limit.name for limit in parse_conditions(spec.limits))]
-    return {MetricName.parse(name).objective for name in names}
+    named = {MetricName.parse(name).objective for name in names}
+    # A gap is estimated from the objective that it is named after.
+    return named | {name.removesuffix(GAP_SUFFIX) for name in named}
 
 
 def require_portable(spec: Spec) -> None:

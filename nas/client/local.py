@@ -104,9 +104,8 @@ class Local:
             shape = snapshot.trial(id).shape
         search = self.locate(name)
         own = search.proxy_metric.conditions_for(shape) if search.proxy_metric else {}
-        file = weights_file(
-            shape, search.inputs["training"] | own, search.spec.proxy.tokens, search.spec.seed
-        )
+        tokens = search.spec.as_planned(search.inputs).proxy.tokens
+        file = weights_file(shape, search.inputs["training"] | own, tokens, search.spec.seed)
         kept = Checkpoints(search.inputs.get("checkpoints") or str(self.store.files(search).parent))
         try:
             # A measurement that was reused has its weights with the search that took it.
@@ -133,10 +132,12 @@ class Local:
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
         from nas.engine.search.tasks import plan_search
 
-        require_same(self.store, spec, fresh, folder)
+        stored = require_same(self.store, spec, fresh, folder)
         if detach:
             require_portable(spec)
-        plan = plan_search(spec, folder, notify)
+        if stored is not None:
+            spec = _read_as_stored(spec, stored)
+        plan = plan_search(spec, folder, notify, stored=stored)
         search = create_search(self.store, spec, folder, fresh)
         return search.name, self._run(search, task_for(search, spec), notify, detach, plan)
 
@@ -287,10 +288,16 @@ def create_search(
 
 def task_for(search: SearchRecord, spec: Spec) -> dict[str, Any]:
     """The task that continues a search under this spec. If the spec may fix failures, they are retried."""
-    named = spec.changed({"name": search.name})
+    named = _read_as_stored(spec, search).changed({"name": search.name})
     old = (search.spec.objective, search.spec.run.timeout, search.spec.run.retries)
     new = (spec.objective, spec.run.timeout, spec.run.retries)
     return {} if named == search.spec else {"spec": named.to_dict(), "retry": old != new}
+
+
+def _read_as_stored(spec: Spec, search: SearchRecord) -> Spec:
+    """A search that was stored before specs had a `proxy.plan` is manual, and its spec is still its own."""
+    same = (spec.proxy.plan, search.spec.proxy.plan) == ("default", "manual")
+    return spec.changed({"proxy.plan": "manual"}) if same else spec
 
 
 def _failed_at_start(search: SearchRecord) -> bool:
@@ -310,6 +317,6 @@ def _spec_changes(spec: Spec, search: SearchRecord) -> list[str]:
         allowed.append(("objective", name, "timeout") if name in valued else ("objective", name))
     return [
         str(change)
-        for change in changed_keys(search.spec.to_dict(), spec.to_dict())
+        for change in changed_keys(search.spec.to_dict(), _read_as_stored(spec, search).to_dict())
         if not any(change.path[: len(path)] == path for path in allowed)
     ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.request import within
 from nas.engine.measure.sandbox import Sandbox
+from nas.engine.plan.full_size import without_gap
 from nas.engine.plan.objectives import ObjectiveBinder, built_in_names, cost_of
 from nas.engine.plan.plan import make_plan
 from nas.engine.plan.resources import Pool
@@ -61,7 +62,8 @@ def time_sample(spec: Spec, folder: Path, profile: str | None, count: int, to: P
 def _timed_names(spec: Spec, folder: Path, profile: str | None) -> list[str]:
     """The spec's metrics that run on this profile's device, or else the built-in timing."""
     names = [*spec.objectives, *spec.track, *measured(parse_conditions(spec.limits))]
-    names = [name for name in names if MetricName.parse(name).profile == profile]
-    binder = ObjectiveBinder(spec, Registry.of(spec.plugins, folder), Pool(spec.run, local=True), names)
+    registry = Registry.of(spec.plugins, folder)
+    names = [name for name in without_gap(spec, registry, names) if MetricName.parse(name).profile == profile]
+    binder = ObjectiveBinder(spec, registry, Pool(spec.run, local=True), names)
     timed = [name for name, objective in binder.declared.items() if cost_of(objective) == "timed"]
     return [str(name._replace(profile=profile)) for name in timed or built_in_names("timing")]

@@ -99,7 +99,7 @@ def _inspect(spec: Spec, stored: SearchRecord | None, policy: Policy, dry_run: b
     if dry_run:
         return estimate_cost(plan_search(spec, folder, stop_if_slow))
     with suppress(_Slow, NotHere):  # the job's machine may have what this one lacks
-        plan = plan_search(spec, folder, stop_if_slow, local=True)
+        plan = plan_search(spec, folder, stop_if_slow, local=True, stored=stored)
         if stored is not None:
             require_unchanged(plan, stored, any_machine=True)
     return None

@@ -76,6 +76,7 @@ class Policy:
         named: dict[str, Any] = {
             "baseline": spec.baseline,
             "data": [spec.data.path, spec.data.tokenizer],
+            "prior.law": spec.prior.law,
             "space": spec.space.rest,
             "serving": spec.serving.timings,
             "profile": [profile.timings for profile in spec.profile.values()],
@@ -86,10 +87,8 @@ class Policy:
                 self._check_path(key, text, folder or self.folders[0])
         if spec.data.path is not None:
             self._check_matches(spec.data.path, folder or self.folders[0])
-        tables = {
-            name: table.given()
-            for name, table in (self.tables_for(objectives_of(spec)) | spec.objective).items()
-        }
+        names = objectives_of(spec)
+        tables = {name: table.given() for name, table in (self.tables_for(names) | spec.objective).items()}
         return spec.changed({"plugins": list(map(str, self.plugins)), "objective": tables})
 
     def tables_for(self, objectives: set[str]) -> dict[str, ObjectiveSpec]:

@@ -151,6 +151,13 @@ class DataSpec(Section):
 
 
 class ProxySpec(Section):
+    """`plan` says who chooses the proxies' size, length, context and batch.
+
+    With "manual" it is this table, and with "auto" the planner, which keeps the keys that are stated.
+    "default" is "manual" where that gives a useful search, and else "auto". "none" trains nothing.
+    """
+
+    plan: Literal["default", "auto", "manual", "none"] = "default"
     params: Count | None = None
     tokens: Count = 131_072
     rungs: Annotated[Size, Field(le=6)] | None = None
@@ -160,6 +167,35 @@ class ProxySpec(Section):
     recipe: RecipeName = Proxy.recipe
     equal: Basis = Proxy.equal
     lr_scale: Annotated[float, Field(gt=0)] = Proxy.lr_scale
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_stated_size_is_manual(cls, table: Any) -> Any:
+        """This also holds for every spec that was stored without a `plan`, as each has `tokens`."""
+        if isinstance(table, dict) and (table.get("params") or table.get("tokens")):
+            return {"plan": "manual"} | table
+        return table
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The keys besides `plan` that the user chose. Unless it is "auto", a default is not a choice."""
+        keys = self.model_dump(exclude_none=True, exclude_unset=True, exclude_defaults=self.plan != "auto")
+        keys.pop("plan", None)
+        return keys
+
+
+class PriorSpec(Section):
+    """What is known of the loss at full size before any proxy is trained."""
+
+    law: Text | None = None
+    published: StrictBool = True
+    searches: Annotated[Texts, Field(max_length=50)] = ()
+
+    @model_validator(mode="after")
+    def _something_is_known(self) -> Self:
+        if not self.published and self.law is None:
+            raise BadInput("with published = false, set law to the file that takes its place")
+        return self
 
 
 class LadderSpec(Section):
@@ -252,6 +288,7 @@ class Spec(Section):
     space: SpaceSpec = SpaceSpec()
     data: DataSpec = DataSpec()
     proxy: ProxySpec = ProxySpec()
+    prior: PriorSpec = PriorSpec()
     ladder: LadderSpec | None = None
     serving: ServingSpec = ServingSpec()
     profile: dict[str, ServingSpec] = {}
@@ -262,6 +299,11 @@ class Spec(Section):
     def contexts(self) -> tuple[int, int]:
         """The context that the target is served at, and the one that proxies are trained at."""
         return self.serving.context or Serving.context, self.proxy.context
+
+    def as_planned(self, inputs: Mapping[str, Any]) -> "Spec":
+        """With the proxy settings that an automatic plan chose, if a search's `inputs` hold one."""
+        chosen = (inputs.get("proxy_plan") or {}).get("proxy")
+        return self.model_copy(update={"proxy": self.proxy.model_copy(update=chosen)}) if chosen else self
 
     @model_validator(mode="after")
     def _no_objective_twice(self) -> Self:
@@ -276,6 +318,8 @@ class Spec(Section):
             raise BadInput("ladder: set budget.tokens, the length of the real run, to predict the loss at")
         if self.ladder is not None and self.proxy.equal != "tokens":
             raise BadInput('ladder: it predicts the loss at equal tokens, so proxy.equal must be "tokens"')
+        if self.ladder is not None and self.proxy.plan == "none":
+            raise BadInput('ladder: it trains proxies, and proxy.plan is "none"; remove one of them')
         for name in self.profile:
             if RESERVED_PROFILE.fullmatch(name):
                 raise BadInput(f"profile.{name}: the ladder's metrics have that name; choose another")
@@ -293,7 +337,9 @@ class Spec(Section):
     @checked
     def changed(self, changes: Mapping[str, Any]) -> "Spec":
         """A copy with dotted keys set, such as `{"budget.params": "200k"}`. None changes nothing."""
-        data = self.given()
+        data = self.given() | {"proxy": {"plan": self.proxy.plan, **self.proxy.stated}}
+        if self.proxy.plan == "default" and (changes.get("proxy.params") or changes.get("proxy.tokens")):
+            data["proxy"]["plan"] = "manual"
         for dotted, value in changes.items():
             if value is not None:
                 *tables, key = dotted.split(".")
@@ -306,8 +352,11 @@ class Spec(Section):
         return validate(Spec, data)
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that have a value, as JSON."""
-        return self.model_dump(mode="json", exclude_none=True)
+        """The keys that have a value, as JSON. Those that are left to an automatic plan have none."""
+        data = self.model_dump(mode="json", exclude_none=True)
+        if self.proxy.plan == "auto":
+            data["proxy"] = {"plan": "auto", **self.proxy.stated}
+        return data
 
 
 S = TypeVar("S", bound=Section)

@@ -89,7 +89,7 @@ def has_files(search: SearchRecord) -> bool:
     spec = search.spec
     names = [
         *spec.plugins,
-        *(spec.data.path, spec.data.tokenizer, spec.baseline, spec.run.checkpoints),
+        *(spec.data.path, spec.data.tokenizer, spec.baseline, spec.prior.law, spec.run.checkpoints),
         *(serving.timings for serving in (spec.serving, *spec.profile.values())),
         *search.inputs.get("space", ()),
         *(name for metric in search.metrics.values() for name in metric.version.get("inputs", ())),

@@ -78,6 +78,24 @@ class ObjectiveBinder:
             self._fields[name._replace(field=None)].update([name.field] if name.field else [])
         self.declared = {name: self._declare(name) for name in self._fields}
 
+    @property
+    def quality(self) -> MetricName | None:
+        """The first objective that is a loss, and that trains for as long as it is told."""
+        losses = self._with_role("quality").items()
+        return next((name for name, loss in losses if loss.fidelity and loss.goal == "min"), None)
+
+    def track_quality(self) -> None:
+        """Add the objective of the built-in quality's name, unless another one has that role."""
+        if self.quality is None:
+            name = built_in_names("quality")[0]
+            self._fields.setdefault(name, set())
+            self.declared[name] = self._declare(name)
+            if self.quality is None:
+                raise BadInput(
+                    f"objective.{name}: to predict the loss at full size, it must train for the tokens that "
+                    'it is given (fidelity = true) and have goal = "min"; or set proxy.plan = "none"'
+                )
+
     def bind(
         self, name: MetricName, serving_spec: ServingSpec, context: RunContext, rungs: Sequence[Fidelity]
     ) -> BoundObjective:

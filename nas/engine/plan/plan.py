@@ -11,7 +11,9 @@ from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity, make_ladder, make_rungs
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_location
 from nas.engine.measure.request import BoundObjective, Request, RunContext, preload_torch
+from nas.engine.plan.full_size import FullSize, gap_name, load_prior, make_full_size, without_gap
 from nas.engine.plan.objectives import ObjectiveBinder, require_known_runtime, serving_of
+from nas.engine.plan.proxy_plan import ProxyPlan
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
 from nas.engine.plan.space import SearchSpace, make_space
 from nas.engine.plan.timings import Timings, read_timings, with_timed_device
@@ -19,8 +21,10 @@ from nas.errors import BadInput, NotHere, about, unknown
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, measured, parse_conditions
 from nas.plugins import Objective
-from nas.plugins.metric import Cost
+from nas.plugins.fingerprint import file_fingerprint
+from nas.plugins.metric import Cost, Metric
 from nas.plugins.registry import Registry
+from nas.scaling.prior import Prior
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.spec import Spec
@@ -35,11 +39,16 @@ class Plan:
     """A spec with every default worked out.
 
     Attributes:
-        objectives: All that is searched, tracked or limited, by the metric's name.
+        spec: As the user stated it. `context.proxy` and `rungs` say what is trained.
+        objectives: All that is measured to be searched, tracked or limited, by the metric's name.
         rungs: The fidelities that a trial is promoted through. The last is the search's own.
-        steps: What the ladder measures, at each of its sizes.
+        steps: What is measured at each size of the ladder, or at each larger size of an automatic plan.
         timings: By metric, those that come from a file of another device.
         checkpoints: Where they are kept, if not beside the database.
+        prior: What is known of the loss before any training.
+        law: The fingerprint of the user's own law, if the prior has one.
+        full_size: Set if the gap is named, or there is a ladder.
+        proxy_plan: Set if the proxies were planned automatically.
     """
 
     spec: Spec
@@ -52,12 +61,17 @@ class Plan:
     timings: Mapping[str, Timings]
     capacity: Capacity
     checkpoints: str | None
+    prior: Prior
+    law: str | None
+    full_size: FullSize | None
+    proxy_plan: ProxyPlan | None
 
     @property
     def criteria(self) -> list[str]:
         """The values that decide whether a trial is on the front."""
         names = map(MetricName.parse, [*self.spec.objectives, *(limit.name for limit in self.limits)])
-        return list(dict.fromkeys(str(name) for name in names if name.base in self.objectives))
+        known = (str(name) for name in names if name.base in self.objectives or self.is_gap(name.base))
+        return list(dict.fromkeys(known))
 
     @property
     def trials(self) -> int:
@@ -85,19 +99,29 @@ class Plan:
             "reference": self.context.reference.to_dict(),
             "shrinking": fidelity.shrinking and asdict(fidelity.shrinking),
             "checkpoints": self.checkpoints,
+            "law": self.law,
         }
 
     def objective_of(self, name: str) -> BoundObjective | None:
-        """The objective that gives this value, or None if it is a fact of the shape."""
+        """The objective that gives this value, or None if it is a fact of the shape, or the gap."""
         return self.objectives.get(MetricName.parse(name).base)
 
+    def metric_of(self, name: str) -> Metric | None:
+        """The metric that holds this value, or None if it is a fact of the shape."""
+        gap = self.full_size.metric if self.full_size else None
+        if gap is not None and gap.name == MetricName.parse(name).base:
+            return gap
+        return objective.metric if (objective := self.objective_of(name)) else None
+
+    def is_gap(self, name: str) -> bool:
+        """Whether it is the gap at full size, or one of the gap's further values."""
+        return (metric := self.metric_of(name)) is not None and metric.kind == "derived"
+
     def cost(self, name: str) -> Cost:
-        objective = self.objective_of(name)
-        return objective.metric.cost if objective else "instant"
+        return metric.cost if (metric := self.metric_of(name)) else "instant"
 
     def unit(self, name: str) -> str:
-        objective = self.objective_of(name)
-        return objective.metric.unit_of(MetricName.parse(name).field) if objective else ""
+        return metric.unit_of(MetricName.parse(name).field) if (metric := self.metric_of(name)) else ""
 
     def of_cost(self, cost: Cost) -> list[BoundObjective]:
         return [objective for objective in self.objectives.values() if objective.metric.cost == cost]
@@ -135,6 +159,7 @@ def make_plan(
     only: Sequence[str] | None = None,
     reference: Shape | None = None,
     local: bool = False,
+    inputs: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Raises BadInput for whatever would stop the search.
 
@@ -142,6 +167,7 @@ def make_plan(
         only: Plan just these metrics, with no limits and no ladder.
         reference: Plan for measuring shapes that are already known, with no space.
         local: Plan for this machine, whatever pool the spec names.
+        inputs: Those of a search that has been planned before, and keeps its proxies.
     """
     preload_torch()
     checkpoints = checkpoint_location(spec.run.checkpoints, folder)
@@ -149,7 +175,12 @@ def make_plan(
     registry = Registry.of(spec.plugins, folder)
     with about("limits"):
         limits = parse_conditions(spec.limits) if only is None else []
-    binder = ObjectiveBinder(spec, registry, pool, only or _metric_names(spec, registry, limits))
+    names = list(only or _metric_names(spec, registry, limits))
+    measured_names = without_gap(spec, registry, names)
+    gap = gap_name() if measured_names != names else None
+    binder = _make_binder(spec, registry, pool, measured_names, gap, searching=only is None)
+    law = folder / expand_home(spec.prior.law) if spec.prior.law and only is None else None
+    prior = load_prior(law, spec.prior.published)
     expensive = any(objective.expensive for objective in binder.declared.values())
 
     corpus, vocab = None, BYTE_VOCAB if spec.data.tokenizer == "bytes" else None
@@ -172,7 +203,8 @@ def make_plan(
     if spec.proxy.params is not None and expensive:
         with about("proxy.params"):
             fidelity = fidelity.resized(spec.proxy.params, space.reference, context.proxy.context)
-    rungs = make_rungs(fidelity, _rung_count(spec, space, binder.declared), context.proxy.batch_tokens)
+    rung_count = 1 if gap else _rung_count(spec, space, binder.declared)
+    rungs = make_rungs(fidelity, rung_count, context.proxy.batch_tokens)
     objectives, timings = _bind_objectives(spec, binder, context, rungs)
     _check_context_lengths(context, objectives.values())
     steps = []
@@ -181,7 +213,26 @@ def make_plan(
         steps = binder.bind_ladder(context, ladder)
 
     capacity = make_capacity(spec.run, context, [*objectives.values(), *steps], pool)
-    plan = Plan(spec, space, context, objectives, limits, rungs, steps, timings, capacity, checkpoints)
+    full_size = None
+    if gap or steps:
+        quality = objectives[str(binder.quality)] if binder.quality else None
+        full_size = make_full_size(spec, space, prior, quality, gap)
+    plan = Plan(
+        spec=spec,
+        space=space,
+        context=context,
+        objectives=objectives,
+        limits=limits,
+        rungs=rungs,
+        steps=steps,
+        timings=timings,
+        capacity=capacity,
+        checkpoints=checkpoints,
+        prior=prior,
+        law=file_fingerprint(law) if law else None,
+        full_size=full_size,
+        proxy_plan=None,
+    )
     with about("limits"):
         for limit in limits:
             limit.threshold(plan.unit(limit.name))
@@ -189,8 +240,8 @@ def make_plan(
 
 
 def _metric_names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -> list[str]:
-    """Everything to measure. A metric that is only limited is tracked too."""
-    known = {*registry.names("objective"), *spec.objective}
+    """Everything that is named. A metric that is only limited is tracked too."""
+    known = {*registry.names("objective"), *spec.objective, gap_name()}
     limited = measured(limits)
     for key, names in (("objectives", spec.objectives), ("track", spec.track), ("limits", limited)):
         with about(key):
@@ -203,6 +254,36 @@ def _metric_names(spec: Spec, registry: Registry, limits: Sequence[Condition]) -
     for profile in [None, *spec.profile]:
         require_known_runtime(spec, registry, profile)
     return [*spec.objectives, *spec.track, *limited]
+
+
+def _make_binder(
+    spec: Spec, registry: Registry, pool: Pool, names: Sequence[str], gap: str | None, searching: bool
+) -> ObjectiveBinder:
+    """For the named objectives and, if the gap is named too, for the one that is its evidence."""
+    if gap and not searching:
+        raise BadInput(
+            f"{gap} is predicted while a search runs, and cannot be added later. Start a search that names "
+            "it, with a baseline and budget.tokens; it reuses whatever was measured in the same way"
+        )
+    if gap and spec.budget.tokens is None:
+        raise BadInput(f"{gap}: set budget.tokens (--tokens), the length of the real run, to predict it at")
+    binder = ObjectiveBinder(spec, registry, pool, names)
+    if spec.proxy.plan == "none":
+        if trained := [name for name, objective in binder.declared.items() if _trains_proxy(objective)]:
+            raise BadInput(
+                f'proxy.plan: "none" trains nothing, and {trained[0]} needs a trained proxy. Remove one of '
+                f"them; {gap_name()} can be predicted without training"
+            )
+    elif gap:
+        if spec.proxy.equal != "tokens":
+            raise BadInput(f'{gap}: it is predicted at equal tokens, so proxy.equal must be "tokens"')
+        binder.track_quality()
+    return binder
+
+
+def _trains_proxy(objective: Objective) -> bool:
+    """Whether it takes a proxy that is trained for `proxy.tokens`."""
+    return objective.fidelity or objective.needs == "trained"
 
 
 def _needs_corpus(spec: Spec, objectives: Collection[Objective], searching: bool, has_space: bool) -> bool:

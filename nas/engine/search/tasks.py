@@ -21,7 +21,12 @@ from nas.shape import Shape
 from nas.spec import Spec, validate
 from nas.store import SearchRecord
 
-_INPUTS = {"data": "the corpus", "space": "the space's code or files", "baseline": "the baseline"}
+_INPUTS = {
+    "data": "the corpus",
+    "space": "the space's code or files",
+    "baseline": "the baseline",
+    "law": "the file of prior.law",
+}
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,11 @@ class RunRequest:
     all_trials: bool = False
 
 
-def plan_search(spec: Spec, folder: Path, notify: Notify, local: bool = False) -> Plan:
-    """The plan, if at least one shape can be proposed."""
-    plan = make_plan(spec, folder, notify, local=local)
+def plan_search(
+    spec: Spec, folder: Path, notify: Notify, local: bool = False, stored: SearchRecord | None = None
+) -> Plan:
+    """The plan, if at least one shape can be proposed. A `stored` search keeps the proxies that it has."""
+    plan = make_plan(spec, folder, notify, local=local, inputs=stored.inputs if stored else None)
     if plan.limits or plan.timings:
         with closing(Sandbox()) as sandbox:
             CandidateFilter(plan, sandbox).require_any()
@@ -51,7 +58,7 @@ def make_request(
     if "evaluate" in task:
         return _evaluation(search, task["evaluate"], notify)
     spec = validate(Spec, task["spec"]) if "spec" in task else search.spec
-    plan = plan or plan_search(spec, Path(search.folder), notify)
+    plan = plan or plan_search(spec, Path(search.folder), notify, stored=search)
     require_unchanged(plan, search)
     return RunRequest(plan, task.get("trials"), task.get("retry", False))
 
@@ -70,7 +77,7 @@ def require_unchanged(plan: Plan, search: SearchRecord, any_machine: bool = Fals
             f"({wrong[0]}). Start a search under another name, which reuses the rest"
         )
     changes = [
-        f"{what} has changed" for key, what in _INPUTS.items() if plan.inputs[key] != search.inputs[key]
+        f"{what} has changed" for key, what in _INPUTS.items() if plan.inputs[key] != search.inputs.get(key)
     ]
     if changes := changes or _metric_changes(plan, search, any_machine):
         raise BadInput(
@@ -125,7 +132,8 @@ def evaluation_spec(search: SearchRecord, evaluation: Mapping[str, Any]) -> Spec
 
 def _evaluation(search: SearchRecord, evaluation: Mapping[str, Any], notify: Notify) -> RunRequest:
     spec, reference = evaluation_spec(search, evaluation), Shape.from_dict(search.inputs["reference"])
-    plan = make_plan(spec, Path(search.folder), notify, only=evaluation["objectives"], reference=reference)
+    folder, names = Path(search.folder), evaluation["objectives"]
+    plan = make_plan(spec, folder, notify, only=names, reference=reference, inputs=search.inputs)
     if plan.inputs["data"] and search.inputs["data"] not in (None, plan.inputs["data"]):
         raise BadInput(f"the corpus has changed since {search.name!r} ran; restore it, or start a new search")
     changes = _wrong_values(plan, search) or _metric_changes(plan, search)
