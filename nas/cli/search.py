@@ -28,6 +28,21 @@ def search(
     budget: Annotated[str | None, typer.Option(metavar="200k", help="The cap on parameters.")] = None,
     data: Annotated[Path | None, typer.Option(help="A file, a folder or a quoted pattern.")] = None,
     trials: Annotated[int | None, count_option("How many shapes to try.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model to improve on: a preset, or a config.json.")
+    ] = None,
+    tokens: Annotated[
+        str | None,
+        typer.Option(metavar="600B", help="The length of the real run, to predict the loss at full size."),
+    ] = None,
+    compute: Annotated[
+        str | None, typer.Option(metavar="2h", help="The workers' time to spend, added up.")
+    ] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="LIMIT", help='Such as "loss_gap<=0%". Repeatable.')
+    ] = None,
+    context: Annotated[int | None, count_option("The context that the model is served at.")] = None,
+    batch: Annotated[int | None, count_option("The batch that the model is served at.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the space, memory and time, and stop.")
     ] = False,
@@ -38,22 +53,21 @@ def search(
     format: FormatOption = Format.table,
 ) -> None:
     """Run a search, and print its Pareto front."""
+    overrides: dict[str, Any] = {
+        "budget": budget,
+        "data": data,
+        "trials": trials,
+        "baseline": baseline,
+        "tokens": tokens,
+        "compute": compute,
+        "where": where,
+        "context": context,
+        "batch": batch,
+    }
     if dry_run:
-        _print_dry_run(
-            nas.dry_run(spec, budget=budget, data=data, trials=trials, db=db, server=server), format
-        )
+        _print_dry_run(nas.dry_run(spec, **overrides, db=db, server=server), format)
     else:
-        started = nas.search(
-            spec,
-            name=name,
-            budget=budget,
-            data=data,
-            trials=trials,
-            fresh=fresh,
-            detach=detach,
-            db=db,
-            server=server,
-        )
+        started = nas.search(spec, name=name, **overrides, fresh=fresh, detach=detach, db=db, server=server)
         _print_result(started, format, detach)
 
 

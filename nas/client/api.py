@@ -4,19 +4,23 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nas.arguments import checked
 from nas.client.backend import Backend, Resumption
 from nas.client.progress import Watcher, wait_for, watching
 from nas.client.search import Search, objective_name, summaries_of
 from nas.errors import BadInput, about
+from nas.pareto.where import parse_conditions
 from nas.plugins import Budget
+from nas.plugins.gap import GAP_FIELDS, GAP_UNIT, GAP_VERSION, gap_name
 from nas.plugins.knobs import as_knob
-from nas.plugins.registry import Kind, Registry
+from nas.plugins.registry import PACKAGE, Kind, Registry
 from nas.settings import PathLike
+from nas.shape.presets import PRESETS
 from nas.spec import Spec, load_spec, validate
 from nas.spec.schema import MAX_PARAMS
+from nas.text import expand_home
 from nas.units import format_count, parse_count
 
 SpecLike = Spec | Mapping[str, Any] | PathLike | None
@@ -30,13 +34,22 @@ def search(
     budget: int | str | None = None,
     data: PathLike | None = None,
     trials: int | str | None = None,
+    baseline: PathLike | None = None,
+    tokens: int | str | None = None,
+    compute: float | str | None = None,
+    where: str | Sequence[str] | None = None,
+    context: int | str | None = None,
+    batch: int | str | None = None,
     fresh: bool = False,
     detach: bool = False,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
 ) -> Search:
-    """Run a search to its end, and return it. `name`, `budget`, `data` and `trials` override the spec.
+    """Run a search to its end, and return it. The arguments from `name` to `batch` override the spec.
+
+    `tokens` is the length of the real run. With it, a spec that names no objectives compares the loss at
+    full size with the baseline's. `where` adds limits. `context` and `batch` are those of serving.
 
     The same spec under the same name goes on with that search, or returns it if it is finished.
     `fresh` reuses no measurement of other searches. After Ctrl-C, every finished trial is kept.
@@ -44,7 +57,8 @@ def search(
     """
     backend = connect(db, server)
     stated, folder = _read(spec)
-    stated = _with_flag(_overridden(stated, backend, budget, data, trials), "--name", "name", name)
+    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, context, batch)
+    stated = _with_flag(flags.applied_to(stated, backend), "--name", "name", name)
     with watching(progress) as notify:
         name, queued = backend.start(stated, folder, fresh, notify, detach)
         if queued and not detach:
@@ -82,6 +96,12 @@ def dry_run(
     budget: int | str | None = None,
     data: PathLike | None = None,
     trials: int | str | None = None,
+    baseline: PathLike | None = None,
+    tokens: int | str | None = None,
+    compute: float | str | None = None,
+    where: str | Sequence[str] | None = None,
+    context: int | str | None = None,
+    batch: int | str | None = None,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
@@ -89,8 +109,9 @@ def dry_run(
     """Check a spec, and estimate its space, memory and time. Nothing is stored."""
     backend = connect(db, server)
     stated, folder = _read(spec)
+    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, context, batch)
     with watching(progress) as notify:
-        return backend.dry_run(_overridden(stated, backend, budget, data, trials), folder, notify)
+        return backend.dry_run(flags.applied_to(stated, backend), folder, notify)
 
 
 @checked
@@ -139,7 +160,28 @@ def list_objectives(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
             "summary": _first_paragraph(objective.function),
         }
 
-    return _list_plugins("objective", plugins, describe)
+    entries = _list_plugins("objective", plugins, describe)
+    if all(entry["name"] != gap_name() for entry in entries):
+        entries.append(_describe_gap())
+    return sorted(entries, key=lambda entry: entry["name"])
+
+
+def _describe_gap() -> dict[str, Any]:
+    return {
+        "name": gap_name(),
+        "origin": PACKAGE,
+        "unit": GAP_UNIT,
+        "goal": "min",
+        "needs": "shape",
+        "expensive": True,
+        "fidelity": False,
+        "noisy": False,
+        "version": GAP_VERSION,
+        "options": {},
+        "metrics": dict.fromkeys(GAP_FIELDS, GAP_UNIT),
+        "summary": "The loss at full size after budget.tokens, in % above the baseline's. It is predicted "
+        "from published runs, and from whatever proxies are trained.",
+    }
 
 
 @checked
@@ -207,13 +249,46 @@ def _read(spec: SpecLike) -> tuple[Spec, Path]:
     return validate(Spec, table), Path.cwd()
 
 
-def _overridden(
-    spec: Spec, backend: Backend, budget: int | str | None, data: PathLike | None, trials: int | str | None
-) -> Spec:
-    path = None if data is None else backend.path(data)
-    spec = _with_flag(spec, "--budget", "budget.params", budget)
-    spec = _with_flag(spec, "--data", "data.path", path)
-    return _with_flag(spec, "--trials", "run.trials", trials)
+class _Flags(NamedTuple):
+    """The arguments that override a spec."""
+
+    budget: int | str | None
+    data: PathLike | None
+    trials: int | str | None
+    baseline: PathLike | None
+    tokens: int | str | None
+    compute: float | str | None
+    where: str | Sequence[str] | None
+    context: int | str | None
+    batch: int | str | None
+
+    def applied_to(self, spec: Spec, backend: Backend) -> Spec:
+        if self.tokens is not None and "objectives" not in spec.model_fields_set:
+            _, *costs = spec.objectives
+            spec = spec.changed({"objectives": [gap_name(), *costs]})
+        with about("--where"):
+            limits = [*spec.limits, *map(str, parse_conditions(self.where))]
+        for flag, key, value in (
+            ("--budget", "budget.params", self.budget),
+            ("--data", "data.path", None if self.data is None else backend.path(self.data)),
+            ("--trials", "run.trials", self.trials),
+            ("--baseline", "baseline", self.baseline and _preset_or_path(self.baseline, backend)),
+            ("--tokens", "budget.tokens", self.tokens),
+            ("--compute", "run.compute", self.compute),
+            ("--where", "limits", limits if self.where else None),
+            ("--context", "serving.context", self.context),
+            ("--batch", "serving.batch", self.batch),
+        ):
+            spec = _with_flag(spec, flag, key, value)
+        return spec
+
+
+def _preset_or_path(baseline: PathLike, backend: Backend) -> str:
+    """A file is the caller's, and is not looked for beside the spec. A preset's name wins over a file's."""
+    text = os.fspath(baseline)
+    is_preset = isinstance(baseline, str) and text.strip().lower() in PRESETS
+    is_file = os.path.exists(expand_home(text))  # noqa: PTH110 (Path's raises for a name that is too long)
+    return backend.path(text) if is_file and not is_preset else text
 
 
 def _with_flag(spec: Spec, flag: str, key: str, value: object) -> Spec:

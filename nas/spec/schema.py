@@ -338,6 +338,8 @@ class Spec(Section):
     def changed(self, changes: Mapping[str, Any]) -> "Spec":
         """A copy with dotted keys set, such as `{"budget.params": "200k"}`. None changes nothing."""
         data = self.given() | {"proxy": {"plan": self.proxy.plan, **self.proxy.stated}}
+        if "objectives" not in self.model_fields_set:  # so that the copy has named none either
+            del data["objectives"]
         if self.proxy.plan == "default" and (changes.get("proxy.params") or changes.get("proxy.tokens")):
             data["proxy"]["plan"] = "manual"
         for dotted, value in changes.items():

@@ -6,20 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from nas.engine.measure.request import BoundObjective
-from nas.engine.plan.objectives import built_in_names
 from nas.engine.plan.space import SearchSpace
 from nas.errors import BadInput, about, unknown
-from nas.metric_names import GAP_SUFFIX, MetricName
+from nas.metric_names import MetricName
+from nas.plugins.gap import GAP_FIELDS, GAP_UNIT, GAP_VERSION, gap_name
 from nas.plugins.metric import Metric
 from nas.plugins.registry import Registry
 from nas.scaling.estimator import LossEstimator
 from nas.scaling.law import Law
 from nas.scaling.prior import Prior
 from nas.spec import Spec
-
-GAP_UNIT, GAP_VERSION = "%", "1"
-# The gap by the prior alone and by the proxies alone, and the extra training tokens that would close it.
-GAP_FIELDS = ("prior", "proxy", "extra_tokens")
 
 
 @dataclass(frozen=True)
@@ -35,10 +31,6 @@ class FullSize:
     estimator: LossEstimator
     metric: Metric | None
     quality: BoundObjective | None
-
-
-def gap_name() -> str:
-    return f"{built_in_names('quality')[0]}{GAP_SUFFIX}"
 
 
 def without_gap(spec: Spec, registry: Registry, names: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity, make_ladder, make_rungs
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_location
 from nas.engine.measure.request import BoundObjective, Request, RunContext, preload_torch
-from nas.engine.plan.full_size import FullSize, gap_name, load_prior, make_full_size, without_gap
+from nas.engine.plan.full_size import FullSize, load_prior, make_full_size, without_gap
 from nas.engine.plan.objectives import ObjectiveBinder, require_known_runtime, serving_of
 from nas.engine.plan.proxy_plan import ProxyPlan
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
@@ -22,6 +22,7 @@ from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, measured, parse_conditions
 from nas.plugins import Objective
 from nas.plugins.fingerprint import file_fingerprint
+from nas.plugins.gap import gap_name
 from nas.plugins.metric import Cost, Metric
 from nas.plugins.registry import Registry
 from nas.scaling.prior import Prior
