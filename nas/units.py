@@ -122,6 +122,12 @@ def format_count(count: float) -> str:
     return f"{rounded:g}"
 
 
+def format_duration(seconds: float) -> str:
+    """In the largest unit that it has two of: `90 s`, `10 min`, `2.5 h`."""
+    unit, scale = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
+    return f"{float(f'{seconds / scale:.3g}'):,g} {unit}"
+
+
 @checked
 def format_quantity(value: float, unit: str) -> str:
     """A value with its unit, in binary multiples for bytes."""

@@ -12,7 +12,7 @@ from nas.cli.output import print_csv, print_json, print_notes, print_table
 from nas.cli.queries import print_state
 from nas.cli.tables import print_front
 from nas.shape.summary import summary
-from nas.units import format_count, format_quantity
+from nas.units import format_count, format_duration, format_quantity
 
 SpecFile = Annotated[
     Path | None, typer.Argument(metavar="[SPEC]", help="A TOML, YAML or JSON file. Every key has a default.")
@@ -188,18 +188,18 @@ def _print_dry_run(estimate: dict[str, Any], format: Format) -> None:
             f"{format_quantity(memory['job'], 'bytes')}",
         ),
     ]
-    total = sum(phase["tokens"] for phase in estimate["phases"].values())
-    for name, phase in estimate["phases"].items() if total else ():
-        time = f", about {phase['seconds'] / 60:.1f} minutes" if phase["seconds"] else ""
-        rows.append(
-            (
-                name.title(),
-                f"{phase['tokens'] / total:.0%}: about {format_count(phase['tokens'])} tokens{time}",
-            )
+    # A service of an earlier version sends no plan, gap, corpus or notes.
+    plan = estimate.get("plan")
+    rows += _plan_rows(plan) if plan else _phase_rows(estimate["phases"])
+    if (gap := estimate.get("detectable_gap")) is not None:
+        beside = (
+            f"; {estimate['prior_gap']:.2f}% with the prior alone"
+            if estimate["rungs"]
+            else ", from the prior alone"
         )
+        rows.append(("Detectable gap", f"about {gap:.2f}% of the loss at full size (90%){beside}"))
     if estimate["not_estimated"]:
         rows.append(("Not estimated", f"the time for {', '.join(estimate['not_estimated'])}"))
-    # A service of an earlier version sends neither.
     corpus, notes = estimate.get("corpus"), estimate.get("notes", ())
     if corpus:
         sizes = f"{corpus['train_tokens']:,} tokens to train on, {corpus['validation_tokens']:,} held out"
@@ -210,6 +210,34 @@ def _print_dry_run(estimate: dict[str, Any], format: Format) -> None:
     else:
         print_table(["", ""], rows)
         print_notes(notes)
+
+
+def _phase_rows(phases: dict[str, Any]) -> list[tuple[str, str]]:
+    rows, total = [], sum(phase["tokens"] for phase in phases.values())
+    for name, phase in phases.items() if total else ():
+        time = f", about {phase['seconds'] / 60:.1f} minutes" if phase["seconds"] else ""
+        tokens = format_count(phase["tokens"])
+        rows.append((name.title(), f"{phase['tokens'] / total:.0%}: about {tokens} tokens{time}"))
+    return rows
+
+
+def _plan_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
+    from nas.engine.plan.proxy_plan import Step
+
+    proxy, compute = plan["proxy"], plan["compute"]
+    return [
+        (
+            "Plan",
+            f"automatic: a context of {proxy['context']:,}, and {proxy['batch_tokens']:,} tokens per batch",
+        ),
+        ("  every trial", str(Step(proxy["params"], [proxy["tokens"]]))),
+        *(("  the best", str(Step(**step))) for step in plan["steps"]),
+        ("Compute", f"{format_duration(compute)}, over all workers"),
+        *(
+            (f"  {purpose}", f"{seconds / compute:.0%}: about {format_duration(seconds)}")
+            for purpose, seconds in plan["split"].items()
+        ),
+    ]
 
 
 def _describe_shape(data: dict[str, Any]) -> str:

@@ -21,6 +21,7 @@ from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
 from nas.shape import Shape
 from nas.spec import Spec
+from nas.spec.schema import PriorSpec
 from nas.store.migrations.definitions import with_role_and_kind
 from nas.store.records import TrialState
 
@@ -100,12 +101,12 @@ class Remote:
 
     def dry_run(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
         require_portable(spec)
-        return self._parse(dict, self._request("POST", "/forecasts", json=spec.to_dict()))
+        return self._parse(dict, self._request("POST", "/forecasts", json=_as_sent(spec)))
 
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
         require_portable(spec)
         key = {"Idempotency-Key": uuid.uuid4().hex}
-        response = self._request("POST", "/searches", {"fresh": fresh}, json=spec.to_dict(), headers=key)
+        response = self._request("POST", "/searches", {"fresh": fresh}, json=_as_sent(spec), headers=key)
         found = self._parse(schemas.Search, response)
         notify(Progress("Starting", line=f"Search {found['name']!r}, on {self}"))
         return found["name"], found["active"] or found["state"] != "finished"
@@ -185,3 +186,15 @@ def _params(query: Query) -> dict[str, Any]:
         "objectives": ",".join(query.objectives) or None,
         "with": list(query.joint),
     }
+
+
+def _as_sent(spec: Spec) -> dict[str, Any]:
+    """Without newer keys where leaving them out means the same, so that an older service takes it too."""
+    data = spec.to_dict()
+    if spec.prior == PriorSpec():
+        del data["prior"]
+    if spec.proxy.plan == "default":
+        data["proxy"] = spec.proxy.stated
+    elif spec.proxy.plan == "manual":
+        del data["proxy"]["plan"]
+    return data

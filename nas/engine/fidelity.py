@@ -1,6 +1,7 @@
 """Fidelity: the size of a proxy and the length of its training. Rungs and ladders are lists of these."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from nas.errors import BadInput, about
 from nas.shape import Shape
@@ -11,6 +12,9 @@ RUNG_FACTOR = 4
 DEFAULT_RUNGS = 3
 # Shorter runs than this say too little about the final loss to be worth a rung.
 MIN_RUNG_BATCHES = 32
+
+# The planner asks for each size many times.
+_shrinking_to = lru_cache(maxsize=256)(Shrinking.to)
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,9 @@ class Fidelity:
 
     def resized(self, params: int, reference: Shape, context: int) -> "Fidelity":
         """The same length, at the size that gives the reference's proxy about `params` parameters."""
-        shrinking = Shrinking.to(params, reference, self.vocab or reference.vocab, context)
-        return replace(self, shrinking=shrinking)
+        return replace(
+            self, shrinking=_shrinking_to(params, reference, self.vocab or reference.vocab, context)
+        )
 
 
 def make_rungs(full: Fidelity, count: int | None, batch_tokens: int) -> list[Fidelity]:

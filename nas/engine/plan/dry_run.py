@@ -1,12 +1,13 @@
 """What a search would cost, for `--dry-run`."""
 
-import math
 from contextlib import closing
 from typing import Any
 
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidate_filter import CandidateFilter
+from nas.engine.plan.full_size import detectable_gaps, sample_shapes
 from nas.engine.plan.plan import Plan
+from nas.engine.plan.planner import expected_front, trials_by_rung
 from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
 
 _MAX_COUNTED = 2_000
@@ -14,8 +15,6 @@ _SAMPLES = 8
 _CORPUS_SIZES = ("train_tokens", "validation_tokens", "vocab")
 # Beyond this many FLOPs per step, timing a few steps on a CPU takes too long.
 _QUICK_FLOPS = 2e11
-# The share of a rung's trials that is assumed to be promoted.
-_PROMOTED = 0.5
 
 
 def estimate_cost(plan: Plan) -> dict[str, Any]:
@@ -29,6 +28,7 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
     trials = candidates.possible_trials(shapes, plan.trials)
     rate = _tokens_per_second(plan)
     tokens = _tokens_by_phase(plan, trials)
+    detectable, prior_alone = _detectable_gaps(plan, trials)
     on_host = capacity.tensor_memory if plan.context.proxy.device == "cpu" else 0
     return {
         "space": {
@@ -38,7 +38,10 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
             "knobs": {name: str(knob) for name, knob in space.knobs.items() if not space.listed},
         },
         "corpus": corpus and {key: getattr(corpus, key) for key in _CORPUS_SIZES},
-        "notes": list(corpus.notes) if corpus else [],
+        "notes": [*(corpus.notes if corpus else ()), *(plan.proxy_plan.notes if plan.proxy_plan else ())],
+        "plan": plan.proxy_plan and plan.proxy_plan.to_dict(),
+        "detectable_gap": detectable,
+        "prior_gap": prior_alone,
         "baseline": space.baseline and space.baseline.to_dict(),
         "proxy": plan.rungs[-1].shrinking and plan.reference_proxy.to_dict(),
         "samples": [shape.to_dict() for shape in shapes[:_SAMPLES]],
@@ -57,19 +60,28 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
         "not_estimated": [
             name
             for name, objective in plan.objectives.items()
-            if objective.metric.cost != "instant" and not objective.trains
+            if objective.metric.cost != "instant"
+            and not objective.trains
+            and not (plan.proxy_plan and objective.metric.cost == "timed" and objective.needs != "shape")
         ],
     }
+
+
+def _detectable_gaps(plan: Plan, trials: int) -> tuple[float | None, float | None]:
+    if plan.proxy_plan is not None:
+        return plan.proxy_plan.detectable_gap, plan.proxy_plan.prior_gap
+    if plan.full_size is None:
+        return None, None
+    samples = sample_shapes(plan.space, plan.context.folder)[: trials - 1]
+    return detectable_gaps(plan.full_size, plan.space, samples, plan.steps)
 
 
 def _tokens_by_phase(plan: Plan, trials: int) -> dict[str, int]:
     expensive = plan.of_cost("expensive")
     if not any(objective.trains or objective.needs == "trained" for objective in expensive):
         return {"searching": 0, "confirming": 0}
-    reaching = [math.ceil(trials * _PROMOTED**rung) for rung in range(len(plan.rungs))]
-    # Of n random points in k dimensions, about 1 + ln(n)^(k-1) / (k-1)! are on the front.
-    others = len(plan.spec.objectives) - 1
-    front = min(reaching[-1], round(1 + math.log(trials) ** others / math.factorial(others)) + 1)
+    reaching = trials_by_rung(trials, len(plan.rungs))
+    front = min(reaching[-1], expected_front(plan.spec, trials))
     repeated = reaching[-1] if plan.spec.run.confirm == "all" else front
     repeats = repeated * (max(objective.metric.repeats for objective in expensive) - 1)
     phases = {
@@ -93,8 +105,10 @@ def _tokens_by_phase(plan: Plan, trials: int) -> dict[str, int]:
 
 
 def _tokens_per_second(plan: Plan) -> float | None:
-    """The built-in trainer's speed on the reference's proxy, from a few steps."""
+    """The built-in trainer's speed on the reference's proxy, from a few steps or from the plan."""
     proxy, shape = plan.context.proxy, plan.reference_proxy
+    if plan.proxy_plan is not None:
+        return plan.rungs[-1].tokens / plan.proxy_plan.seconds(shape, plan.rungs[-1].tokens)
     step_flops = 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens
     too_slow = proxy.device == "cpu" and step_flops > _QUICK_FLOPS
     uses_trainer = any(objective.needs == "trained" for objective in plan.objectives.values())

@@ -1,21 +1,28 @@
 """The loss at full size in a plan: the prior, the estimator, and the metric of the gap to the baseline."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from nas.engine.measure.request import BoundObjective
+from nas.engine.measure.request import BoundObjective, within
+from nas.engine.plan.planner import LARGEST_RUNS
 from nas.engine.plan.space import SearchSpace
 from nas.errors import BadInput, about, unknown
 from nas.metric_names import MetricName
+from nas.pareto.estimate import NORMAL_MARGIN
+from nas.plugins import draw_shapes
 from nas.plugins.gap import GAP_FIELDS, GAP_UNIT, GAP_VERSION, gap_name
 from nas.plugins.metric import Metric
 from nas.plugins.registry import Registry
-from nas.scaling.estimator import LossEstimator
+from nas.scaling.estimator import LossEstimator, ProxyRun
 from nas.scaling.law import Law
 from nas.scaling.prior import Prior
+from nas.shape import Shape
 from nas.spec import Spec
+
+_SAMPLES = 15
 
 
 @dataclass(frozen=True)
@@ -57,25 +64,34 @@ def load_prior(law: Path | None, published: bool) -> Prior:
         return Prior.of(Law.load(law), published)
 
 
-def make_estimator(spec: Spec, space: SearchSpace, prior: Prior) -> LossEstimator:
-    assert spec.budget.tokens is not None
-    return LossEstimator(space.reference, spec.budget.tokens, spec.contexts[0], prior)
+def sample_shapes(space: SearchSpace, folder: Path) -> list[Shape]:
+    """A few shapes besides the reference, to judge the space by. They do not depend on the search's seed."""
+    with within(folder):
+        drawn = draw_shapes(space.plugin.open(), space.budget, _SAMPLES)
+    return [draw.shape for draw in drawn if draw.shape != space.reference]
+
+
+def require_target(spec: Spec, space: SearchSpace, gap: str) -> None:
+    """Refuse a gap that has no real run to be predicted at, or no baseline."""
+    if spec.budget.tokens is None:
+        raise BadInput(f"{gap}: set budget.tokens (--tokens), the length of the real run, to predict it at")
+    if space.baseline is None:
+        raise BadInput(
+            f"{gap} is relative to a baseline, and the {spec.space.kind} space has none of its own; "
+            "name one with baseline (--baseline)"
+        )
 
 
 def make_full_size(
     spec: Spec, space: SearchSpace, prior: Prior, quality: BoundObjective | None, gap: str | None
 ) -> FullSize:
     """`gap` is the gap's name, if the spec uses it."""
-    estimator = make_estimator(spec, space, prior)
+    assert spec.budget.tokens is not None
+    estimator = LossEstimator(space.reference, spec.budget.tokens, spec.contexts[0], prior)
     if gap is None:
         return FullSize(estimator, None, quality)
-    if space.baseline is None:
-        raise BadInput(
-            f"{gap} is relative to a baseline, and the {spec.space.kind} space has none of its own; "
-            "name one with baseline (--baseline)"
-        )
     conditions: dict[str, Any] = {
-        "baseline": space.baseline.id,
+        "baseline": space.reference.id,
         "tokens": spec.budget.tokens,
         "context": spec.contexts[0],
         "prior": prior.fingerprint,
@@ -94,3 +110,29 @@ def make_full_size(
         kind="derived",
     )
     return FullSize(estimator, metric, quality)
+
+
+def detectable_gaps(
+    full_size: FullSize, space: SearchSpace, samples: Sequence[Shape], steps: Sequence[BoundObjective]
+) -> tuple[float, float] | tuple[None, None]:
+    """Half the 90% interval of a typical shape's gap: after the planned runs, and with the prior alone.
+
+    The `samples` stand for the trials. All are trained once, and a few also at the largest of the `steps`.
+    """
+    if not samples:
+        return None, None
+
+    def runs(objective: BoundObjective, shapes: Sequence[Shape]) -> list[ProxyRun]:
+        fidelity = objective.full_fidelity
+        factor = fidelity.shrinking.factor if fidelity.shrinking else 1.0
+        proxies = map(fidelity.proxy_shape, shapes)
+        return [ProxyRun(proxy, factor, fidelity.tokens, fidelity.contexts[1]) for proxy in proxies]
+
+    def half_width(planned: Sequence[ProxyRun]) -> float:
+        return round(NORMAL_MARGIN * float(median(full_size.estimator.expected_sd(samples, planned))), 3)
+
+    trials = [space.reference, *samples]
+    planned = runs(full_size.quality, trials) if full_size.quality else []
+    for step in [step for step in steps if step.metric.role == "quality"][-1:]:
+        planned += runs(step, trials[:LARGEST_RUNS])
+    return half_width(planned), half_width([])

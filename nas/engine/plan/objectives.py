@@ -111,16 +111,33 @@ class ObjectiveBinder:
         sizes = {name: self._declare(name) for name in built_in_names("size")} | self._with_role("size")
         timings = {} if self._spec.serving.timings else self._with_role("timing")
 
+        return self._bind_steps(context, ladder, quality, sizes | timings, self._spec.ladder.seeds)
+
+    def bind_quality_steps(
+        self, context: RunContext, steps: Sequence[Sequence[Fidelity]]
+    ) -> list[BoundObjective]:
+        """The quality alone, at each size of an automatic plan."""
+        assert self.quality is not None
+        return self._bind_steps(context, steps, {self.quality: self.declared[self.quality]}, {}, seeds=1)
+
+    def _bind_steps(
+        self,
+        context: RunContext,
+        sizes: Sequence[Sequence[Fidelity]],
+        quality: dict[MetricName, Objective],
+        costs: dict[MetricName, Objective],
+        seeds: int,
+    ) -> list[BoundObjective]:
         steps = []
-        for number, fidelities in enumerate(ladder, 1):
+        for number, fidelities in enumerate(sizes, 1):
             shrinking = fidelities[0].shrinking
             assert shrinking is not None
             untrained = [replace(fidelities[0], tokens=self._spec.proxy.tokens)]
-            for name, objective in (quality | sizes | timings).items():
+            for name, objective in (quality | costs).items():
                 own = fidelities if objective.expensive else untrained
                 step_name = name._replace(profile=step_profile(number))
                 step = self._bind(step_name, objective, self._spec.serving, context, own)
-                metric = replace(step.metric, kind="step", repeats=self._spec.ladder.seeds)
+                metric = replace(step.metric, kind="step", repeats=seeds)
                 if name not in quality:
                     conditions = metric.conditions | {"shrinking": [shrinking.factor, shrinking.vocab]}
                     metric = replace(metric, repeats=1, conditions=conditions)

@@ -11,11 +11,21 @@ from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity, make_ladder, make_rungs
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_location
 from nas.engine.measure.request import BoundObjective, Request, RunContext, preload_torch
-from nas.engine.plan.full_size import FullSize, load_prior, make_full_size, without_gap
-from nas.engine.plan.objectives import ObjectiveBinder, require_known_runtime, serving_of
+from nas.engine.plan.full_size import (
+    FullSize,
+    detectable_gaps,
+    load_prior,
+    make_full_size,
+    require_target,
+    sample_shapes,
+    without_gap,
+)
+from nas.engine.plan.objectives import ObjectiveBinder, cost_of, require_known_runtime, serving_of
+from nas.engine.plan.planner import Planner, is_automatic, max_repeats, training_settings
 from nas.engine.plan.proxy_plan import ProxyPlan
-from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
+from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource, training_workers
 from nas.engine.plan.space import SearchSpace, make_space
+from nas.engine.plan.speed import measured_slowdown, timing_seconds
 from nas.engine.plan.timings import Timings, read_timings, with_timed_device
 from nas.errors import BadInput, NotHere, about, unknown
 from nas.metric_names import MetricName
@@ -26,7 +36,6 @@ from nas.plugins.gap import gap_name
 from nas.plugins.metric import Cost, Metric
 from nas.plugins.registry import Registry
 from nas.scaling.prior import Prior
-from nas.settings import Proxy
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.spec.schema import DataSpec
@@ -76,7 +85,9 @@ class Plan:
 
     @property
     def trials(self) -> int:
-        return self.spec.run.trials or self.space.default_trials
+        return self.spec.run.trials or (
+            self.proxy_plan.trials if self.proxy_plan else self.space.default_trials
+        )
 
     @property
     def all_objectives(self) -> list[BoundObjective]:
@@ -101,6 +112,7 @@ class Plan:
             "shrinking": fidelity.shrinking and asdict(fidelity.shrinking),
             "checkpoints": self.checkpoints,
             "law": self.law,
+            "proxy_plan": self.proxy_plan and self.proxy_plan.to_dict(),
         }
 
     def objective_of(self, name: str) -> BoundObjective | None:
@@ -129,10 +141,7 @@ class Plan:
 
     def max_repeats(self, trials: int) -> int:
         """The most training runs to spend on further seeds."""
-        run, further_seeds = self.spec.run, self.spec.proxy.seeds - 1
-        if run.repeats is not None:
-            return run.repeats
-        return trials * further_seeds if run.confirm == "all" else max(trials, 10 * further_seeds)
+        return max_repeats(self.spec, trials)
 
     def request(
         self,
@@ -199,25 +208,62 @@ def make_plan(
         with Checkpoints(checkpoints).marked():  # raises if it cannot be written
             pass
 
-    context = RunContext(folder, _proxy_settings(spec, expensive, pool), corpus, space.reference)
-    fidelity = Fidelity(spec.proxy.tokens, vocab, spec.contexts)
-    if spec.proxy.params is not None and expensive:
-        with about("proxy.params"):
-            fidelity = fidelity.resized(spec.proxy.params, space.reference, context.proxy.context)
+    device = _training_device(spec, expensive, pool)
     rung_count = 1 if gap else _rung_count(spec, space, binder.declared)
-    rungs = make_rungs(fidelity, rung_count, context.proxy.batch_tokens)
+    if gap:
+        require_target(spec, space, gap)
+    trains = any(map(_trains_proxy, binder.declared.values()))
+    samples = None
+    if not inputs and only is None and trains and is_automatic(spec, space.reference, gap is not None):
+        samples = sample_shapes(space, folder)
+        planner = Planner(
+            spec=spec,
+            reference=space.reference,
+            samples=samples,
+            trials=spec.run.trials or space.default_trials,
+            fixed_trials=spec.run.trials is not None or space.listed,
+            rungs=rung_count,
+            corpus=corpus,
+            vocab=vocab,
+            device=device,
+            workers=training_workers(spec.run, device, pool),
+            slowdown=_slowdown(spec, binder, device, pool),
+            timing=_timing_seconds(spec, binder, space.reference, pool),
+            gap=gap is not None,
+        )
+        inputs = {"proxy_plan": planner.plan().to_dict()}
+
+    planned, proxy_plan = spec.as_planned(inputs or {}), None
+    settings = training_settings(planned.proxy, device, spec.run.cpus_per_trial)
+    if inputs and inputs.get("proxy_plan"):
+        proxy_plan = ProxyPlan.from_dict(inputs["proxy_plan"], settings)
+    context = RunContext(folder, settings, corpus, space.reference)
+    fidelity = Fidelity(planned.proxy.tokens, vocab, planned.contexts)
+    if planned.proxy.params is not None and expensive:
+        with about("proxy.params"):
+            fidelity = fidelity.resized(planned.proxy.params, space.reference, settings.context)
+    rungs = make_rungs(fidelity, rung_count, settings.batch_tokens)
     objectives, timings = _bind_objectives(spec, binder, context, rungs)
     _check_context_lengths(context, objectives.values())
     steps = []
     if spec.ladder is not None and only is None:
-        ladder = make_ladder(spec.ladder, fidelity, space.reference, context.proxy.context)
-        steps = binder.bind_ladder(context, ladder)
+        steps = binder.bind_ladder(
+            context, make_ladder(spec.ladder, fidelity, space.reference, settings.context)
+        )
+    elif gap and proxy_plan is not None:
+        sizes = [step.fidelities(fidelity, space.reference) for step in proxy_plan.steps]
+        steps = binder.bind_quality_steps(context, sizes)
 
     capacity = make_capacity(spec.run, context, [*objectives.values(), *steps], pool)
     full_size = None
     if gap or steps:
         quality = objectives[str(binder.quality)] if binder.quality else None
         full_size = make_full_size(spec, space, prior, quality, gap)
+        if proxy_plan is not None and samples is not None:
+            detectable, prior_alone = detectable_gaps(
+                full_size, space, samples[: proxy_plan.trials - 1], steps
+            )
+            proxy_plan = replace(proxy_plan, detectable_gap=detectable, prior_gap=prior_alone)
     plan = Plan(
         spec=spec,
         space=space,
@@ -232,7 +278,7 @@ def make_plan(
         prior=prior,
         law=file_fingerprint(law) if law else None,
         full_size=full_size,
-        proxy_plan=None,
+        proxy_plan=proxy_plan,
     )
     with about("limits"):
         for limit in limits:
@@ -266,8 +312,6 @@ def _make_binder(
             f"{gap} is predicted while a search runs, and cannot be added later. Start a search that names "
             "it, with a baseline and budget.tokens; it reuses whatever was measured in the same way"
         )
-    if gap and spec.budget.tokens is None:
-        raise BadInput(f"{gap}: set budget.tokens (--tokens), the length of the real run, to predict it at")
     binder = ObjectiveBinder(spec, registry, pool, names)
     if spec.proxy.plan == "none":
         if trained := [name for name, objective in binder.declared.items() if _trains_proxy(objective)]:
@@ -311,11 +355,8 @@ def _load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
     )
 
 
-def _proxy_settings(spec: Spec, expensive: bool, pool: Pool) -> Proxy:
-    given, gpus = spec.proxy, spec.run.gpus_per_trial
-    batch_tokens = given.batch_tokens or max(Proxy.batch_tokens, 4 * given.context)
-    if batch_tokens < given.context:
-        raise BadInput(f"proxy.batch_tokens: a batch holds at least one context, so {given.context} tokens")
+def _training_device(spec: Spec, expensive: bool, pool: Pool) -> str:
+    gpus = spec.run.gpus_per_trial
     if gpus and not (pool.address or pool.has_gpus({}, "training")):
         raise NotHere(
             "run.gpus_per_trial: PyTorch finds no GPU on this machine; remove the key to use the CPU"
@@ -324,15 +365,24 @@ def _proxy_settings(spec: Spec, expensive: bool, pool: Pool) -> Proxy:
         on_gpu = expensive and pool.has_gpus(node_resource(spec.run.node), "training")
     else:
         on_gpu = expensive and gpus > 0
-    return Proxy(
-        context=given.context,
-        batch_tokens=batch_tokens,
-        recipe=given.recipe,
-        equal=given.equal,
-        lr_scale=given.lr_scale,
-        device="cuda" if on_gpu else "cpu",
-        threads=spec.run.cpus_per_trial,
-    )
+    return "cuda" if on_gpu else "cpu"
+
+
+def _slowdown(spec: Spec, binder: ObjectiveBinder, device: str, pool: Pool) -> float:
+    """Only the built-in trainer on this machine can be timed beforehand."""
+    built_in = any(objective.needs == "trained" for objective in binder.declared.values())
+    return measured_slowdown(device, spec.run.cpus_per_trial) if built_in and not pool.address else 1.0
+
+
+def _timing_seconds(spec: Spec, binder: ObjectiveBinder, reference: Shape, pool: Pool) -> float:
+    """What one shape's timings take. Of a command, or of a plug-in that builds no model, nothing is known."""
+    seconds = 0.0
+    for name, objective in binder.declared.items():
+        serving = serving_of(spec, name.profile)
+        if cost_of(objective) == "timed" and objective.needs != "shape" and not serving.timings:
+            gpu = serving.device in (None, "auto") and pool.has_gpus(node_resource(serving.node), str(name))
+            seconds += timing_seconds(reference, serving.resolve(gpu))
+    return seconds
 
 
 def _rung_count(spec: Spec, space: SearchSpace, declared: Mapping[MetricName, Objective]) -> int | None:

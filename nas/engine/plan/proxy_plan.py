@@ -1,19 +1,110 @@
-"""The automatic plan: the proxies' sizes, lengths, context and batch that a search's compute affords."""
+"""An automatic plan, once it is chosen: what is trained, and how the compute is expected to be spent.
 
-from dataclasses import dataclass
+A search stores it, and never plans again, since another machine or a busier one would choose otherwise.
+"""
 
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from nas.engine.fidelity import Fidelity
 from nas.engine.plan.speed import Speed
+from nas.settings import Proxy
 from nas.shape import Shape
+from nas.shape.shrinking import Shrinking
+from nas.units import format_count, format_duration
+
+
+@dataclass(frozen=True)
+class Step:
+    """A proxy size and its lengths in tokens, shortest first. `params` is None at full size."""
+
+    params: int | None
+    tokens: list[int]
+
+    def fidelities(self, base: Fidelity, reference: Shape) -> list[Fidelity]:
+        context = base.contexts[1]
+        if self.params is None:
+            size = replace(base, shrinking=Shrinking(1.0, base.vocab or reference.vocab, context))
+        else:
+            size = base.resized(self.params, reference, context)
+        return [replace(size, tokens=tokens) for tokens in self.tokens]
+
+    def __str__(self) -> str:
+        size = "full size" if self.params is None else f"{format_count(self.params)} parameters"
+        return f"{size} on {' or '.join(map(format_count, self.tokens))} tokens"
 
 
 @dataclass(frozen=True)
 class ProxyPlan:
-    """`compute` is the workers' seconds in all, and `detectable_gap` is in % of the loss."""
+    """What the planner chose.
+
+    Attributes:
+        compute: The workers' seconds in all.
+        first: What every trial is trained as. It has one length.
+        steps: The larger or longer runs that the scheduler may choose from.
+        split: The seconds that are expected to go to each purpose.
+        detectable_gap: The half-width of a gap's 90% interval after the planned runs, in % of the loss.
+        prior_gap: The same, with no runs.
+    """
 
     compute: float
+    trials: int
+    first: Step
+    steps: list[Step]
     speed: Speed
-    detectable_gap: float | None
+    split: dict[str, float]
+    notes: list[str]
+    detectable_gap: float | None = None
+    prior_gap: float | None = None
 
     def seconds(self, proxy: Shape, tokens: int) -> float:
         """A worker's expected time for one run."""
         return self.speed.seconds(proxy, tokens)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON. `proxy` has the keys of a spec's [proxy] that were chosen."""
+        settings = self.speed.settings
+        return {
+            "compute": self.compute,
+            "trials": self.trials,
+            "proxy": {
+                "params": self.first.params,
+                "tokens": self.first.tokens[0],
+                "context": settings.context,
+                "batch_tokens": settings.batch_tokens,
+            },
+            "steps": [asdict(step) for step in self.steps],
+            "slowdown": self.speed.slowdown,
+            "split": self.split,
+            "notes": self.notes,
+            "detectable_gap": self.detectable_gap,
+            "prior_gap": self.prior_gap,
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any], settings: Proxy) -> "ProxyPlan":
+        """`settings` are those of training, with the planned context and batch."""
+        return cls(
+            compute=data["compute"],
+            trials=data["trials"],
+            first=Step(data["proxy"]["params"], [data["proxy"]["tokens"]]),
+            steps=[Step(**step) for step in data["steps"]],
+            speed=Speed(settings, data["slowdown"]),
+            split=data["split"],
+            notes=data["notes"],
+            detectable_gap=data["detectable_gap"],
+            prior_gap=data["prior_gap"],
+        )
+
+    def __str__(self) -> str:
+        text = f"Planned for {format_duration(self.compute)} of compute: {self.trials} trials at {self.first}"
+        if self.steps:
+            largest = replace(self.steps[-1], tokens=self.steps[-1].tokens[-1:])
+            text += f", and the best of them at up to {largest}"
+        if self.detectable_gap is not None:
+            text += (
+                f". It expects to detect a gap of {self.detectable_gap:.2f}% "
+                f"(the prior alone: {self.prior_gap:.2f}%)"
+            )
+        return " ".join([f"{text}.", *self.notes])

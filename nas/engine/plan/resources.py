@@ -204,6 +204,14 @@ def _slots(asked: Resources, node: Resources) -> int:
     return math.floor(min(node.get(key, 0) / amount for key, amount in asked.items()) + 1e-9)
 
 
+def training_workers(run: RunSpec, device: str, pool: Pool) -> int:
+    """How many proxies the pool trains at once, if memory allows."""
+    gpus = float(device == "cuda") if run.gpus_per_trial is None else run.gpus_per_trial
+    asked = {"CPU": float(run.cpus_per_trial)} | ({"GPU": gpus} if gpus else {}) | node_resource(run.node)
+    slots = max(1, sum(_slots(asked, node.resources) for node in pool.nodes))
+    return (run.workers or slots) if pool.address else min(slots, run.workers or slots)
+
+
 def make_capacity(
     run: RunSpec, context: RunContext, objectives: Sequence[BoundObjective], pool: Pool
 ) -> Capacity:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nas.engine.events import Notify
+from nas.engine.events import Notify, Progress
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.plan import Plan, make_plan
@@ -60,6 +60,8 @@ def make_request(
     spec = validate(Spec, task["spec"]) if "spec" in task else search.spec
     plan = plan or plan_search(spec, Path(search.folder), notify, stored=search)
     require_unchanged(plan, search)
+    if plan.proxy_plan is not None and not search.stats.trials:
+        notify(Progress("Starting", line=str(plan.proxy_plan)))
     return RunRequest(plan, task.get("trials"), task.get("retry", False))
 
 

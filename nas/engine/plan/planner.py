@@ -1,0 +1,368 @@
+"""Turning a search's compute into its proxies' sizes, lengths, context and batch.
+
+Sizes and lengths are powers of 2, so that searches with about the same compute reuse each other's runs.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+from nas.data import Corpus
+from nas.engine.fidelity import Fidelity, make_rungs
+from nas.engine.plan.proxy_plan import ProxyPlan, Step
+from nas.engine.plan.speed import Speed
+from nas.errors import BadInput, about
+from nas.settings import Proxy
+from nas.shape import Shape
+from nas.spec import Spec
+from nas.spec.schema import ProxySpec
+from nas.units import format_count, format_duration
+
+DEFAULT_COMPUTE = {"cpu": 600.0, "cuda": 7200.0}
+# With more non-embedding parameters than this per token, the default length teaches a model next to nothing.
+MOST_PARAMS_PER_TOKEN = 20
+# The share of a rung's trials that is assumed to be promoted.
+_PROMOTED = 0.5
+
+_LEAST_PARAMS, _LEAST_TOKENS, _LEAST_TRIALS = 2**14, 2**16, 4
+# Per non-embedding parameter. With fewer tokens, results are biased toward shallow shapes.
+_FEWEST_TOKENS, _MOST_TOKENS = 5, 20
+# Shares of the compute: for the trials' first runs if larger ones follow, for repeats, and for timings.
+_FIRST_SHARE, _REPEAT_SHARE, _TIMING_SHARE = 0.4, 0.1, 0.4
+# Without larger runs, this share is planned, and the rest allows for error.
+_PLANNED_SHARE = 0.9
+# The largest run must be affordable this often: for the baseline, and for a few shapes to compare with it.
+LARGEST_RUNS, _MAX_STEPS = 4, 3
+# A member of the front is timed again this many times.
+_RETIMINGS = 2
+# Fewer KV heads and windows cost next to nothing at a shorter context, or in a smaller proxy.
+_LONG_CONTEXT, _LONG_CONTEXT_PARAMS = 512, 2**16
+# The context of a run of at least so many tokens.
+_CONTEXTS = {0: Proxy.context, 2**21: 128, 2**25: 512, 2**29: 1024}
+# A batch is chosen for this many steps. A device's least batch gives way, down to the fewest steps.
+_STEPS, _FEWEST_STEPS = 1024, 256
+_BATCHES = {"cpu": (Proxy.batch_tokens, 2**13), "cuda": (2**14, 2**18)}
+
+
+def is_automatic(spec: Spec, reference: Shape, gap: bool) -> bool:
+    """Whether the planner chooses the proxies of a new search that trains some."""
+    if spec.proxy.plan != "default":
+        return spec.proxy.plan == "auto"
+    too_large = reference.params.non_embedding > MOST_PARAMS_PER_TOKEN * spec.proxy.tokens
+    return gap or (too_large and not spec.proxy.stated)
+
+
+def training_settings(given: ProxySpec, device: str, threads: int) -> Proxy:
+    batch_tokens = given.batch_tokens or max(Proxy.batch_tokens, 4 * given.context)
+    if batch_tokens < given.context:
+        raise BadInput(f"proxy.batch_tokens: a batch holds at least one context, so {given.context} tokens")
+    return Proxy(given.context, batch_tokens, given.recipe, given.equal, given.lr_scale, device, threads)
+
+
+def trials_by_rung(trials: int, rungs: int) -> list[int]:
+    return [math.ceil(trials * _PROMOTED**rung) for rung in range(rungs)]
+
+
+def expected_front(spec: Spec, trials: int) -> int:
+    """With the baseline. Of n random points in k dimensions, about 1 + ln(n)^(k-1) / (k-1)! are on it."""
+    others = len(spec.objectives) - 1
+    return min(trials, round(1 + math.log(trials) ** others / math.factorial(others)) + 1)
+
+
+def max_repeats(spec: Spec, trials: int) -> int:
+    """The most training runs to spend on further seeds."""
+    run, further_seeds = spec.run, spec.proxy.seeds - 1
+    if run.repeats is not None:
+        return run.repeats
+    return trials * further_seeds if run.confirm == "all" else max(trials, 10 * further_seeds)
+
+
+class _Run(NamedTuple):
+    """`params` is None at full size."""
+
+    params: int | None
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Chooses the largest proxies that the compute affords, and then the longest.
+
+    Attributes:
+        samples: Some of the space's shapes, besides the reference.
+        trials: The number that the search would have. If the spec does not set it, it may be lowered.
+        rungs: As for `make_rungs`.
+        timing: The seconds that one shape's timings take.
+        gap: Whether the gap is named.
+    """
+
+    spec: Spec
+    reference: Shape
+    samples: Sequence[Shape]
+    trials: int
+    fixed_trials: bool
+    rungs: int | None
+    corpus: Corpus | None
+    vocab: int | None
+    device: str
+    workers: int
+    slowdown: float
+    timing: float
+    gap: bool
+
+    def plan(self) -> ProxyPlan:
+        """Raises BadInput if the compute affords no useful run."""
+        trials = self._affordable_trials()
+        first, settings = self._first_run(trials, long=self._searches_attention)
+        if self._searches_attention and not self._shows_attention(first, settings, trials):
+            first, settings = self._first_run(trials, long=False)
+        split = self._split(first, settings, trials)
+        compute, steps = self._compute, []
+        if self.spec.ladder is not None:
+            split["ladder"] = self._ladder_seconds(settings, trials)
+            if self._stated_compute is None:
+                compute = max(compute, sum(split.values()) / _PLANNED_SHARE)
+        elif self.gap:
+            left = compute - sum(split.values())
+            if steps := self._steps(first, settings, left / LARGEST_RUNS):
+                split["larger runs"] = left
+        plan = ProxyPlan(
+            compute=compute,
+            trials=trials,
+            first=Step(first.params, [first.tokens]),
+            steps=steps,
+            speed=Speed(settings, self.slowdown),
+            split={purpose: round(seconds, 1) for purpose, seconds in split.items() if seconds},
+            notes=[],
+        )
+        return replace(plan, notes=list(self._notes(plan)))
+
+    @cached_property
+    def _stated_compute(self) -> float | None:
+        run = self.spec.run
+        return min(filter(None, [run.compute, run.time and run.time * self.workers]), default=None)
+
+    @property
+    def _compute(self) -> float:
+        return self._stated_compute or DEFAULT_COMPUTE[self.device]
+
+    @cached_property
+    def _searches_attention(self) -> bool:
+        def attention(shape: Shape) -> frozenset[tuple[float, int | None]]:
+            return frozenset((layer.heads / layer.kv_heads, layer.window) for layer in shape.layers)
+
+        return len(set(map(attention, [self.reference, *self.samples]))) > 1
+
+    def _affordable_trials(self) -> int:
+        """As many as the smallest runs and the timings leave room for."""
+        smallest = next(self._runs())
+        settings = self._settings(smallest.tokens, long=False)
+        fewest = min(self.trials, _LEAST_TRIALS)
+        least = fewest * self._seconds(smallest, settings) + self._timing_seconds(fewest)
+        if least > self._compute:
+            key = (
+                "run.time" if self.spec.run.time and self._compute != self.spec.run.compute else "run.compute"
+            )
+            minutes = math.ceil(least / 60 / (self.workers if key == "run.time" else 1))
+            raise BadInput(
+                f"{key}: {format_duration(self._compute)} of compute is too little to train and measure even "
+                f'{fewest} trials; set it to {minutes}m or more. With proxy.plan = "none", nothing is '
+                "trained, and the gap to the baseline is predicted from published runs"
+            )
+        if self.fixed_trials:
+            return self.trials
+        for trials in range(self.trials, fewest, -1):
+            if self._timing_seconds(trials) <= _TIMING_SHARE * self._compute and self._fits(
+                smallest, settings, trials
+            ):
+                return trials
+        return fewest
+
+    def _first_run(self, trials: int, long: bool) -> tuple[_Run, Proxy]:
+        """The last run that all trials can afford, or else the smallest."""
+        options = ((run, self._settings(run.tokens, long)) for run in self._runs())
+        best = next(options)
+        for run, settings in options:
+            if self._fits(run, settings, trials):
+                best = run, settings
+            elif self._seconds(run, settings) > self._compute:
+                break
+        return best
+
+    def _shows_attention(self, run: _Run, settings: Proxy, trials: int) -> bool:
+        large_enough = run.params is None or run.params >= _LONG_CONTEXT_PARAMS
+        return large_enough and self._fits(run, settings, trials)
+
+    def _fits(self, run: _Run, settings: Proxy, trials: int) -> bool:
+        split = self._split(run, settings, trials)
+        larger_follow = self.gap or self.spec.ladder is not None
+        if larger_follow and split["trials"] > _FIRST_SHARE * self._compute:
+            return False
+        return sum(split.values()) <= _PLANNED_SHARE * self._compute
+
+    def _split(self, run: _Run, settings: Proxy, trials: int) -> dict[str, float]:
+        """The seconds for all but the larger runs."""
+        full = self._fidelity(run.params, settings.context)
+        rungs = make_rungs(replace(full, tokens=run.tokens), self.rungs, settings.batch_tokens)
+        reaching = trials_by_rung(trials, len(rungs))
+        seconds = [self._seconds(run._replace(tokens=rung.tokens), settings) for rung in rungs]
+        repeated = reaching[-1]
+        if self.spec.run.confirm != "all":
+            repeated = min(repeated, expected_front(self.spec, trials))
+        repeats = min(repeated * (self.spec.proxy.seeds - 1), max_repeats(self.spec, trials)) * seconds[-1]
+        return {
+            "trials": sum(count * cost for count, cost in zip(reaching, seconds, strict=True)),
+            # For a gap, the scheduler repeats a run only where that is worth its cost.
+            "repeats": repeats if not self.gap else min(repeats, _REPEAT_SHARE * self._compute),
+            "timings": self._timing_seconds(trials),
+        }
+
+    def _timing_seconds(self, trials: int) -> float:
+        return self.timing * (trials + _RETIMINGS * expected_front(self.spec, trials))
+
+    def _ladder_seconds(self, settings: Proxy, trials: int) -> float:
+        ladder = self.spec.ladder
+        assert ladder is not None
+        members = min(trials, expected_front(self.spec, trials) + ladder.runners_up)
+        with about("ladder.params"):
+            runs = [
+                self._seconds(_Run(size, tokens), settings)
+                for size in ladder.params
+                for tokens in ladder.tokens
+            ]
+        return members * ladder.seeds * (sum(runs) + len(ladder.params) * self.timing)
+
+    def _steps(self, first: _Run, settings: Proxy, most_seconds: float) -> list[Step]:
+        """The largest sizes with a run that goes beyond the first, and takes at most `most_seconds`."""
+        lengths: dict[int | None, list[int]] = {}
+        for params in self._sizes():
+            if (params or math.inf) < (first.params or math.inf):
+                continue
+            affordable = [
+                tokens
+                for tokens in self._lengths(params)
+                if self._seconds(_Run(params, tokens), settings) <= most_seconds
+            ]
+            if params == first.params:
+                affordable = [tokens for tokens in affordable if tokens > first.tokens]
+            elif not affordable:
+                break
+            if affordable:
+                lengths[params] = affordable[-_MAX_STEPS:]
+        return [Step(params, tokens) for params, tokens in lengths.items()][-_MAX_STEPS:]
+
+    def _runs(self) -> Iterator[_Run]:
+        """What a trial could be trained as, by size and then length. There is at least one."""
+        stated = self.spec.proxy.stated
+        if "params" in stated:
+            with about("proxy.params"):
+                self._fidelity(stated["params"], Proxy.context)
+        for index, params in enumerate([stated["params"]] if "params" in stated else self._sizes()):
+            if "tokens" in stated:
+                lengths = (
+                    [stated["tokens"]] if stated["tokens"] >= self._fewest_tokens(params) or not index else []
+                )
+            else:
+                # The smallest proxy is trained even if that repeats the corpus.
+                lengths = self._lengths(params) or ([] if index else [self._fewest_tokens(params)])
+            if not lengths:
+                return
+            yield from (_Run(params, tokens) for tokens in lengths)
+
+    def _sizes(self) -> Iterator[int | None]:
+        """Those at which embeddings do not hide the layers, and then the full size."""
+        whole = self._fidelity(None, Proxy.context).proxy_shape(self.reference).params.total
+        params = _LEAST_PARAMS
+        while params * 2**0.5 < whole:
+            try:
+                self._fidelity(params, Proxy.context)
+            except BadInput:
+                pass
+            else:
+                yield params
+            params *= 2
+        yield None
+
+    def _fewest_tokens(self, params: int | None) -> int:
+        fewest = _power_above(max(_LEAST_TOKENS, _FEWEST_TOKENS * self._non_embedding(params)))
+        return min(fewest, self.spec.budget.tokens or fewest)
+
+    def _lengths(self, params: int | None) -> list[int]:
+        """Those that suit the size, within one epoch of the corpus and the length of the real run."""
+        target, tokens = self.spec.budget.tokens, self._fewest_tokens(params)
+        most = max(tokens, _MOST_TOKENS * self._non_embedding(params))
+        if target is not None:  # at full size, nothing but length is left to spend on
+            most = target if params is None else min(most, target)
+        if self.corpus is not None:
+            most = min(most, self.corpus.train_tokens)
+        return [tokens * 2**power for power in range((most // tokens).bit_length())]
+
+    def _settings(self, tokens: int, long: bool) -> Proxy:
+        """The context and the batch for a search whose trials train this long."""
+        stated, served = self.spec.proxy.stated, self.spec.contexts[0]
+        context = max(context for least, context in _CONTEXTS.items() if tokens >= least)
+        context = min(max(context, _LONG_CONTEXT) if long else context, max(served, Proxy.context))
+        held_out = self.corpus and _power_below(max(2, self.corpus.validation_tokens - 1))
+        context = min(filter(None, [context, self.reference.positions, held_out, stated.get("batch_tokens")]))
+        context = stated.get("context", context)
+        least, most = _BATCHES[self.device]
+        batch = min(max(tokens // _STEPS, min(least, tokens // _FEWEST_STEPS), Proxy.batch_tokens), most)
+        chosen = {
+            "context": context,
+            "batch_tokens": stated.get("batch_tokens", max(_power_below(batch), 4 * context)),
+        }
+        return training_settings(
+            self.spec.proxy.model_copy(update=chosen), self.device, self.spec.run.cpus_per_trial
+        )
+
+    def _fidelity(self, params: int | None, context: int) -> Fidelity:
+        base = Fidelity(_LEAST_TOKENS, self.vocab, (self.spec.contexts[0], context))
+        return base if params is None else base.resized(params, self.reference, context)
+
+    def _proxies(self, params: int | None, context: int) -> list[Shape]:
+        return list(map(self._fidelity(params, context).proxy_shape, [self.reference, *self.samples]))
+
+    def _non_embedding(self, params: int | None) -> int:
+        return max(proxy.params.non_embedding for proxy in self._proxies(params, Proxy.context))
+
+    def _seconds(self, run: _Run, settings: Proxy) -> float:
+        speed = Speed(settings, self.slowdown)
+        return fmean(
+            speed.seconds(proxy, run.tokens) for proxy in self._proxies(run.params, settings.context)
+        )
+
+    def _notes(self, plan: ProxyPlan) -> Iterator[str]:
+        context, largest = plan.speed.settings.context, [plan.first, *plan.steps][-1]
+        if not self.gap and self.spec.ladder is None and plan.first.params is not None:
+            yield "The losses are those of proxies; with --tokens, the search predicts them at full size."
+        if self._searches_attention and context < min(_LONG_CONTEXT, self.spec.contexts[0]):
+            outcome = "the prior speaks for them" if self.gap else "the losses will not show it"
+            yield f"A context of {context} is too short to show what KV heads or windows cost, so {outcome}."
+        if self.corpus is not None and self._corpus_is_the_limit(plan, largest):
+            yield (
+                f"The corpus, of {format_count(self.corpus.train_tokens)} tokens, limits the proxies; "
+                "with more text (--data), the compute would train larger ones."
+            )
+        if sum(plan.split.values()) > plan.compute:
+            needed = format_duration(sum(plan.split.values()))
+            yield f"All that the spec asks for would take about {needed}, so the search will end early."
+
+    def _corpus_is_the_limit(self, plan: ProxyPlan, largest: Step) -> bool:
+        assert self.corpus is not None
+        longer = _Run(largest.params, 2 * largest.tokens[-1])
+        if longer.tokens <= self.corpus.train_tokens or longer.tokens > (self.spec.budget.tokens or math.inf):
+            return False
+        if "larger runs" in plan.split:
+            return LARGEST_RUNS * self._seconds(longer, plan.speed.settings) <= plan.split["larger runs"]
+        return self._fits(longer, plan.speed.settings, plan.trials)
+
+
+def _power_above(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _power_below(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
