@@ -133,19 +133,10 @@ class LossEstimator:
         return [Gap(*row) for row in rows]
 
     def extra_tokens(self, gaps: Array) -> Array:
-        """The share of further tokens that lowers a loss by each gap. NaN past MOST_FACTOR.
-
-        Outside the lengths of the prior's runs, the loss is taken to keep its last rate of falling.
-        """
-        least, most = self.prior.token_range(self._baseline)
-        steps = np.linspace(-1, 1, 41) * math.log(MOST_FACTOR)
-        middles = np.clip(self._log_tokens + (steps[1:] + steps[:-1]) / 2, least + 0.1, most)
-        mean = self.prior.mean
-        falls = [
-            mean(self._baseline, middle - 0.1, self._baseline) - mean(self._baseline, middle, self._baseline)
-            for middle in middles
-        ]
-        gained = np.cumsum([0, *np.ravel(falls) / 0.1 * np.diff(steps)])
+        """The share of further tokens that lowers a loss by each gap. NaN past MOST_FACTOR."""
+        steps = np.linspace(-1, 1, 81) * math.log(MOST_FACTOR)
+        slopes = self.prior.token_slope(self._log_tokens + (steps[1:] + steps[:-1]) / 2, self._baseline)
+        gained = np.cumsum([0, *slopes * np.diff(steps)])
         return np.expm1(_solve(gained - gained[len(steps) // 2], steps, gaps))
 
     def size_to_match(self, shape: Shape, gaps: Array) -> Array:

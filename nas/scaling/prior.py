@@ -23,6 +23,8 @@ from nas.shape import Shape
 WINDOW_COST = 0.002
 # The law's error grows by this share of itself for each e-fold beyond the published runs.
 DRIFT = 0.35
+# About the non-embedding parameters of the smallest published run.
+SMALLEST = 20e6
 
 
 class PriorError(NamedTuple):
@@ -99,13 +101,16 @@ class Prior:
         factor = math.hypot(weight * of_law / error.aspect, 1 - weight)
         return PriorError(factor * error.aspect, factor * error.size, min(factor, 1) * error.own, error.share)
 
-    def token_range(self, reference: Features) -> tuple[float, float]:
-        """The log tokens between which runs show how a model of this size improves."""
+    def token_slope(self, log_tokens: Array, reference: Features) -> Array:
+        """How fast the reference's log loss falls with the log tokens, at each of these."""
         if self.law is not None and not self.use_published and "tokens" in self.law.ranks:
-            span = self.law.domain.spans["tokens"]
-            return math.log(span.least), math.log(span.most)
-        least, most = np.log(self.published.tokens) - self._enlargement(reference)
-        return least, most
+            falls = [
+                self._by_law(reference, at - 0.05) - self._by_law(reference, at + 0.05) for at in log_tokens
+            ]
+            return np.asarray(np.ravel(falls) / 0.1)
+        enlargement = self._enlargement(reference)
+        params = _dense_equivalent(reference.scaled(enlargement), self.published)[2]
+        return self.published.token_slope(params, log_tokens + enlargement)
 
     def beyond(self, log_tokens: float, reference: Features) -> tuple[float, float]:
         """By how many e-folds the reference is outside the published runs, in size and in tokens."""
@@ -123,8 +128,7 @@ class Prior:
         The law's powers mean nothing far below its runs, but proxies show that small copies of its shapes
         differ much as those do.
         """
-        smallest = self.published.params[0] / 2  # about half of a small model is embeddings
-        return max(math.log(smallest) - float(self.published.effective_size(reference)[0]), 0)
+        return max(math.log(SMALLEST) - float(self.published.effective_size(reference)[0]), 0)
 
     def _by_gemstones(self, shapes: Features, log_tokens: float, reference: Features) -> Array:
         enlargement = self._enlargement(reference)

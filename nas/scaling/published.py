@@ -34,6 +34,7 @@ class Published:
     Attributes:
         law: Those of `log_loss`.
         params, tokens: The range of the runs.
+        slope: Those of `token_slope`.
         experts: Those of `effective_size`.
         error: How far off the law was on size classes that it had not seen. See `Prior.error`.
         proxies: How proxies departed from the published runs. See `LossEstimator`.
@@ -42,6 +43,7 @@ class Published:
     law: Sequence[float]
     params: Sequence[float]
     tokens: Sequence[float]
+    slope: Sequence[float]
     experts: Sequence[float]
     error: Mapping[str, float]
     proxies: Mapping[str, float]
@@ -68,6 +70,15 @@ class Published:
         return np.asarray(
             np.log(floor + np.exp(reducible / softness + aspect * (slope + curvature * aspect)))
         )
+
+    def token_slope(self, params: Array, tokens: Array) -> Array:
+        """How fast the log loss falls with the log tokens, from the logarithms of size and tokens.
+
+        It has a fit of its own, since that of `log_loss` cares little for what all shapes have in common.
+        """
+        level, by_size, by_tokens = self.slope
+        tokens = np.maximum(tokens, math.log(self.tokens[0])) - math.log(_TOKENS)
+        return np.asarray(np.exp(level + by_size * (params - math.log(_PARAMS)) + by_tokens * tokens))
 
     def effective_size(self, shapes: Features) -> Array:
         """The log size of a dense model that is as good. Each doubling of the experts adds less."""
