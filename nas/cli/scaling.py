@@ -15,7 +15,7 @@ from nas.output import OutputKind
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
 if TYPE_CHECKING:
-    from nas import Advice, Search
+    from nas import Advice, Search, Suggestion
 
 _MOST_WARNINGS = 10
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
@@ -137,24 +137,39 @@ def _print_predictions(found: list[dict[str, Any]]) -> None:
 
 
 def _knob(text: str) -> Any:
-    return typer.Option(help=text, show_default="that of the law's runs")
+    return typer.Option(help=text, show_default="the baseline's, or that of the prior's runs")
 
 
 def advise(
-    budget: Annotated[str, typer.Option(metavar="COUNT", help="The cap on total parameters, such as 1B.")],
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COUNT", help="The cap on total parameters, such as 1B.", show_default="the baseline's"
+        ),
+    ] = None,
     where: Where = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A preset or a config.json to compare with.")
+    ] = None,
     law: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="From `nas fit`.", show_default="that of Gemstones")
+        Path | None, typer.Option(metavar="FILE", help="From `nas fit`.", show_default="the published runs")
     ] = None,
     tokens: Annotated[
         str | None,
         typer.Option(
-            metavar="COUNT", help="Of training.", show_default="20 a parameter, within the law's range"
+            metavar="COUNT", help="Of training.", show_default="20 a parameter, within the prior's range"
         ),
     ] = None,
     tolerance: Annotated[str, typer.Option(help="How far below the budget a shape may be.")] = "10%",
     vocab: Annotated[str | None, _knob("Tokens in the vocabulary.")] = None,
-    tied: Annotated[bool, typer.Option("--tied", help="Share the embedding with the unembedding.")] = False,
+    tied: Annotated[
+        bool | None,
+        typer.Option(
+            "--tied/--untied",
+            help="Share the embedding with the unembedding.",
+            show_default="as the baseline, or untied",
+        ),
+    ] = None,
     head_dim: Annotated[str | None, _knob("Head size.")] = None,
     kv_ratio: Annotated[str | None, _knob("Query heads to a KV head.")] = None,
     ff_ratio: Annotated[str | None, _knob("d_ff over width, such as 3.5 or 8/3.")] = None,
@@ -164,10 +179,11 @@ def advise(
     to: Annotated[Path | None, typer.Option(metavar="SPEC.toml", help="Save the spec as a new file.")] = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Suggest depths and widths for a budget from a scaling law, without training."""
+    """Suggest depths and widths for a budget or a baseline from published runs, without training."""
     advice = nas.advise(
         budget,
         where,
+        baseline=baseline,
         law=law,
         tokens=tokens,
         tolerance=tolerance,
@@ -185,7 +201,7 @@ def advise(
     if format is Format.json:
         print_json(advice.to_dict())
     elif format is Format.csv:
-        print_csv([suggestion.to_row() for suggestion in advice.front])
+        print_csv([suggestion.to_row() for suggestion in advice.rows])
         print_notes(advice.warnings, sys.stderr)
     else:
         _print_advice(advice)
@@ -195,34 +211,46 @@ def advise(
 
 
 def _print_advice(advice: "Advice") -> None:
-    given, law, count = advice.conditions, advice.law, len(advice.front)
+    given, count = advice.conditions, len(advice.front)
     print(
         f"Predicted front for {format_count(given['budget'])} parameters and {format_count(given['tokens'])} "
         f"tokens: {count} {'shapes' if count > 1 else 'shape'}\n"
     )
-    rows = (
-        [
-            f"{suggestion.shape.depth} x {suggestion.shape.d_model}",
-            format_count(suggestion.shape.params.total),
-            f"{suggestion.change:+.2%} ({suggestion.low:+.2%} to {suggestion.high:+.2%})"
-            if index
-            else "best",
-            format_quantity(suggestion.kv_cache, "bytes"),
-            format_count(suggestion.flops),
-            suggestion.nearest,
-        ]
-        for index, suggestion in enumerate(advice.front)
+    header = ["Layers x width", "params\nexact", "loss_gap\npredicted", "To close the gap"]
+    header += ["kv_cache\nexact", "flops\nexact", "" if advice.baseline else "Nearest preset"]
+    print_table(header, (_advice_row(row, advice) for row in advice.rows), right=[1, 2, 4, 5])
+    knobs = {**advice.fixed, "ff_ratio": round(advice.fixed["ff_ratio"], 3)}
+    fixed = (f"{name} {json.dumps(value)}" for name, value in knobs.items())
+    ranges = (
+        f"{name} {format_count(least)} to {format_count(most)}"
+        for name, (least, most) in advice.prior["range"].items()
     )
-    header = ["Layers x width", "params\nexact", "loss\npredicted", "kv_cache\nexact", "flops\nexact"]
-    print_table([*header, "Nearest known model"], rows, right=range(1, 5))
-    fixed = (f"{name} {json.dumps(value)}" for name, value in advice.fixed.items())
     print(
-        "\nLoss is against the best shape, with a 90% interval. Its level depends on text and tokenizer.\n"
+        f"\nloss_gap is the loss in % above that of {given['baseline'] or 'the best shape'}, trained alike, "
+        "with a 90% interval.\n"
         f"Costs are at context {given['context']:,} and batch {given['batch']:,}, with a {given['kv_dtype']} "
         "cache. Latency is not predicted; it grows with depth.\n"
-        f"Held fixed, since the law cannot rank them: {', '.join(fixed)}.\n"
-        f"The law covers {', '.join(f'{name} {law.domain.range(name)}' for name in law.domain.spans)}."
+        f"Held fixed: {', '.join(fixed)}.\n"
+        f"The runs behind the prediction cover {', '.join(ranges)}."
     )
-    if law.credit:
-        print(law.credit)
+    if advice.prior["credit"]:
+        print(advice.prior["credit"])
     print_notes(advice.warnings)
+
+
+def _advice_row(row: "Suggestion", advice: "Advice") -> list[str]:
+    from nas.pareto.gap import format_gap, format_tokens_needed  # slow to import
+
+    gap = [
+        format_gap(row.gap.value, row.gap.low, row.gap.high),
+        format_tokens_needed(row.gap.value, row.extra_tokens),
+    ]
+    if row.baseline:
+        gap = ["baseline", ""]
+    elif advice.baseline is None and row is advice.front[0]:
+        gap = ["best", ""]
+    remark = row.nearest.partition(" ")[0]
+    if advice.baseline is not None:
+        remark = "" if row in advice.front else "not on the front"
+    sizes = [f"{row.shape.depth} x {row.shape.d_model}", format_count(row.shape.params.total)]
+    return [*sizes, *gap, format_quantity(row.kv_cache, "bytes"), format_count(row.flops), remark]

@@ -1,9 +1,11 @@
-"""Advice without training: a front from a scaling law and exact costs, and a spec to search around it."""
+"""Advice without training: a front from the prior and exact costs, and a spec to search around it."""
 
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,30 +14,37 @@ from nas.arguments import checked
 from nas.errors import BadInput, NoMatch, about, unknown
 from nas.pareto.dominance import undominated
 from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
+from nas.scaling.estimator import Gap, LossEstimator
+from nas.scaling.family import Family
+from nas.scaling.features import Features
 from nas.scaling.form import VARIABLES
 from nas.scaling.law import Law
-from nas.scaling.solver import Array
+from nas.scaling.prior import Prior
 from nas.settings import PathLike, Serving
-from nas.shape import MAX_LAYERS, PRESETS, Layer, Shape
+from nas.shape import MAX_LAYERS, PRESETS, Shape, load_shape
 from nas.shape.layer import check_size
 from nas.shape.summary import summary
 from nas.spec.schema import MAX_PARAMS
 from nas.units import DTYPE_BYTES, format_count, format_quantity, parse_count, parse_fraction, parse_ratio
 
 TOKENS_PER_PARAMETER = 20
-# Shapes are offered up to this factor beyond the aspect ratios of the law's runs.
+# Shapes are offered up to this factor beyond the aspect ratios of the runs.
 _ASPECT_SLACK = 1.5
-_MOST_WIDTHS = 48
-# The spec's proxy, which a laptop trains in a minute or two.
-_PROXY_PARAMS, _PROXY_TOKENS = 200_000, "2M"
-# The law may be wrong, so the spec searches this factor beyond the suggested depths.
+# The prior may be wrong, so the spec searches this factor beyond the suggested depths.
 _DEPTH_SLACK = 1.5
+# A size or a length is warned of if it is this factor outside the published runs.
+_FAR = 3
 _Fact = Callable[[Shape], float]
 
 
 @dataclass(frozen=True)
 class Suggestion:
-    """A shape and its exact costs. `change` is its predicted loss over that of the best one, less 1."""
+    """A shape and its exact costs.
+
+    `gap` has its predicted loss in % above the baseline's, or with no baseline above the best shape's: a
+    `value`, its `low` and `high`, and the share of `extra_tokens` that would close it. `change`, `low` and
+    `high` are always against the best shape, and are shares.
+    """
 
     shape: Shape
     change: float
@@ -44,32 +53,51 @@ class Suggestion:
     kv_cache: int
     flops: int
     nearest: str
+    gap: Gap
+    baseline: bool = False
+
+    @property
+    def extra_tokens(self) -> float | None:
+        """The further tokens that would close the gap, in %. None if over 100 times would be needed."""
+        return None if self.gap.extra_tokens is None else 100 * self.gap.extra_tokens
 
     def to_row(self) -> dict[str, Any]:
         sizes = {"depth": self.shape.depth, "width": self.shape.d_model, "params": self.shape.params.total}
         change = {"loss_change": self.change, "loss_change_low": self.low, "loss_change_high": self.high}
         costs = {"kv_cache": self.kv_cache, "flops": self.flops, "nearest": self.nearest}
-        return sizes | change | {"loss_source": "predicted"} | costs
+        gap = {"loss_gap": self.gap.value, "loss_gap_low": self.gap.low, "loss_gap_high": self.gap.high}
+        more = {"loss_gap.extra_tokens": self.extra_tokens, "baseline": self.baseline}
+        return sizes | change | {"loss_source": "predicted"} | costs | gap | more
 
     def to_dict(self) -> dict[str, Any]:
-        change = {"value": self.change, "unit": "share", "low": self.low, "high": self.high}
+        predicted: dict[str, dict[str, Any]] = {
+            "loss_change": {"value": self.change, "unit": "share", "low": self.low, "high": self.high},
+            "loss_gap": {"value": self.gap.value, "unit": "%", "low": self.gap.low, "high": self.gap.high},
+        }
+        if self.extra_tokens is not None:
+            predicted["loss_gap.extra_tokens"] = {"value": self.extra_tokens, "unit": "%"}
         return {
             "depth": self.shape.depth,
             "width": self.shape.d_model,
             "params": self.shape.params.to_dict(),
             "metrics": {
-                "loss_change": change | {"source": "predicted"},
+                **{name: metric | {"source": "predicted"} for name, metric in predicted.items()},
                 "kv_cache": {"value": self.kv_cache, "unit": "bytes", "source": "exact"},
                 "flops": {"value": self.flops, "unit": "FLOPs", "source": "exact"},
             },
             "nearest": self.nearest,
+            "baseline": self.baseline,
             "shape": self.shape.to_dict(),
         }
 
 
 @dataclass(frozen=True)
 class Advice:
-    """`front` starts with the least loss. `fixed` are the knobs that the law cannot rank; `spec` is TOML."""
+    """`front` starts with the least loss, `fixed` are the knobs that its shapes share, and `spec` is TOML.
+
+    `prior` has the `range` of the runs behind the predictions, and their `credit`. `law` is the user's own,
+    or else `Law.default()`, which is fitted on the same published runs as the prior.
+    """
 
     front: Sequence[Suggestion]
     conditions: Mapping[str, Any]
@@ -77,68 +105,33 @@ class Advice:
     law: Law
     warnings: Sequence[str]
     spec: str
+    baseline: Suggestion | None
+    prior: Mapping[str, Any]
+
+    @property
+    def rows(self) -> list[Suggestion]:
+        """The front and the baseline, the least loss first."""
+        others = [suggestion for suggestion in self.front if not suggestion.baseline]
+        return sorted([*filter(None, [self.baseline]), *others], key=lambda row: row.gap.value)
 
     def to_dict(self) -> dict[str, Any]:
         """What `nas advise` prints as JSON."""
         front = [suggestion.to_dict() for suggestion in self.front]
-        return vars(self) | {"front": front, "law": self.law.summary()}
-
-
-@dataclass(frozen=True)
-class Family:
-    """Uniform shapes that differ only in depth and width, which are all that a law can rank."""
-
-    vocab: int
-    tied: bool
-    head_dim: int
-    kv_ratio: int
-    ff_ratio: float
-
-    @classmethod
-    def of(cls, law: Law) -> "Family":
-        """Return the family of the law's own runs, with a usual Llama's values where they are unknown."""
-        known = law.architecture
-        # Attention takes 4 squared widths of a block, and SwiGLU 3 for each multiple of the width in d_ff.
-        ff_ratio = known.get("ff_ratio", round(max(known.get("block", 12) - 4, 3) / 3, 2))
-        widest = law.domain.spans["width"].most
-        head_dim = known.get("head_dim", min(max(2 ** math.floor(math.log2(widest / 8)), 8), 64))
-        vocab = round(known.get("embedding", 2 * 50_257) / 2) or 50_257
-        return cls(vocab, False, int(head_dim), int(known.get("kv_ratio", 1)), ff_ratio)
-
-    def shape(self, depth: int, width: int) -> Shape:
-        heads = width // self.head_dim
-        layer = Layer(width, max(round(self.ff_ratio * width / 8), 1) * 8, heads, heads // self.kv_ratio)
-        return Shape(vocab=self.vocab, d_model=width, tied=self.tied, layers=(layer,) * depth)
-
-    def sizes(self, least: float, most: int, aspects: tuple[float, float]) -> Iterator[tuple[int, range]]:
-        """Yield each width, with the depths that keep size and aspect ratio in range, deepest first."""
-        step = self.head_dim * self.kv_ratio
-        widest = min((most * aspects[1] / (2 + 3 * self.ff_ratio)) ** (1 / 3), math.sqrt(most))
-        step *= 2 ** max(math.ceil(math.log2(widest / step / _MOST_WIDTHS)), 0)
-        for width in range(step, int(widest) + 1, step):
-            one, two = (self.shape(depth, width).params.total for depth in (1, 2))
-            first = max(1 + math.ceil((least - one) / (two - one)), math.ceil(width / aspects[1]))
-            last = min(1 + (most - one) // (two - one), int(width / aspects[0]), MAX_LAYERS)
-            if first <= last:
-                yield width, range(last, first - 1, -1)
-
-    def finer(self) -> Iterator["Family"]:
-        """Yield this family, then those with ever smaller heads, for budgets that need finer widths."""
-        yield self
-        if self.head_dim % 16 == 0:
-            yield from replace(self, head_dim=self.head_dim // 2).finer()
+        baseline = self.baseline and self.baseline.to_dict()
+        return vars(self) | {"front": front, "baseline": baseline, "law": self.law.summary()}
 
 
 @checked
 def advise(
-    budget: int | str,
+    budget: int | str | None = None,
     where: str | Iterable[str] | None = None,
     *,
+    baseline: PathLike | None = None,
     law: Law | PathLike | None = None,
     tokens: int | str | None = None,
     tolerance: float | str = "10%",
     vocab: int | str | None = None,
-    tied: bool = False,
+    tied: bool | None = None,
     head_dim: int | str | None = None,
     kv_ratio: int | str | None = None,
     ff_ratio: float | str | None = None,
@@ -148,54 +141,121 @@ def advise(
 ) -> Advice:
     """The depths and widths within `budget` that no other beats on predicted loss and KV-cache size.
 
-    Knobs that are left out are those of the law's runs. Raises NoMatch if no shape meets `where`.
+    The `baseline` is a preset or a config. The budget and the knobs that are left out are its own, and with
+    no baseline the knobs are those of the prior's runs. A `law` takes the published runs' place. Raises
+    NoMatch if no shape meets `where`.
     """
-    if not isinstance(law, Law):
-        law = Law.default() if law is None else Law.load(law)
-    if not {"depth", "width"} <= set(law.ranks):
-        raise BadInput(
-            "this law does not rank both depth and width, so it cannot advise on a shape; fit one on runs of "
-            "several shapes at one size, or use the default law"
-        )
-    cap = _count("budget", budget, MAX_PARAMS)
+    law_file = None if law is None or isinstance(law, Law) else Path(law)
+    own_law = law if law is None or isinstance(law, Law) else Law.load(law)
+    prior = Prior.default() if own_law is None else Prior.of(own_law, published=False)
+    law = own_law or Law.default()
+    with about("baseline"):
+        base = None if baseline is None else load_shape(baseline)
+    if budget is None and base is None:
+        raise BadInput("give a budget (--budget 1B), or a baseline to take it from (--baseline gpt2)")
+    cap = _count("budget", base.params.total if budget is None and base else budget, MAX_PARAMS)
     with about("tolerance"):
         share = parse_fraction(tolerance)
     ff_ratio = None if ff_ratio is None else parse_ratio(ff_ratio, "ff_ratio")
-    usual = int(np.clip(TOKENS_PER_PARAMETER * cap, *law.domain.spans["tokens"][:2]))
-    length = int(float(f"{usual:.3g}")) if tokens is None else _count("tokens", tokens, 10**16)
+    length = None if tokens is None else _count("tokens", tokens, 10**16)
     serving = _serving(_count("context", context, 2**24), batch, kv_dtype)
-    own = Family.of(law)
-    asked = _family(own, tied, ff_ratio, vocab=vocab, head_dim=head_dim, kv_ratio=kv_ratio)
+    usual = Family.of(law) if base is None else Family.around(base)
+    asked = _family(usual, tied, ff_ratio, vocab=vocab, head_dim=head_dim, kv_ratio=kv_ratio)
     facts = _facts(serving)
     conditions = _conditions(where, facts)
 
+    family, sizes = _grid(asked, law, cap, share, fixed_heads=head_dim is not None)
+    shapes = _deepest(family, sizes, conditions, facts)
+    typical = base or shapes[len(shapes) // 2]
+    length = length or _usual_tokens(prior, cap, typical, serving.context)
+    estimator_around = partial(LossEstimator, tokens=length, context=serving.context, prior=prior)
+    # Below the published sizes the prior depends a little on the shape that others are compared with.
+    reference = base or _undominated(estimator_around(typical), shapes, facts)[0]
+    shapes = _undominated(estimator_around(reference), shapes, facts)
+    estimator = estimator_around(base or shapes[0])
+    rows = _suggestions(estimator, shapes, base, facts)
+    front = rows[: len(shapes)]
+
+    given: dict[str, Any] = {"budget": cap, "tokens": length, "where": list(map(str, conditions))}
+    given |= {name: getattr(serving, name) for name in ("context", "batch", "kv_dtype")}
+    given["baseline"] = None if baseline is None else str(baseline)
+    warnings = [
+        *_family_warnings(family, prior, law),
+        *(_law_warnings(law, shapes, length) if own_law else _range_warnings(estimator)),
+        *(_uncovered_warnings(front) if base else ()),
+    ]
+    spec = _starting_spec(given, share, family, shapes, law_file)
+    return Advice(front, given, family.knobs, law, warnings, spec, rows[-1] if base else None, _source(prior))
+
+
+def _grid(
+    asked: Family, law: Law, cap: int, tolerance: float, fixed_heads: bool
+) -> tuple[Family, list[tuple[int, range]]]:
+    """Unless the head size was given, it is halved until there are two widths to choose from."""
     aspects = law.domain.aspect[0] / _ASPECT_SLACK, law.domain.aspect[1] * _ASPECT_SLACK
-    grids = {finer: list(finer.sizes(cap * (1 - share), cap, aspects)) for finer in asked.finer()}
-    # Unless the head size was given, halve it until there are two widths to choose from.
-    family = asked if head_dim else next((finer for finer in grids if len(grids[finer]) > 1), asked)
+    grids = {finer: list(finer.sizes(cap * (1 - tolerance), cap, aspects)) for finer in asked.finer()}
+    family = asked if fixed_heads else next((finer for finer in grids if len(grids[finer]) > 1), asked)
     if not grids[family]:
         raise NoMatch(
             f"No shape with a vocabulary of {family.vocab:,} and a width of {aspects[0]:.3g} to "
-            f"{aspects[1]:.3g} times its depth comes within {share:.0%} of {format_count(cap)} parameters. "
-            "Try a smaller vocabulary, or a larger budget or tolerance."
+            f"{aspects[1]:.3g} times its depth comes within {tolerance:.0%} of {format_count(cap)} "
+            "parameters. Try a smaller vocabulary, or a larger budget or tolerance."
         )
-    shapes = _deepest(family, grids[family], conditions, facts)
+    return family, grids[family]
 
-    values = np.array([_law_inputs(law, shape, length) for shape in shapes])
-    losses = law.losses(values).value
+
+def _token_range(prior: Prior, reference: Features) -> tuple[float, float]:
+    """The lengths that the prior's runs cover. They are shorter for a model below the published sizes."""
+    if prior.law is not None:
+        return prior.law.domain.spans["tokens"][:2]
+    least, most = prior.published.tokens
+    shortest = math.exp(prior.beyond(0, reference)[1])  # how far a run of one token is below them
+    return shortest, shortest * most / least
+
+
+def _usual_tokens(prior: Prior, cap: int, typical: Shape, context: int) -> int:
+    least, most = _token_range(prior, Features.of([typical], context))
+    return int(float(f"{np.clip(TOKENS_PER_PARAMETER * cap, least, most):.3g}"))
+
+
+def _undominated(estimator: LossEstimator, shapes: list[Shape], facts: Mapping[str, _Fact]) -> list[Shape]:
+    losses = estimator.log_prior(shapes)
     kept = undominated(np.column_stack([losses, [facts["kv_cache"](shape) for shape in shapes]]))
-    kept.sort(key=lambda index: losses[index])
-    shapes, values = [shapes[index] for index in kept], values[kept]
-    changes = np.transpose(law.changes(values, values[0])).tolist()
-    kv_cache, flops = facts["kv_cache"], facts["flops"]
-    front = [
-        Suggestion(shape, change, low, high, int(kv_cache(shape)), int(flops(shape)), _nearest_preset(shape))
-        for shape, (change, low, high) in zip(shapes, changes, strict=True)
-    ]
-    given = {"budget": cap, "tokens": length, "where": list(map(str, conditions))}
-    given |= {name: getattr(serving, name) for name in ("context", "batch", "kv_dtype")}
-    warnings = [*_family_warnings(family, own, law), *_range_warnings(law, shapes, values)]
-    return Advice(front, given, vars(family), law, warnings, _starting_spec(given, share, family, shapes))
+    return [shapes[index] for index in sorted(kept, key=lambda index: losses[index])]
+
+
+def _suggestions(
+    estimator: LossEstimator, front: list[Shape], baseline: Shape | None, facts: Mapping[str, _Fact]
+) -> list[Suggestion]:
+    """One for each member of the front, and a last one for the baseline."""
+    shapes = [*front, baseline] if baseline else front
+    figures = zip(shapes, _changes(estimator, shapes), estimator.gaps(shapes), strict=True)
+    suggestions = []
+    for shape, (change, low, high), gap in figures:
+        costs = int(facts["kv_cache"](shape)), int(facts["flops"](shape))
+        nearest = _nearest_preset(shape)
+        suggestions.append(Suggestion(shape, change, low, high, *costs, nearest, gap, shape == baseline))
+    return suggestions
+
+
+def _changes(estimator: LossEstimator, shapes: list[Shape]) -> list[list[float]]:
+    """Each loss over the first shape's, less 1, with its interval.
+
+    A law's file must keep giving the figures that it always gave, so those come from the law itself.
+    """
+    _, tokens, context = estimator.target
+    if (law := estimator.prior.law) is not None:
+        values = np.array([_law_inputs(law, shape, tokens) for shape in shapes])
+        return list(np.transpose(law.changes(values, values[0])).tolist())
+    gaps = LossEstimator(shapes[0], tokens, context, estimator.prior).gaps(shapes)
+    return [[gap.value / 100, gap.low / 100, gap.high / 100] for gap in gaps]
+
+
+def _source(prior: Prior) -> dict[str, Any]:
+    if prior.law is not None:
+        return {"range": prior.law.summary()["range"], "credit": prior.law.credit}
+    ranges = {"params": list(prior.published.params), "tokens": list(prior.published.tokens)}
+    return {"range": ranges, "credit": prior.credit}
 
 
 def _law_inputs(law: Law, shape: Shape, tokens: int) -> list[float]:
@@ -220,13 +280,14 @@ def _serving(context: int, batch: int, kv_dtype: Any) -> Serving:
     return Serving(context=context, batch=batch, kv_dtype=kv_dtype)
 
 
-def _family(own: Family, tied: bool, ff_ratio: float | None, **sizes: int | str | None) -> Family:
+def _family(usual: Family, tied: bool | None, ff_ratio: float | None, **sizes: int | str | None) -> Family:
     given: dict[str, Any] = {
         name: _count(name, size, 2**24) for name, size in sizes.items() if size is not None
     }
     if ff_ratio is not None and not 0.1 <= ff_ratio <= 64:
         raise BadInput(f"ff_ratio must be from 0.1 to 64, not {ff_ratio}")
-    return replace(own, tied=tied, ff_ratio=ff_ratio or own.ff_ratio, **given)
+    tied = usual.tied if tied is None else tied
+    return replace(usual, tied=tied, ff_ratio=ff_ratio or usual.ff_ratio, **given)
 
 
 def _facts(serving: Serving) -> dict[str, _Fact]:
@@ -243,6 +304,11 @@ def _unit(condition: Condition) -> str:
 def _conditions(where: str | Iterable[str] | None, facts: Mapping[str, _Fact]) -> list[Condition]:
     conditions = parse_conditions(where)
     for condition in conditions:
+        if condition.name == "loss_gap":
+            raise BadInput(
+                f"advice lists the whole front, with each loss_gap; add {str(condition)!r} to the limits of "
+                "the spec that it prints"
+            )
         if condition.name in ("loss", "latency", "prefill", "throughput"):
             raise BadInput(
                 f"advice trains and times nothing, so it cannot tell {condition.name}; limit kv_cache, flops "
@@ -272,7 +338,7 @@ def _deepest(
         value = format_quantity(facts[missed.name](shape), _unit(missed))
         hint = "more heads to a KV head, a shorter context or " if missed.name == "kv_cache" else ""
         raise NoMatch(
-            f"No shape that the law covers meets {missed}. The nearest is {summary(shape)}, with "
+            f"No shape that the prior covers meets {missed}. The nearest is {summary(shape)}, with "
             f"{missed.name} {value}. Try {hint}a larger tolerance."
         )
     return shapes
@@ -286,19 +352,48 @@ def _nearest_preset(shape: Shape) -> str:
     return f"{name} ({known.depth} x {known.d_model}, {format_count(known.params.total)})"
 
 
-def _family_warnings(family: Family, own: Family, law: Law) -> Iterator[str]:
+def _family_warnings(family: Family, prior: Prior, law: Law) -> Iterator[str]:
     if not law.architecture:
         yield "The law's runs seem to differ in d_ff or vocabulary, which it mistakes for depth and width."
-    changed = [name for name, value in vars(own).items() if getattr(family, name) != value]
+    theirs = Family.of(law).knobs
+    del theirs["ff_ratio"]  # the prior ranks it
+    changed = [f"{name} {json.dumps(value)}" for name, value in theirs.items() if family.knobs[name] != value]
     if changed and "head_dim" in law.architecture:
-        theirs = ", ".join(f"{name} {str(getattr(own, name)).lower()}" for name in changed)
-        yield f"The law's runs all had {theirs}. The order assumes that it holds at your values too."
+        runs = "The published runs" if prior.law is None else "The law's runs"
+        yield f"{runs} all had {', '.join(changed)}. Their order is assumed to hold at your values too."
 
 
-def _range_warnings(law: Law, shapes: Sequence[Shape], values: Array) -> Iterable[str]:
+def _uncovered_warnings(front: Sequence[Suggestion]) -> Iterator[str]:
+    if knobs := dict.fromkeys(knob for suggestion in front for knob in suggestion.gap.uncovered):
+        yield (
+            f"These shapes differ from the baseline in {' and '.join(knobs)}, which no published runs "
+            "cover, so the intervals are wider."
+        )
+
+
+def _range_warnings(estimator: LossEstimator) -> Iterator[str]:
+    (shape, tokens, context), prior = estimator.target, estimator.prior
+    reference = Features.of([shape], context)
+    by_size, by_tokens = prior.beyond(math.log(tokens), reference)
+    if by_size > math.log(_FAR):
+        least, most = map(format_count, prior.published.params)
+        yield (
+            f"A model of {format_count(shape.params.total)} parameters is far outside the runs ({least} to "
+            f"{most}), so the intervals are wider."
+        )
+    if by_tokens > math.log(_FAR):
+        least, most = map(format_count, _token_range(prior, reference))
+        yield (
+            f"A run of {format_count(tokens)} tokens is far outside the runs ({least} to {most} at this "
+            "size), so the intervals are wider."
+        )
+
+
+def _law_warnings(law: Law, shapes: Sequence[Shape], tokens: int) -> Iterable[str]:
     """Return one warning for each variable, about the best shape that has one."""
     first: dict[str, str] = {}
-    for shape, row in zip(shapes, values, strict=True):
+    for shape in shapes:
+        row = np.array(_law_inputs(law, shape, tokens))
         # The law counts other embeddings, and a second count for one shape would only confuse.
         recounted = format_count(row[VARIABLES.index("params")]) != format_count(shape.params.total)
         subjects = {"params": "its size with the law's own embeddings"} if recounted else {}
@@ -308,13 +403,19 @@ def _range_warnings(law: Law, shapes: Sequence[Shape], values: Array) -> Iterabl
     return first.values()
 
 
-def _starting_spec(given: Mapping[str, Any], tolerance: float, family: Family, shapes: list[Shape]) -> str:
+def _starting_spec(
+    given: Mapping[str, Any], tolerance: float, family: Family, shapes: list[Shape], law_file: Path | None
+) -> str:
     depths = [shape.depth for shape in shapes]
     least = max(int(min(depths) / _DEPTH_SLACK), 1)
     most = min(math.ceil(max(depths) * _DEPTH_SLACK), MAX_LAYERS)
-    proxy = f"params = {_toml_count(_PROXY_PARAMS)}\n" if given["budget"] > 5 * _PROXY_PARAMS else ""
+    baseline = "" if given["baseline"] is None else f"baseline = {_toml_baseline(given['baseline'])}\n"
+    prior = "" if law_file is None else f"[prior]\nlaw = {_toml_path(law_file)}\npublished = false\n\n"
+    kind, (experts, active) = 'kind = "aspect"', family.experts
+    if experts > 1:
+        kind = f'kind = "moe"\nschedule = "uniform"\nexperts = {experts}\nactive_experts = {active}'
     return f"""\
-objectives = ["loss", "latency", "kv_cache"]
+{baseline}objectives = ["loss_gap", "latency", "kv_cache"]
 limits = {json.dumps(given["where"])}
 
 [budget]
@@ -325,8 +426,8 @@ tokens = {_toml_count(given["tokens"])}
 [model]
 vocab = {family.vocab}
 
-[space]  # d_ff is searched too, which the law cannot rank
-kind = "aspect"
+[space]  # d_ff is searched too
+{kind}
 depth = [{least}, {most}]
 head_dim = {family.head_dim}
 kv_ratio = {family.kv_ratio}
@@ -335,14 +436,27 @@ tied = {json.dumps(family.tied)}
 [data]
 # path = "corpus/"
 
-[proxy]  # sized for a laptop; raise it on a GPU
-{proxy}tokens = "{_PROXY_TOKENS}"
+{prior}[proxy]
+plan = "auto"
+
+[run]
+# compute = "8h"  # the proxies' sizes and lengths follow from it
 
 [serving]
 context = {given["context"]}
 batch = {given["batch"]}
 kv_dtype = "{given["kv_dtype"]}"
 """
+
+
+def _toml_baseline(source: str) -> str:
+    preset = source.strip().lower()
+    return f'"{preset}"' if preset in PRESETS else _toml_path(Path(source))
+
+
+def _toml_path(path: Path) -> str:
+    """A spec's relative paths start at its own folder, which is not known here."""
+    return json.dumps(str(path.expanduser().absolute()), ensure_ascii=False)
 
 
 def _toml_count(count: int) -> str:

@@ -1,4 +1,4 @@
-"""`nas advise`: a front from a law and the exact costs."""
+"""`nas advise`: a front from the prior and the exact costs."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from searching import cli, cli_json, run
 import nas
 from nas.engine.plan.space import make_space
 from nas.plugins.registry import Registry
+from nas.scaling.estimator import LossEstimator
 from nas.scaling.form import Form
 from nas.spec import load_spec
 from nas.units import format_count
@@ -51,6 +52,8 @@ def test_it_loads_neither_torch_nor_ray(here):
         ["--budget", "1B", "--where", "kv_cache<=64MiB"],
         ["--budget", "7B", "--vocab", "128256", "--kv-ratio", "4", "--context", "8k", "--where", "depth<=40"],
         ["--budget", "200k", "--vocab", "256", "--tied"],
+        ["--baseline", "smollm2-135m", "--budget", "200M"],
+        ["--baseline", "mixtral-8x7b"],
     ],
 )
 def test_the_spec_starts_a_search_around_the_front(here, flags):
@@ -60,21 +63,69 @@ def test_the_spec_starts_a_search_around_the_front(here, flags):
     assert shape.params.total <= advice["conditions"]["budget"] == spec.budget.params
     assert (shape.vocab, shape.tied) == (advice["fixed"]["vocab"], advice["fixed"]["tied"])
     assert list(spec.limits) == advice["conditions"]["where"]
+    assert (spec.objectives[0], spec.proxy.plan) == ("loss_gap", "auto")
+    assert (spec.baseline, spec.budget.tokens) == tuple(map(advice["conditions"].get, ["baseline", "tokens"]))
     least, most = spec.space.rest["depth"]
     depths = [member["depth"] for member in advice["front"]]
     assert least <= min(depths) and max(depths) <= most
     assert cli("advise", *flags, "--to", "spec.toml").exit_code == 2
 
 
-def test_it_says_when_it_leaves_the_laws_runs():
+def test_the_gaps_are_the_estimators_against_the_baseline():
+    flags = ["--baseline", "smollm2-135m", "--tokens", "100B"]
+    advice, baseline = cli_json("advise", *flags), nas.load_shape("smollm2-135m")
+    assert advice["conditions"]["budget"] == baseline.params.total
+    assert advice["fixed"] == {"vocab": 49152, "tied": True, "head_dim": 64, "kv_ratio": 3, "ff_ratio": 8 / 3}
+    assert not cli_json("advise", *flags, "--untied")["fixed"]["tied"]
+    assert advice["baseline"]["metrics"]["loss_gap"]["value"] == 0
+    others = [member for member in advice["front"] if not member["baseline"]]
+    gaps = LossEstimator(baseline, 10**11, 1024).gaps([nas.Shape.from_dict(row["shape"]) for row in others])
+    assert len(gaps) > 2 and gaps[0].extra_tokens
+    for member, gap in zip(others, gaps, strict=True):
+        found = member["metrics"]["loss_gap"]
+        assert [found["value"], found["low"], found["high"]] == pytest.approx([gap.value, gap.low, gap.high])
+    assert others[0]["metrics"]["loss_gap.extra_tokens"]["value"] == pytest.approx(100 * gaps[0].extra_tokens)
+    table = cli("advise", *flags).stdout
+    assert len(re.findall(r"30 x 576 +135M +baseline", table)) == 1 and "McLeish" in table
+
+
+def test_a_baseline_outside_the_conditions_is_only_for_comparison():
+    flags = ["--baseline", "gpt2", "--kv-ratio", "4", "--where", "depth<=8"]
+    advice = nas.advise(baseline="gpt2", kv_ratio=4, where="depth<=8")
+    assert all(member.shape.family == "gpt2" and member.shape.depth <= 8 for member in advice.front)
+    assert "differ from the baseline in KV heads" in advice.warnings[-1]
+    assert re.search(r"12 x 768 .* baseline .* not on the front", cli("advise", *flags).stdout)
+    assert cli("advise", *flags, "--format", "csv").stdout.count(",True\n") == 1
+
+
+@pytest.mark.parametrize("budget", ["200k", "3M", "1B"])
+def test_with_no_baseline_the_gaps_are_against_the_best_shape(budget):
+    best, *others = nas.advise(budget, vocab=256, tokens="100B").front
+    assert (best.gap.value, best.gap.low, best.gap.high) == (0, 0, 0) and others
+    assert all(0 < member.gap.value == pytest.approx(100 * member.change) for member in others)
+
+
+def test_the_spec_finds_its_files_from_another_folder(here):
+    Path('my "model".json').write_text(json.dumps(nas.load_shape("smollm2-135m").to_dict()))
+    nas.Law.default().save("law.json")
+    (here / "specs").mkdir()
+    cli("advise", "--baseline", 'my "model".json', "--law", "law.json", "--to", "specs/spec.toml")
+    spec = load_spec(Path("specs/spec.toml"))
+    assert (Path(spec.baseline), Path(spec.prior.law)) == (here / 'my "model".json', here / "law.json")
+    assert not spec.prior.published
+
+
+def test_it_says_when_it_leaves_the_priors_runs():
     assert nas.advise("1B").warnings == []
     assert "is far outside the runs (48.4M to 2.01B)" in " ".join(nas.advise("70B").warnings)
+    assert "100T tokens is far outside" in nas.advise("1B", tokens="100T").warnings[0]
+    assert nas.advise("1B", ff_ratio=3).warnings == []
     assert "all had kv_ratio 2" in nas.advise("1B", kv_ratio=8).warnings[0]
 
 
 @pytest.mark.parametrize("knobs", [{}, {"vocab": 128_256}, {"vocab": 256}, {"tied": True}])
 def test_a_note_gives_a_shape_no_second_size(knobs):
-    advice = nas.advise("8B", **knobs)
+    advice = nas.advise("8B", law=nas.Law.default(), **knobs)
     (note,) = (warning for warning in advice.warnings if "far outside the runs (48.4M to 2.01B)" in warning)
     sizes = re.findall(r"[\d.]+B", note.replace("2.01B", ""))
     assert sizes == ([] if knobs else [format_count(advice.front[0].shape.params.total)])
@@ -96,6 +147,9 @@ def test_the_law_decides_the_front(here):
     ("flags", "status", "cause"),
     [
         (["--budget", "lots"], 2, "budget: cannot read"),
+        ([], 2, "give a budget"),
+        (["--baseline", "gtp2"], 2, "baseline: there is no file"),
+        (["--budget", "1B", "--where", "loss_gap<1%"], 2, "limits of the spec"),
         (["--budget", "0"], 2, "budget must be from 1"),
         (["--budget", "1B", "--where", "latency<5ms"], 2, "cannot tell latency"),
         (["--budget", "1B", "--where", "kv_cach<1MiB"], 2, "did you mean 'kv_cache'"),
