@@ -3,13 +3,17 @@ from pathlib import Path
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Shape
+from nas.errors import brief
 from nas.text import read_json
 
-MAX_SHAPES = 10_000
+MAX_SHAPES, MAX_NAME = 10_000, 100
 
 
 class Listed:
-    """The shapes that you list, used as they are. `shapes` is a JSON file, or the list itself."""
+    """The shapes that you list, used as they are. `shapes` is a JSON file, or the list itself.
+
+    Each may have a `name`, which is no part of the shape.
+    """
 
     sizes_itself = True
 
@@ -18,12 +22,27 @@ class Listed:
         listed = read_json(Path(shapes)) if isinstance(shapes, str) else shapes
         if not isinstance(listed, list) or not 1 <= len(listed) <= MAX_SHAPES:
             raise BadInput(f"{self.source}: expected a JSON list of 1 to {MAX_SHAPES:,} shapes")
-        self.shapes = []
+        self.shapes: list[Shape] = []
+        self.named: dict[str, Shape] = {}
         for number, shape in enumerate(listed, 1):
             try:
-                self.shapes.append(Shape.from_dict(shape))
+                self._add(shape)
             except BadInput as error:
                 raise BadInput(f"{self.source}: shape {number}: {error}") from None
+
+    def _add(self, entry: Any) -> None:
+        name = None
+        if isinstance(entry, Mapping):
+            entry = dict(entry)
+            name = entry.pop("name", None)
+        self.shapes.append(Shape.from_dict(entry))
+        if name is None:
+            return
+        if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= MAX_NAME):
+            raise BadInput(f"name: expected one line of 1 to {MAX_NAME} characters, not {brief(name)}")
+        if name in self.named:
+            raise BadInput(f"name: an earlier shape is named {name!r} too; give each its own name")
+        self.named[name] = self.shapes[-1]
 
     def knobs(self, budget: Budget) -> dict[str, Knob]:
         for number, shape in enumerate(self.shapes, 1):

@@ -87,6 +87,11 @@ class Draw(NamedTuple):
     shape: Shape
 
 
+def name_key(shape: Shape) -> str:
+    """Where a space's fingerprint, which is stored with the search, holds the name of this shape."""
+    return f"name:{shape.id}"
+
+
 def resolve_knobs(space: Space, budget: Budget) -> dict[str, Knob]:
     """The knobs to search: the space's defaults, replaced by the spec's, cast to the defaults' types."""
     cast = budget

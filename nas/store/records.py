@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from nas.plugins.metric import Metric, Outcome
 from nas.plugins.revisions import faults
+from nas.plugins.spaces import name_key
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking, scale_windows
 from nas.spec import Spec
@@ -152,11 +153,16 @@ class SearchRecord:
         """The proxy that was trained, if the search scales the shape down, or its windows."""
         revisions, proxy = metric.revisions if (metric := self.proxy_metric) else {}, shape
         if rule := self.inputs.get("shrinking"):
-            shrinking = Shrinking(**rule)
+            shrinking = Shrinking(**{"min_depth": 1} | rule)  # as it was before rules stored one
             proxy = shrinking(shape) if "pattern" in revisions else shrinking.evenly(shape)
         if "windows" in revisions:
             proxy = scale_windows(proxy, *revisions["windows"])
         return proxy if rule or proxy != shape else None
+
+    def name_of(self, shape: Shape) -> str | None:
+        """The name that the search's list of shapes gives this one, if any."""
+        name: str | None = self.inputs.get("space", {}).get(name_key(shape))
+        return name
 
     def faults(self, metric: Metric, trials: Iterable[TrialRecord]) -> list[str]:
         """What is wrong with these trials' stored results, by the revisions that `metric` has."""

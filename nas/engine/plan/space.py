@@ -3,19 +3,20 @@
 import inspect
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nas.engine.measure.request import within
-from nas.errors import BadInput, about
+from nas.errors import BadInput, about, unknown
 from nas.plugins import Budget, Knob, Range, Space
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.knobs import as_knob
 from nas.plugins.pickling import PickledPlugin, describe_failure
 from nas.plugins.registry import Registry, built_ins
-from nas.plugins.spaces import build_valid, draws, resolve_knobs
+from nas.plugins.spaces import build_valid, draws, name_key, resolve_knobs
 from nas.shape import Layer, Shape, load_shape
 from nas.spec import Spec
 from nas.spec.schema import MAX_PARAMS, BudgetSpec, SpaceSpec
@@ -29,7 +30,8 @@ _INHERITED = ("family", "vocab", "positions", "rope_base", "qkv_bias", "qk_norm"
 class SearchSpace:
     """A space with its budget and knobs. `reference` is the baseline, or else the space's first shape.
 
-    A `listed` space has a fixed set of shapes, whose sizes the budget does not set.
+    A `listed` space has a fixed set of shapes, whose sizes the budget does not set. `default_trials` is
+    the number of trials if the spec sets none.
     """
 
     plugin: PickledPlugin
@@ -39,13 +41,7 @@ class SearchSpace:
     reference: Shape
     fingerprint: dict[str, str]
     listed: bool
-
-    @property
-    def default_trials(self) -> int:
-        """The number of trials if the spec sets none. A list of shapes is tried in full."""
-        if not self.listed:
-            return DEFAULT_TRIALS
-        return math.prod(len(knob.options or [None]) for knob in self.knobs.values())
+    default_trials: int = DEFAULT_TRIALS
 
     @property
     def baseline_objection(self) -> str | None:
@@ -55,9 +51,8 @@ class SearchSpace:
     @classmethod
     def around(cls, reference: Shape) -> "SearchSpace":
         """For measuring stored shapes, which needs no space."""
-        return cls(
-            PickledPlugin.pack(None), Budget(reference.params.total), {}, None, reference, {}, listed=True
-        )
+        budget = Budget(reference.params.total)
+        return cls(PickledPlugin.pack(None), budget, {}, None, reference, {}, listed=True, default_trials=1)
 
 
 def make_space(spec: Spec, folder: Path, registry: Registry, vocab: int) -> SearchSpace:
@@ -70,31 +65,66 @@ def make_space(spec: Spec, folder: Path, registry: Registry, vocab: int) -> Sear
         if required and name not in options:
             raise BadInput(f"the {spec.space.kind} space needs space.{name}")
     listed = getattr(found.plugin, "sizes_itself", False)
-    budget = _budget(spec, folder, vocab, {key for key in spec.space.rest if key not in options}, listed)
+    with _running_space(spec, folder):
+        space = found.plugin(**options)
+        named = dict(getattr(space, "named", {})) if listed else {}
+    knob_names = {key for key in spec.space.rest if key not in options}
+    budget = _budget(spec, _stated_baseline(spec, folder, named), vocab, knob_names, listed)
+    with _running_space(spec, folder):
+        knobs = resolve_knobs(space, budget)
+        budget = replace(budget, knobs={name: knobs[name] for name in budget.knobs})
+        first = next(draws(space, budget, seed=0), None)
+        if first is None:
+            raise BadInput(_no_shape_message(spec, space, budget))
+        for name, knob in knobs.items():  # a bad value is refused now, not when it is first drawn
+            for value in (knob.low, knob.high) if isinstance(knob, Range) else knob.options:
+                build_valid(space, first.values | {name: value}, budget)
+        baseline = budget.baseline or _conventional_shape(space, budget)
+        trials = _trials_for_all(space, budget, knobs, baseline) if listed else DEFAULT_TRIALS
     with within(folder):
-        try:
-            space = found.plugin(**options)
-            knobs = resolve_knobs(space, budget)
-            budget = replace(budget, knobs={name: knobs[name] for name in budget.knobs})
-            first = next(draws(space, budget, seed=0), None)
-            if first is None:
-                raise BadInput(_no_shape_message(spec, space, budget))
-            for name, knob in knobs.items():  # a bad value is refused now, not when it is first drawn
-                for value in (knob.low, knob.high) if isinstance(knob, Range) else knob.options:
-                    build_valid(space, first.values | {name: value}, budget)
-            baseline = budget.baseline or _conventional_shape(space, budget)
-        except BadInput:
-            raise
-        except Exception as error:
-            raise BadInput(f"the {spec.space.kind} space failed: {describe_failure(error)}") from error
         files = (Path(value) for value in options.values() if isinstance(value, str) and len(value) < 250)
         fingerprint = {str(file): file_fingerprint(file) for file in files if file.is_file()}
     if not found.built_in:
         fingerprint["code"] = code_fingerprint(found.plugin)
+    for name, shape in named.items():  # a shape that is listed twice has its first name, or the baseline's
+        if name == spec.baseline or name_key(shape) not in fingerprint:
+            fingerprint[name_key(shape)] = name
     plugin = PickledPlugin.pack(
         space, registry.files if found.in_file else (), None if found.address else found.plugin.__module__
     )
-    return SearchSpace(plugin, budget, knobs, baseline, baseline or first.shape, fingerprint, listed)
+    return SearchSpace(plugin, budget, knobs, baseline, baseline or first.shape, fingerprint, listed, trials)
+
+
+@contextmanager
+def _running_space(spec: Spec, folder: Path) -> Iterator[None]:
+    """Run the space's code in the spec's folder, and report its failures as bad input."""
+    with within(folder):
+        try:
+            yield
+        except BadInput:
+            raise
+        except Exception as error:
+            raise BadInput(f"the {spec.space.kind} space failed: {describe_failure(error)}") from error
+
+
+def _trials_for_all(space: Space, budget: Budget, knobs: Mapping[str, Knob], baseline: Shape | None) -> int:
+    """Enough trials for every listed shape, and for a baseline that is not among them."""
+    count = math.prod(len(knob.options or [None]) for knob in knobs.values())
+    shapes = (draw.shape for draw in itertools.islice(draws(space, budget, seed=0), count))
+    return count if baseline is None or baseline in shapes else count + 1
+
+
+def _stated_baseline(spec: Spec, folder: Path, named: Mapping[str, Shape]) -> Shape | None:
+    """The name of a listed shape wins over that of a preset or a file."""
+    if spec.baseline is None:
+        return None
+    with about("baseline"):
+        try:
+            return named.get(spec.baseline) or load_shape(spec.baseline, folder)
+        except BadInput as error:
+            if not named:
+                raise
+            raise BadInput(f"{unknown('listed shape', spec.baseline, named)} ({error})") from None
 
 
 def _conventional_shape(space: Any, budget: Budget) -> Shape | None:
@@ -105,12 +135,10 @@ def _conventional_shape(space: Any, budget: Budget) -> Shape | None:
     return baseline
 
 
-def _budget(spec: Spec, folder: Path, vocab: int, knob_names: set[str], listed: bool) -> Budget:
+def _budget(spec: Spec, baseline: Shape | None, vocab: int, knob_names: set[str], listed: bool) -> Budget:
     model: dict[str, Any] = {"family": "llama", "vocab": vocab}
-    baseline, params = None, spec.budget.params
-    if spec.baseline is not None:
-        with about("baseline"):
-            baseline = load_shape(spec.baseline, folder)
+    params = spec.budget.params
+    if baseline is not None:
         same_family = spec.model.family in (None, baseline.family)
         model |= {name: getattr(baseline, name) for name in (_INHERITED if same_family else ["vocab"])}
         params = params or getattr(baseline.params, spec.budget.count)
