@@ -9,17 +9,21 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from nas.shape import Shape
-from nas.shape.shrinking import needs_pattern, scale_windows
+from nas.shape.shrinking import needs_min_depth, needs_pattern, scale_windows
 
 Revisions = Mapping[str, Any]
 
 
 class _Revision(NamedTuple):
+    """Without a `fault`, the earlier values were weak but not wrong, and their searches stay in use."""
+
     changes: Callable[[Shape, Any], bool]
-    fault: str
+    fault: str | None
 
 
+DEPTH = "depth"
 _REVISIONS = {
+    DEPTH: _Revision(needs_min_depth, None),
     "experts": _Revision(
         lambda shape, _: any(layer.experts > 1 for layer in shape.layers),
         "compiled timing could send every token through every expert",
@@ -34,11 +38,19 @@ _REVISIONS = {
 _REFERENCE = "reference"
 
 
+def shrinking_factor(conditions: Mapping[str, Any]) -> float | None:
+    """The factor by which a metric with these conditions scales shapes down, if it does."""
+    shrinking = conditions.get("shrinking") or conditions.get("training", {}).get("shrinking")
+    # A ladder's costs have the vocabulary as well.
+    factor: float | None = shrinking[0] if isinstance(shrinking, list) else shrinking
+    return factor
+
+
 def proxy_revisions(conditions: Mapping[str, Any], contexts: tuple[int, int] | None) -> dict[str, Any]:
     """Those of a proxy under these conditions. One that is trained has `contexts` to scale windows by."""
     revisions: dict[str, Any] = {}
-    if shrinking := conditions.get("shrinking"):  # a ladder's costs have the vocabulary as well
-        revisions["pattern"] = shrinking[0] if isinstance(shrinking, list) else shrinking
+    if factor := shrinking_factor(conditions):
+        revisions["pattern"] = revisions[DEPTH] = factor
     if contexts:
         revisions["windows"] = list(contexts)
     return revisions
@@ -70,4 +82,4 @@ def faults(stored: Revisions, current: Revisions, shapes: Iterable[Shape]) -> li
     for shape in shapes if missed else ():
         changed = for_shape(missed, shape)
         found.update(changed, changed.get(_REFERENCE, ()))
-    return [revision.fault for name, revision in _REVISIONS.items() if name in found]
+    return [revision.fault for name, revision in _REVISIONS.items() if name in found and revision.fault]

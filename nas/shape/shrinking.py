@@ -27,26 +27,29 @@ MIN_WINDOW = 2
 class Shrinking:
     """Every candidate's non-embedding parameters are multiplied by one `factor`.
 
-    The proxies have this `vocab` and, if they learn positions, at most this many `positions`.
+    The proxies have this `vocab` and, if they learn positions, at most this many `positions`. They keep
+    `min_depth` layers if the shape has that many. Some stored searches had a `min_depth` of 1.
     """
 
     factor: float
     vocab: int
     positions: int
+    min_depth: int = MIN_DEPTH
 
     def __call__(self, shape: Shape) -> Shape:
-        return _shrink(self, shape, _patterned_layers(shape, self.factor))
+        return _shrink(self, shape, _patterned_layers(shape, self.factor, self.min_depth))
 
     def evenly(self, shape: Shape) -> Shape:
         """The proxy with layers at even steps, whatever their kinds, as some stored searches trained it."""
-        return _shrink(self, shape, _even_layers(shape, self.factor))
+        return _shrink(self, shape, _even_layers(shape, self.factor, self.min_depth))
 
     def too_shallow_for(self, shape: Shape) -> bool:
-        """Whether the proxy has lost the shape's width schedule, a kind of layer, or all layers but one."""
+        """Whether the proxy has lost the shape's width schedule, a kind of layer, or its relative depth."""
         small = self(shape)
         varies, shows = len(set(shape.widths)) > 1, len(set(small.widths)) > 1 and small.depth > 2
         lost_kind = {layer.kind for layer in small.layers} != {layer.kind for layer in shape.layers}
-        return small.depth < shape.depth and (small.depth == 1 or (varies and not shows) or lost_kind)
+        lost_depth = needs_min_depth(shape, self.factor)
+        return small.depth < shape.depth and (lost_depth or (varies and not shows) or lost_kind)
 
     @classmethod
     def to(cls, params: int, reference: Shape, vocab: int, positions: int) -> "Shrinking":
@@ -90,26 +93,39 @@ def scale_windows(shape: Shape, served: int, context: int) -> Shape:
 
 
 def needs_pattern(shape: Shape, factor: float) -> bool:
-    """Whether layers at even steps would not give the shape's proxy."""
-    return _patterned_layers(shape, factor) != _even_layers(shape, factor)
+    """Whether layers at even steps would not give the shape's proxy.
+
+    Stored keys depend on the answer, so it leaves out `MIN_DEPTH`, which has a revision of its own.
+    """
+    return _patterned_layers(shape, factor, 1) != _even_layers(shape, factor, 1)
 
 
-def _even_places(shape: Shape, factor: float) -> list[int]:
-    depth = max(min(shape.depth, MIN_DEPTH), round(shape.depth * factor**DEPTH_POWER))
+def needs_min_depth(shape: Shape, factor: float) -> bool:
+    """Whether the proxy would have fewer layers without `MIN_DEPTH`."""
+    return _depth(shape, factor, 1) < _depth(shape, factor, MIN_DEPTH)
+
+
+def _depth(shape: Shape, factor: float, min_depth: int) -> int:
+    scaled: int = round(shape.depth * factor**DEPTH_POWER)
+    return max(min(shape.depth, min_depth), scaled)
+
+
+def _even_places(shape: Shape, factor: float, min_depth: int) -> list[int]:
+    depth = _depth(shape, factor, min_depth)
     places = [index / (depth - 1) for index in range(depth)] if depth > 1 else [0.5]
     return [round(place * (shape.depth - 1)) for place in places]
 
 
-def _even_layers(shape: Shape, factor: float) -> tuple[Layer, ...]:
-    return tuple(shape.layers[place] for place in _even_places(shape, factor))
+def _even_layers(shape: Shape, factor: float, min_depth: int) -> tuple[Layer, ...]:
+    return tuple(shape.layers[place] for place in _even_places(shape, factor, min_depth))
 
 
 @lru_cache(maxsize=4096)
-def _patterned_layers(shape: Shape, factor: float) -> tuple[Layer, ...]:
+def _patterned_layers(shape: Shape, factor: float, min_depth: int) -> tuple[Layer, ...]:
     """At each even step, the nearest layer of the kind that the pattern has there."""
-    kinds, places = [layer.kind for layer in shape.layers], _even_places(shape, factor)
+    kinds, places = [layer.kind for layer in shape.layers], _even_places(shape, factor, min_depth)
     if len(set(kinds)) == 1:
-        return _even_layers(shape, factor)
+        return _even_layers(shape, factor, min_depth)
     layers = []
     for place, kind in zip(places, _pattern(kinds, places), strict=True):
         _, nearest = min((abs(index - place), index) for index in range(shape.depth) if kinds[index] == kind)

@@ -25,7 +25,8 @@ from nas.hardware import machine
 from nas.model import Decoder, served_model
 from nas.plugins import Budget, Choice, draw_shapes
 from nas.runtimes.pytorch import PyTorch
-from nas.shape.shrinking import DEPTH_POWER, Shrinking
+from nas.shape import PRESETS
+from nas.shape.shrinking import DEPTH_POWER, Shrinking, needs_min_depth
 
 BILLION = Budget(10**9, model={"family": "llama", "vocab": 128_000}, knobs={"kv_ratio": Choice([1, 2, 4])})
 CPU = nas.Serving()
@@ -112,6 +113,30 @@ def test_a_repeating_pattern_keeps_its_order_and_shares_at_any_depth(seed):
         assert abs(proxy.count("L") - depth * target.count("L") / len(target)) < 1
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_no_proxy_collapses_to_one_layer(seed):
+    shape = random_shape(seed)
+    for factor in (1e-9, 1e-4, 1e-2, 0.5):
+        rule = Shrinking(factor, 11, 8)
+        assert min(shape.depth, 2) <= rule(shape).depth <= shape.depth
+        earlier = replace(rule, min_depth=1)
+        assert (earlier(shape) != rule(shape)) == needs_min_depth(shape, factor)
+
+
+@pytest.mark.parametrize("preset", list(PRESETS))
+def test_a_proxy_does_not_overshoot_its_size(preset):
+    for params in range(100_000, 400_000, 50_000):
+        rule = Shrinking.to(params, PRESETS[preset], 256, 32)
+        assert rule(PRESETS[preset]).params.total <= 1.1 * params
+
+
+def test_a_proxy_that_is_held_at_two_layers_does_not_show_the_depth():
+    rule = Shrinking((1 / 4) ** (1 / DEPTH_POWER), 256, 32)
+    shapes = [spelled("G" * depth) for depth in (1, 2, 4, 8)]
+    assert [rule(shape).depth for shape in shapes] == [1, 2, 2, 2]
+    assert [rule.too_shallow_for(shape) for shape in shapes] == [False, False, True, False]
+
+
 def test_a_proxy_that_lacks_a_kind_of_layer_is_too_shallow():
     two, three = (Shrinking((depth / 24) ** (1 / DEPTH_POWER), 256, 32) for depth in (2, 3))
     assert two.too_shallow_for(spelled("LGR" * 8)) and not three.too_shallow_for(spelled("LGR" * 8))
@@ -183,7 +208,7 @@ def test_a_proxy_that_would_mislead_is_refused(here, proxy, tokenizer, words):
 
 
 def test_only_the_loss_is_the_proxys_and_twins_are_named(inline):
-    shapes = [uniform(depth, 256, d_ff, 4, 1000) for depth, d_ff in ((8, 1031), (8, 1032), (2, 1024))]
+    shapes = [uniform(depth, 256, d_ff, 4, 1000) for depth, d_ff in ((8, 1030), (8, 1031), (3, 680))]
     Path("baseline.json").write_text(json.dumps(shapes[2].to_dict()))
     spec = {
         "baseline": "baseline.json",
