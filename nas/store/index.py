@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -171,6 +171,8 @@ class StatsCounter:
         self._twins: dict[str, set[int]] = {}
         self._fields: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._squares: dict[str, tuple[float, int]] = {}
+        # By a value's name, the proxy and its first value: the repeats of each trial that has those.
+        self._repeats: defaultdict[Hashable, dict[int, Sequence[float]]] = defaultdict(dict)
         self._references: defaultdict[str, _Spread] = defaultdict(_Spread)
         # For each metric and for each text: the trials concerned, with their first error.
         self._failures: defaultdict[str, dict[int, str | None]] = defaultdict(dict)
@@ -205,9 +207,29 @@ class StatsCounter:
         for name, values in final_values(self._search, trial).items():
             self._measured[name] += sign * (trial.state == "complete")
             if len(values) > 1:
-                total, dof = self._squares.get(name, (0.0, 0))
-                own = squares(relative(values) if name in self._references else values)
-                self._squares[name] = total + sign * own, dof + sign * (len(values) - 1)
+                self._count_repeats(trial, name, values, sign)
+
+    def _count_repeats(self, trial: TrialRecord, name: str, values: Sequence[float], sign: int) -> None:
+        """Twins that share their runs count once, by the one that has the most repeats."""
+        metric = self._search.metrics[MetricName.parse(name).base]
+        if metric.cost != "expensive":
+            self._add_squares(name, values, sign)
+            return
+        # A ladder's proxies are not stored, but only twins have exactly the same loss.
+        proxy = None if metric.kind == "step" else (self._search.scaled(trial.shape) or trial.shape).id
+        twins = self._repeats[name, proxy, values[0]]
+        self._add_squares(name, max(twins.values(), key=len, default=()), -1)
+        if sign > 0:
+            twins[trial.id] = values
+        else:
+            del twins[trial.id]
+        self._add_squares(name, max(twins.values(), key=len, default=()), 1)
+
+    def _add_squares(self, name: str, values: Sequence[float], sign: int) -> None:
+        if values:
+            total, dof = self._squares.get(name, (0.0, 0))
+            own = squares(relative(values) if name in self._references else values)
+            self._squares[name] = total + sign * own, dof + sign * (len(values) - 1)
 
     def stats(self) -> SearchStats:
         return SearchStats(

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 from nas.data import Corpus
 from nas.data.cache import cache_dir, scratch_folder
 from nas.engine.fidelity import Fidelity
-from nas.engine.measure.checkpoints import TrainedProxy, copies, load_proxy, save_proxy, weights_file
+from nas.engine.measure.checkpoints import TrainedProxy, copies, load_proxy, save_proxy
 from nas.engine.measure.request import Request, RunContext
 from nas.engine.measure.stand_in import stand_in
 from nas.errors import BadInput, Infeasible
-from nas.hashing import digest
 from nas.plugins import Runtime
 from nas.settings import PYTORCH_RUNTIMES
 from nas.shape import Shape
@@ -26,12 +25,15 @@ if TYPE_CHECKING:
 
 
 class LiveCandidate:
-    """Implements `nas.Candidate`, which documents the attributes."""
+    """Implements `nas.Candidate`, which documents the attributes.
+
+    `read_target` is whether the objective has used the full-size shape, and not only the proxy.
+    """
 
     def __init__(self, request: Request) -> None:
         self._request, self._stack = request, ExitStack()
         self._context, self._objective, self._fidelity = request.context, request.objective, request.fidelity
-        self.shape = request.shape
+        self.read_target = False
         self.reference_shape = request.context.reference
         self.seed = request.seed
         self.serving = request.objective.serving
@@ -66,9 +68,21 @@ class LiveCandidate:
     def close(self) -> None:
         self._stack.close()
 
+    def keep_for_twins(self) -> None:
+        """An objective that read the target is called for each twin, so even a short rung's weights stay."""
+        if self.read_target and self._objective.needs == "trained" and self._fidelity.shrinking:
+            assert self._context.files is not None
+            if not (path := self._context.files / self._request.proxy_files[0]).exists():
+                save_proxy(path, self._trained_proxy("trained"))
+
+    @cached_property
+    def shape(self) -> Shape:
+        self.read_target = True
+        return self._request.shape
+
     @cached_property
     def proxy_shape(self) -> Shape:
-        return self._fidelity.proxy_shape(self.shape)
+        return self._fidelity.proxy_shape(self._request.shape)
 
     @property
     def tokens(self) -> int:
@@ -140,8 +154,8 @@ class LiveCandidate:
     def _trained_proxy(self, attribute: str) -> TrainedProxy:
         self._require("trained", attribute)
         keep = self._fidelity == self._objective.full_fidelity
-        own = tuple(self._objective.metric.conditions_for(self.shape).items())
-        result = _train_once(self._context, self.shape, own, self._fidelity, self.seed, keep)
+        files = tuple(self._request.proxy_files)
+        result = _train_once(self._context, self._request.shape, files, self._fidelity, self.seed, keep)
         if isinstance(result, str):
             raise Infeasible(result)
         return result
@@ -155,7 +169,7 @@ class LiveCandidate:
 def _train_once(
     context: RunContext,
     shape: Shape,
-    shape_conditions: tuple[tuple[str, str], ...],
+    files: tuple[str, ...],
     fidelity: Fidelity,
     seed: int,
     keep: bool,
@@ -164,13 +178,11 @@ def _train_once(
     from nas.training import train
 
     assert context.corpus is not None and context.files is not None
-    conditions = context.training_conditions(fidelity) | dict(shape_conditions)
-    name = weights_file(shape, conditions, fidelity.tokens, seed)
-    path = context.files / name
+    name, checkpoint_name = files
+    path, checkpoint = context.files / name, context.files / checkpoint_name
     if stored := load_proxy(*([path] if context.fresh else copies(context.files, name))):
         return TrainedProxy(stored.model.to(context.proxy.device), stored.report)
 
-    checkpoint = path.with_name(f"checkpoint-{digest(conditions)}.pt")
     small, anchor = fidelity.proxy_shape(shape), fidelity.proxy_shape(context.reference)
     try:
         model, report = train(

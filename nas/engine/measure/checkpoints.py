@@ -41,6 +41,10 @@ def weights_file(shape: Shape, conditions: Mapping[str, Any], tokens: int, seed:
     return f"{proxy_folder(shape, seed)}/{digest([conditions, tokens, seed])}.safetensors"
 
 
+def checkpoint_file(shape: Shape, conditions: Mapping[str, Any], seed: int) -> str:
+    return f"{proxy_folder(shape, seed)}/checkpoint-{digest(conditions)}.pt"
+
+
 def copies(files: Path, name: str) -> list[Path]:
     """The files that hold this run: first in the search's own folder, then in those of other searches."""
     return sorted(files.parent.glob(f"*/{name}"), key=lambda path: path != files / name)
@@ -110,6 +114,10 @@ class Checkpoints:
     def __truediv__(self, name: str) -> "Checkpoints":
         return Checkpoints(f"{self._location}/{name}")
 
+    @property
+    def parent(self) -> "Checkpoints":
+        return Checkpoints(self._location.rpartition("/")[0])
+
     @cached_property
     def _system(self) -> Any:
         from pyarrow import fs
@@ -149,6 +157,23 @@ class Checkpoints:
     def store(self, file: Path, name: str) -> None:
         with file.open("rb") as source, self._system.open_output_stream(self._path(name), None) as target:
             shutil.copyfileobj(source, target, _BLOCK_BYTES)
+
+    def has(self, name: str) -> bool:
+        if self.folder is not None:
+            return (self.folder / name).is_file()
+        return bool(self._system.get_file_info(self._path(name)).is_file)
+
+    def copy(self, source: str, name: str) -> None:
+        """In a folder it is a hard link if possible, which suits files that are only ever replaced whole."""
+        if self.folder is None:
+            self._system.copy_file(self._path(source), self._path(name))
+            return
+        (target := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+        try:
+            target.hardlink_to(self.folder / source)
+        except OSError:
+            shutil.copyfile(self.folder / source, target)
 
     def remove(self, name: str = "") -> None:
         """Remove a file or a folder, if it is there."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from nas.data import Corpus
 from nas.engine.fidelity import Fidelity
-from nas.engine.measure.checkpoints import Checkpoints, proxy_folder
+from nas.engine.measure.checkpoints import Checkpoints, checkpoint_file, proxy_folder, weights_file
 from nas.errors import working_folder_is_gone
 from nas.plugins.metric import Metric
 from nas.plugins.objectives import Needs
@@ -126,6 +126,18 @@ class Request:
     fidelity: Fidelity
     seed: int
     deadline: float | None = None
+
+    @property
+    def proxy_files(self) -> list[str]:
+        """Within the search's files: the weights and the checkpoint of any trained proxy."""
+        if self.objective.needs != "trained":
+            return []
+        own = self.objective.metric.conditions_for(self.shape)
+        conditions = self.context.training_conditions(self.fidelity) | own
+        return [
+            weights_file(self.shape, conditions, self.fidelity.tokens, self.seed),
+            checkpoint_file(self.shape, conditions, self.seed),
+        ]
 
     @property
     def folders(self) -> list[str]:

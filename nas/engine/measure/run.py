@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from nas.engine.measure.candidate import LiveCandidate, release_memory
+from nas.engine.measure.proxy_run import with_proxy
 from nas.engine.measure.request import BoundObjective, Request, open_plugin, within
 from nas.errors import Infeasible, NasError, NotHere
 from nas.hardware import machine
@@ -24,14 +25,6 @@ from nas.plugins.objectives import Measurement
 
 MAX_RESULT_BYTES = 2**22
 _MAX_ERROR, _MAX_TRACEBACK = 500, 20_000
-_TOO_SHALLOW = (
-    "The proxy has too few layers to show the shape's depth, its width schedule or its kinds of layer. "
-    "Raise proxy.params, or the ladder's smallest size."
-)
-_WINDOW_TOO_WIDE = (
-    "A window is under two tokens when scaled from serving.context to proxy.context, so the proxy's is "
-    "wider than its share. Raise proxy.context."
-)
 _OWN_CODE = str(Path(__file__).parent)
 
 
@@ -53,7 +46,7 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
             random.seed(request.seed)
             on_ready()
             outcome = _checked(function(candidate), request.objective)
-            outcome = _with_proxy_size(outcome, request)
+            candidate.keep_for_twins()
     except Infeasible as error:
         outcome = Outcome("infeasible", error=_clean(str(error) or "infeasible")[:_MAX_ERROR])
     except BadResult as error:
@@ -62,21 +55,8 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
         outcome = _failure(error)
     finally:
         candidate.close()
+    outcome = with_proxy(outcome, request, candidate.read_target)
     return replace(outcome, seconds=time.perf_counter() - start)
-
-
-def _with_proxy_size(outcome: Outcome, request: Request) -> Outcome:
-    """Add the sizes that a scaling law is fitted on."""
-    if outcome.source != "proxy":
-        return outcome
-    shrinking, small = request.fidelity.shrinking, request.fidelity.proxy_shape(request.shape)
-    sizes = {"depth": small.depth, "width": small.mean_width, "params": small.params.total}
-    warnings = list(outcome.warnings)
-    if shrinking and shrinking.too_shallow_for(request.shape):
-        warnings.append(_TOO_SHALLOW)
-    if request.fidelity.blurs_windows(request.shape):
-        warnings.append(_WINDOW_TOO_WIDE)
-    return replace(outcome, details=outcome.details | {"proxy": sizes}, warnings=warnings)
 
 
 def _require_hardware(objective: BoundObjective) -> None:

@@ -7,11 +7,13 @@ from typing import NamedTuple, Protocol
 
 from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity
+from nas.engine.measure.proxy_run import ProxyRun
 from nas.engine.measure.request import BoundObjective, Request
 from nas.engine.plan.candidate_filter import FAILURES_TO_STOP, CandidateFilter
 from nas.engine.plan.plan import Plan
 from nas.engine.search.cleanup import CheckpointCleaner
 from nas.engine.search.derived import DerivedMetric, DerivedMetrics
+from nas.engine.search.sharing import SharedRuns
 from nas.errors import NasError
 from nas.plugins.metric import Outcome
 from nas.shape.summary import summary
@@ -120,21 +122,27 @@ class Dispatcher:
         self._cleaner = CheckpointCleaner(writer, plan.context.checkpoints)
         self._derived = DerivedMetrics(writer, scheduler.derived)
         self._deadlines = Deadlines(plan.spec.run.timeout, writer.search)
+        self._shared = SharedRuns(writer)
         self._busy: dict[object, Work] = {}
+        # Busy work is either with a worker, or waits for a twin that is.
+        self._running: dict[object, Request] = {}
+        self._waiting: list[Sequence[Work]] = []
 
     def next_assignment(self) -> Assignment | None:
         """The next work that needs a worker. Work that needs none is done on the way."""
-        while batch := self._scheduler.next_work(list(self._busy.values())):
+        while batch := self._done_waiting() or self._scheduler.next_work(list(self._busy.values())):
             results = [(work, self._without_worker(work)) for work in batch]
             pending = [work for work, reading in results if reading is None]
             self._busy |= {work.key: work for work in pending}
             self._record([(work, reading) for work, reading in results if reading is not None])
-            if pending:
+            if self._must_wait(pending):
+                self._waiting.append(pending)
+            elif pending:
                 return self._assign(pending)
         return None
 
     def complete(self, work: Work, outcome: Outcome) -> None:
-        del self._busy[work.key]
+        del self._busy[work.key], self._running[work.key]
         self._record([(work, work.reading(outcome))])
         self._cleaner.clean_if_due({other.trial.id for other in self._busy.values()})
 
@@ -147,9 +155,31 @@ class Dispatcher:
 
     def report(self, line: str | None = None) -> None:
         """Send a progress event, with any message."""
-        running = len({(work.trial.id, work.seed) for work in self._busy.values()})
+        running = len(
+            {(work.trial.id, work.seed) for key, work in self._busy.items() if key in self._running}
+        )
         done, total = self._scheduler.progress()
         self._notify(Progress(self._scheduler.phase, done, total, running, len(self._search.front), line))
+
+    def _request(self, work: Work, deadline: float | None = None) -> Request:
+        return self._plan.request(work.objective, work.trial.shape, work.seed, work.fidelity, deadline)
+
+    def _must_wait(self, batch: Sequence[Work]) -> bool:
+        """Whether another trial is training this one's proxy right now."""
+        return any(
+            running.shape != request.shape and self._shared.serves(running, request)
+            for request in (self._request(work) for work in batch if work.tokens)
+            for running in self._running.values()
+        )
+
+    def _done_waiting(self) -> Sequence[Work]:
+        """Some work whose twin has ended, if there is any."""
+        for index, batch in enumerate(self._waiting):
+            if not self._must_wait(batch):
+                for work in batch:
+                    del self._busy[work.key]
+                return self._waiting.pop(index)
+        return []
 
     def _assign(self, batch: Sequence[Work]) -> Assignment:
         requests, resources = [], dict[str, float]()
@@ -159,16 +189,15 @@ class Dispatcher:
             for key, amount in work.objective.resources.items():
                 resources[key] = max(amount, resources.get(key, 0))
             deadline = self._deadlines.of(work.objective.name, work.tokens, work.objective.needs == "trained")
-            requests.append(
-                self._plan.request(work.objective, work.trial.shape, work.seed, work.fidelity, deadline)
-            )
+            requests.append(self._request(work, deadline))
+            self._running[work.key] = requests[-1]
         self.report()
         alone = self._scheduler.runs_alone(batch) or any(work.objective.alone for work in batch)
         # On a cluster, a timing's resources already keep its device free.
         return Assignment(batch, requests, resources, alone and not self._plan.capacity.address)
 
     def _without_worker(self, work: Work) -> Reading | None:
-        """The reading, if it comes from a timings file or the database, or is instant."""
+        """The reading, if it comes from a timings file, the database or a twin, or is instant."""
         objective, shape = work.objective, work.trial.shape
         if (timings := self._plan.timings.get(objective.name)) is not None:
             return work.reading(timings.outcome(shape, work.seed - self._plan.spec.seed))
@@ -179,7 +208,7 @@ class Dispatcher:
                 return replace(stored, reused=not own)
         if objective.metric.cost == "instant":
             return work.reading(self._candidates.outcome(objective, shape))
-        return None
+        return self._shared.adopt(self._request(work)) if work.tokens else None
 
     def _record(self, results: Sequence[tuple[Work, Reading]]) -> None:
         for trial in {work.trial.id: work.trial for work, _ in results}.values():
@@ -232,7 +261,7 @@ class Deadlines:
     def learn(self, readings: Iterable[Reading]) -> None:
         slowest = self._seconds_per_token
         for reading in readings:
-            if reading.ok and reading.tokens:
+            if reading.ok and reading.tokens and reading.outcome.seconds:  # a shared run took none
                 pace = reading.outcome.seconds / reading.tokens
                 slowest[reading.metric] = max(pace, slowest.get(reading.metric, 0))
 
@@ -266,4 +295,7 @@ def _describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Readi
         line += f" at {format_count(first.tokens or 0)} {_LENGTH_UNITS[search.spec.proxy.equal]}"
     if first.seed != search.spec.seed:
         line += f", seed {first.seed}"
+    if (run := ProxyRun.of(first.outcome)) and run.shared_from:
+        twin = next((other.id for other in search.trials if other.shape.id == run.shared_from), None)
+        return f"{line} (same proxy as {f'trial {twin}' if twin else 'a shape of another search'})"
     return f"{line} (reused)" if first.reused else line
