@@ -100,7 +100,7 @@ def test_a_baseline_outside_the_conditions_is_only_for_comparison():
 
 @pytest.mark.parametrize("budget", ["200k", "3M", "1B"])
 def test_with_no_baseline_the_gaps_are_against_the_best_shape(budget):
-    best, *others = nas.advise(budget, vocab=256, tokens="100B").front
+    best, *others = nas.advise(budget, vocab=256, head_dim=8, tokens="100B").front
     assert (best.gap.value, best.gap.low, best.gap.high) == (0, 0, 0) and others
     assert all(0 < member.gap.value == pytest.approx(100 * member.change) for member in others)
 
