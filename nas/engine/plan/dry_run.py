@@ -72,8 +72,8 @@ def _detectable_gaps(plan: Plan, trials: int) -> tuple[float | None, float | Non
         return plan.proxy_plan.detectable_gap, plan.proxy_plan.prior_gap
     if plan.full_size is None:
         return None, None
-    samples = sample_shapes(plan.space, plan.context.folder)[: trials - 1]
-    return detectable_gaps(plan.full_size, plan.space, samples, plan.steps)
+    samples = sample_shapes(plan.space, plan.context.folder)
+    return detectable_gaps(plan.full_size, plan.space, samples, trials, plan.steps)
 
 
 def _tokens_by_phase(plan: Plan, trials: int) -> dict[str, int]:

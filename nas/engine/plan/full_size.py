@@ -113,11 +113,15 @@ def make_full_size(
 
 
 def detectable_gaps(
-    full_size: FullSize, space: SearchSpace, samples: Sequence[Shape], steps: Sequence[BoundObjective]
+    full_size: FullSize,
+    space: SearchSpace,
+    samples: Sequence[Shape],
+    trials: int,
+    steps: Sequence[BoundObjective],
 ) -> tuple[float, float] | tuple[None, None]:
     """Half the 90% interval of a typical shape's gap: after the planned runs, and with the prior alone.
 
-    The `samples` stand for the trials. All are trained once, and a few also at the largest of the `steps`.
+    The first `samples` stand for the trials. Each is trained once, and a few at the largest of the `steps`.
     """
     if not samples:
         return None, None
@@ -131,8 +135,8 @@ def detectable_gaps(
     def half_width(planned: Sequence[ProxyRun]) -> float:
         return round(NORMAL_MARGIN * float(median(full_size.estimator.expected_sd(samples, planned))), 3)
 
-    trials = [space.reference, *samples]
-    planned = runs(full_size.quality, trials) if full_size.quality else []
+    trained = [space.reference, *samples][:trials]
+    planned = runs(full_size.quality, trained) if full_size.quality else []
     for step in [step for step in steps if step.metric.role == "quality"][-1:]:
-        planned += runs(step, trials[:LARGEST_RUNS])
+        planned += runs(step, trained[:LARGEST_RUNS])
     return half_width(planned), half_width([])

@@ -20,13 +20,13 @@ from nas.engine.plan.full_size import (
     sample_shapes,
     without_gap,
 )
-from nas.engine.plan.objectives import ObjectiveBinder, cost_of, require_known_runtime, serving_of
+from nas.engine.plan.objectives import ObjectiveBinder, require_known_runtime, serving_of
 from nas.engine.plan.planner import Planner, is_automatic, max_repeats, training_settings
 from nas.engine.plan.proxy_plan import ProxyPlan
-from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource, training_workers
+from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
 from nas.engine.plan.space import SearchSpace, make_space
-from nas.engine.plan.speed import measured_slowdown, timing_seconds
 from nas.engine.plan.timings import Timings, read_timings, with_timed_device
+from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, NotHere, about, unknown
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, measured, parse_conditions
@@ -216,21 +216,8 @@ def make_plan(
     samples = None
     if not inputs and only is None and trains and is_automatic(spec, space.reference, gap is not None):
         samples = sample_shapes(space, folder)
-        planner = Planner(
-            spec=spec,
-            reference=space.reference,
-            samples=samples,
-            trials=spec.run.trials or space.default_trials,
-            fixed_trials=spec.run.trials is not None or space.listed,
-            rungs=rung_count,
-            corpus=corpus,
-            vocab=vocab,
-            device=device,
-            workers=training_workers(spec.run, device, pool),
-            slowdown=_slowdown(spec, binder, device, pool),
-            timing=_timing_seconds(spec, binder, space.reference, pool),
-            gap=gap is not None,
-        )
+        workers = Workers.of(spec, binder, space.reference, device, pool)
+        planner = Planner(spec, space, samples, corpus, vocab, workers, rung_count, gap is not None)
         inputs = {"proxy_plan": planner.plan().to_dict()}
 
     planned, proxy_plan = spec.as_planned(inputs or {}), None
@@ -260,9 +247,7 @@ def make_plan(
         quality = objectives[str(binder.quality)] if binder.quality else None
         full_size = make_full_size(spec, space, prior, quality, gap)
         if proxy_plan is not None and samples is not None:
-            detectable, prior_alone = detectable_gaps(
-                full_size, space, samples[: proxy_plan.trials - 1], steps
-            )
+            detectable, prior_alone = detectable_gaps(full_size, space, samples, proxy_plan.trials, steps)
             proxy_plan = replace(proxy_plan, detectable_gap=detectable, prior_gap=prior_alone)
     plan = Plan(
         spec=spec,
@@ -366,23 +351,6 @@ def _training_device(spec: Spec, expensive: bool, pool: Pool) -> str:
     else:
         on_gpu = expensive and gpus > 0
     return "cuda" if on_gpu else "cpu"
-
-
-def _slowdown(spec: Spec, binder: ObjectiveBinder, device: str, pool: Pool) -> float:
-    """Only the built-in trainer on this machine can be timed beforehand."""
-    built_in = any(objective.needs == "trained" for objective in binder.declared.values())
-    return measured_slowdown(device, spec.run.cpus_per_trial) if built_in and not pool.address else 1.0
-
-
-def _timing_seconds(spec: Spec, binder: ObjectiveBinder, reference: Shape, pool: Pool) -> float:
-    """What one shape's timings take. Of a command, or of a plug-in that builds no model, nothing is known."""
-    seconds = 0.0
-    for name, objective in binder.declared.items():
-        serving = serving_of(spec, name.profile)
-        if cost_of(objective) == "timed" and objective.needs != "shape" and not serving.timings:
-            gpu = serving.device in (None, "auto") and pool.has_gpus(node_resource(serving.node), str(name))
-            seconds += timing_seconds(reference, serving.resolve(gpu))
-    return seconds
 
 
 def _rung_count(spec: Spec, space: SearchSpace, declared: Mapping[MetricName, Objective]) -> int | None:

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from nas.data import Corpus
 from nas.engine.fidelity import Fidelity, make_rungs
 from nas.engine.plan.proxy_plan import ProxyPlan, Step
+from nas.engine.plan.space import SearchSpace
 from nas.engine.plan.speed import Speed
+from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, about
 from nas.settings import Proxy
 from nas.shape import Shape
@@ -34,6 +36,10 @@ _FEWEST_TOKENS, _MOST_TOKENS = 5, 20
 _FIRST_SHARE, _REPEAT_SHARE, _TIMING_SHARE = 0.4, 0.1, 0.4
 # Without larger runs, this share is planned, and the rest allows for error.
 _PLANNED_SHARE = 0.9
+# One run takes at most these shares of run.time and of run.timeout.
+_WALL_SHARE, _TIMEOUT_SHARE = 0.25, 0.5
+# Beyond this vocabulary, it is the embeddings that set the smallest proxy.
+_SMALL_VOCAB = 2048
 # The largest run must be affordable this often: for the baseline, and for a few shapes to compare with it.
 LARGEST_RUNS, _MAX_STEPS = 4, 3
 # A member of the front is timed again this many times.
@@ -93,24 +99,18 @@ class Planner:
 
     Attributes:
         samples: Some of the space's shapes, besides the reference.
-        trials: The number that the search would have. If the spec does not set it, it may be lowered.
+        vocab: The proxies', if it is known.
         rungs: As for `make_rungs`.
-        timing: The seconds that one shape's timings take.
-        gap: Whether the gap is named.
+        gap: Whether the gap is named, so that larger runs follow the first ones.
     """
 
     spec: Spec
-    reference: Shape
+    space: SearchSpace
     samples: Sequence[Shape]
-    trials: int
-    fixed_trials: bool
-    rungs: int | None
     corpus: Corpus | None
     vocab: int | None
-    device: str
-    workers: int
-    slowdown: float
-    timing: float
+    workers: Workers
+    rungs: int | None
     gap: bool
 
     def plan(self) -> ProxyPlan:
@@ -127,14 +127,14 @@ class Planner:
                 compute = max(compute, sum(split.values()) / _PLANNED_SHARE)
         elif self.gap:
             left = compute - sum(split.values())
-            if steps := self._steps(first, settings, left / LARGEST_RUNS):
+            if steps := self._steps(first, settings, min(left / LARGEST_RUNS, self._longest_run)):
                 split["larger runs"] = left
         plan = ProxyPlan(
             compute=compute,
             trials=trials,
             first=Step(first.params, [first.tokens]),
             steps=steps,
-            speed=Speed(settings, self.slowdown),
+            speed=Speed(settings, self.workers.slowdown),
             split={purpose: round(seconds, 1) for purpose, seconds in split.items() if seconds},
             notes=[],
         )
@@ -143,47 +143,62 @@ class Planner:
     @cached_property
     def _stated_compute(self) -> float | None:
         run = self.spec.run
-        return min(filter(None, [run.compute, run.time and run.time * self.workers]), default=None)
+        return min(filter(None, [run.compute, run.time and run.time * self.workers.count]), default=None)
 
     @property
     def _compute(self) -> float:
-        return self._stated_compute or DEFAULT_COMPUTE[self.device]
+        return self._stated_compute or DEFAULT_COMPUTE[self.workers.device]
 
     @cached_property
     def _searches_attention(self) -> bool:
         def attention(shape: Shape) -> frozenset[tuple[float, int | None]]:
             return frozenset((layer.heads / layer.kv_heads, layer.window) for layer in shape.layers)
 
-        return len(set(map(attention, [self.reference, *self.samples]))) > 1
+        return len(set(map(attention, [self.space.reference, *self.samples]))) > 1
+
+    @property
+    def _longest_run(self) -> float:
+        """However many workers there are, one run must end well within the wall time."""
+        run = self.spec.run
+        return min(_WALL_SHARE * (run.time or math.inf), _TIMEOUT_SHARE * (run.timeout or math.inf))
 
     def _affordable_trials(self) -> int:
-        """As many as the smallest runs and the timings leave room for."""
-        smallest = next(self._runs())
+        """As many as the smallest runs and the timings leave room for, unless the spec sets the number."""
+        wanted = self.spec.run.trials or self.space.default_trials
+        smallest, fewest = next(self._runs(long=False)), min(wanted, _LEAST_TRIALS)
         settings = self._settings(smallest.tokens, long=False)
-        fewest = min(self.trials, _LEAST_TRIALS)
         least = fewest * self._seconds(smallest, settings) + self._timing_seconds(fewest)
         if least > self._compute:
-            key = (
-                "run.time" if self.spec.run.time and self._compute != self.spec.run.compute else "run.compute"
-            )
-            minutes = math.ceil(least / 60 / (self.workers if key == "run.time" else 1))
-            raise BadInput(
-                f"{key}: {format_duration(self._compute)} of compute is too little to train and measure even "
-                f'{fewest} trials; set it to {minutes}m or more. With proxy.plan = "none", nothing is '
-                "trained, and the gap to the baseline is predicted from published runs"
-            )
-        if self.fixed_trials:
-            return self.trials
-        for trials in range(self.trials, fewest, -1):
-            if self._timing_seconds(trials) <= _TIMING_SHARE * self._compute and self._fits(
-                smallest, settings, trials
-            ):
+            raise BadInput(self._too_little(least, smallest, fewest))
+        if self.spec.run.trials or self.space.listed:
+            return wanted
+        for trials in range(wanted, fewest, -1):
+            timed_in_time = self._timing_seconds(trials) <= _TIMING_SHARE * self._compute
+            if timed_in_time and self._fits(smallest, settings, trials):
                 return trials
         return fewest
 
+    def _too_little(self, least: float, smallest: _Run, trials: int) -> str:
+        key = "run.compute"
+        if self.spec.run.time and self._compute != self.spec.run.compute:
+            key, least = "run.time", least / self.workers.count
+        enough = f"{math.ceil(least / 60)}m" if least < 7200 else f"{math.ceil(least / 3600)}h"
+        step = Step(smallest.params, [smallest.tokens])
+        text = (
+            f"{key}: {format_duration(self._compute)} of compute is too little to measure even {trials} "
+            f"trials at {step}; set it to {enough} or more. "
+        )
+        vocab = self.vocab or self.space.reference.vocab
+        if vocab > _SMALL_VOCAB and "params" not in self.spec.proxy.stated:
+            text += (
+                f"With a vocabulary of {vocab:,}, a smaller proxy would be mostly embeddings; "
+                'a data.tokenizer such as "bytes" or "bpe:2048" needs less. '
+            )
+        return text + 'With proxy.plan = "none", the loss at full size is predicted without training'
+
     def _first_run(self, trials: int, long: bool) -> tuple[_Run, Proxy]:
         """The last run that all trials can afford, or else the smallest."""
-        options = ((run, self._settings(run.tokens, long)) for run in self._runs())
+        options = ((run, self._settings(run.tokens, long)) for run in self._runs(long))
         best = next(options)
         for run, settings in options:
             if self._fits(run, settings, trials):
@@ -197,6 +212,8 @@ class Planner:
         return large_enough and self._fits(run, settings, trials)
 
     def _fits(self, run: _Run, settings: Proxy, trials: int) -> bool:
+        if self._seconds(run, settings) > self._longest_run:
+            return False
         split = self._split(run, settings, trials)
         larger_follow = self.gap or self.spec.ladder is not None
         if larger_follow and split["trials"] > _FIRST_SHARE * self._compute:
@@ -221,7 +238,7 @@ class Planner:
         }
 
     def _timing_seconds(self, trials: int) -> float:
-        return self.timing * (trials + _RETIMINGS * expected_front(self.spec, trials))
+        return self.workers.timing * (trials + _RETIMINGS * expected_front(self.spec, trials))
 
     def _ladder_seconds(self, settings: Proxy, trials: int) -> float:
         ladder = self.spec.ladder
@@ -233,12 +250,12 @@ class Planner:
                 for size in ladder.params
                 for tokens in ladder.tokens
             ]
-        return members * ladder.seeds * (sum(runs) + len(ladder.params) * self.timing)
+        return members * ladder.seeds * (sum(runs) + len(ladder.params) * self.workers.timing)
 
     def _steps(self, first: _Run, settings: Proxy, most_seconds: float) -> list[Step]:
         """The largest sizes with a run that goes beyond the first, and takes at most `most_seconds`."""
         lengths: dict[int | None, list[int]] = {}
-        for params in self._sizes():
+        for params in self._sizes(long=False):
             if (params or math.inf) < (first.params or math.inf):
                 continue
             affordable = [
@@ -254,37 +271,45 @@ class Planner:
                 lengths[params] = affordable[-_MAX_STEPS:]
         return [Step(params, tokens) for params, tokens in lengths.items()][-_MAX_STEPS:]
 
-    def _runs(self) -> Iterator[_Run]:
-        """What a trial could be trained as, by size and then length. There is at least one."""
+    def _runs(self, long: bool) -> Iterator[_Run]:
+        """What a trial could be trained as, by size and then length.
+
+        The smallest size is among them even if the stated length, or the corpus, is too short for it.
+        """
         stated = self.spec.proxy.stated
         if "params" in stated:
             with about("proxy.params"):
-                self._fidelity(stated["params"], Proxy.context)
-        for index, params in enumerate([stated["params"]] if "params" in stated else self._sizes()):
+                self._require_usable(stated["params"], long)
+        for index, params in enumerate([stated["params"]] if "params" in stated else self._sizes(long)):
+            fewest = self._fewest_tokens(params)
             if "tokens" in stated:
-                lengths = (
-                    [stated["tokens"]] if stated["tokens"] >= self._fewest_tokens(params) or not index else []
-                )
+                lengths = [stated["tokens"]] if stated["tokens"] >= fewest or not index else []
             else:
-                # The smallest proxy is trained even if that repeats the corpus.
-                lengths = self._lengths(params) or ([] if index else [self._fewest_tokens(params)])
+                lengths = self._lengths(params) or ([] if index else [fewest])
             if not lengths:
                 return
             yield from (_Run(params, tokens) for tokens in lengths)
 
-    def _sizes(self) -> Iterator[int | None]:
-        """Those at which embeddings do not hide the layers, and then the full size."""
-        whole = self._fidelity(None, Proxy.context).proxy_shape(self.reference).params.total
+    def _sizes(self, long: bool) -> Iterator[int | None]:
+        """The usable ones, up to the full size or to what fits in memory."""
+        whole = self._proxies(None, Proxy.context)[0].params.total
         params = _LEAST_PARAMS
         while params * 2**0.5 < whole:
             try:
-                self._fidelity(params, Proxy.context)
+                self._require_usable(params, long)
             except BadInput:
                 pass
             else:
                 yield params
+                if 2 * params > (self.workers.most_params or math.inf):
+                    return
             params *= 2
         yield None
+
+    def _require_usable(self, params: int, long: bool) -> None:
+        """Raises BadInput if embeddings would hide the layers. Learned positions grow with the context."""
+        tokens = self.spec.proxy.stated.get("tokens") or _MOST_TOKENS * params
+        self._fidelity(params, self._settings(max(tokens, _LEAST_TOKENS), long).context)
 
     def _fewest_tokens(self, params: int | None) -> int:
         fewest = _power_above(max(_LEAST_TOKENS, _FEWEST_TOKENS * self._non_embedding(params)))
@@ -306,30 +331,32 @@ class Planner:
         context = max(context for least, context in _CONTEXTS.items() if tokens >= least)
         context = min(max(context, _LONG_CONTEXT) if long else context, max(served, Proxy.context))
         held_out = self.corpus and _power_below(max(2, self.corpus.validation_tokens - 1))
-        context = min(filter(None, [context, self.reference.positions, held_out, stated.get("batch_tokens")]))
+        context = min(
+            filter(None, [context, self.space.reference.positions, held_out, stated.get("batch_tokens")])
+        )
         context = stated.get("context", context)
-        least, most = _BATCHES[self.device]
+        least, most = _BATCHES[self.workers.device]
         batch = min(max(tokens // _STEPS, min(least, tokens // _FEWEST_STEPS), Proxy.batch_tokens), most)
         chosen = {
             "context": context,
             "batch_tokens": stated.get("batch_tokens", max(_power_below(batch), 4 * context)),
         }
         return training_settings(
-            self.spec.proxy.model_copy(update=chosen), self.device, self.spec.run.cpus_per_trial
+            self.spec.proxy.model_copy(update=chosen), self.workers.device, self.spec.run.cpus_per_trial
         )
 
     def _fidelity(self, params: int | None, context: int) -> Fidelity:
         base = Fidelity(_LEAST_TOKENS, self.vocab, (self.spec.contexts[0], context))
-        return base if params is None else base.resized(params, self.reference, context)
+        return base if params is None else base.resized(params, self.space.reference, context)
 
     def _proxies(self, params: int | None, context: int) -> list[Shape]:
-        return list(map(self._fidelity(params, context).proxy_shape, [self.reference, *self.samples]))
+        return list(map(self._fidelity(params, context).proxy_shape, [self.space.reference, *self.samples]))
 
     def _non_embedding(self, params: int | None) -> int:
         return max(proxy.params.non_embedding for proxy in self._proxies(params, Proxy.context))
 
     def _seconds(self, run: _Run, settings: Proxy) -> float:
-        speed = Speed(settings, self.slowdown)
+        speed = Speed(settings, self.workers.slowdown)
         return fmean(
             speed.seconds(proxy, run.tokens) for proxy in self._proxies(run.params, settings.context)
         )
@@ -341,7 +368,11 @@ class Planner:
         if self._searches_attention and context < min(_LONG_CONTEXT, self.spec.contexts[0]):
             outcome = "the prior speaks for them" if self.gap else "the losses will not show it"
             yield f"A context of {context} is too short to show what KV heads or windows cost, so {outcome}."
-        if self.corpus is not None and self._corpus_is_the_limit(plan, largest):
+        if not self.spec.run.trials and plan.trials < self.space.default_trials:
+            yield f"More compute (--compute) would afford the usual {self.space.default_trials} trials."
+        if self.corpus is not None and plan.first.tokens[0] > self.corpus.train_tokens:
+            yield "Each run repeats the corpus, which favours shapes that memorise; give more text (--data)."
+        elif self.corpus is not None and self._corpus_is_the_limit(plan, largest):
             yield (
                 f"The corpus, of {format_count(self.corpus.train_tokens)} tokens, limits the proxies; "
                 "with more text (--data), the compute would train larger ones."

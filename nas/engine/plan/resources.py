@@ -24,7 +24,7 @@ Resources = Mapping[str, float]
 BASE_MEMORY = 900 * 2**20
 WORKER_MEMORY = 500 * 2**20
 # Per parameter: weights, gradients and the optimiser's state, all in float32.
-_TRAINING_BYTES = 16
+TRAINING_BYTES = 16
 # How much larger a candidate's KV cache may be, in multiples of the reference's.
 _EXTRA_CACHES = 3
 # How long a running search waits for a kind of node that it has lost, unless `run.wait` is set.
@@ -247,7 +247,7 @@ def _tensor_memory(objective: BoundObjective, context: RunContext, pool: Pool) -
     if trained or objective.metric.kind == "step":
         shape = objective.full_fidelity.proxy_shape(shape)
     if trained:
-        kind, least = context.proxy.device, _TRAINING_BYTES * shape.params.total
+        kind, least = context.proxy.device, TRAINING_BYTES * shape.params.total
         activations = sum(12 * layer.width + 5 * layer.d_ff * layer.active_experts for layer in shape.layers)
         # A batch that does not fit is split, so its activations are no part of the least.
         usual = least + 4 * (shape.vocab + activations) * context.proxy.batch_tokens

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from nas.engine.measure.stand_in import STACK_BYTES
-from nas.settings import Proxy, Serving
+from nas.settings import Proxy
 from nas.shape import Layer, Shape
-from nas.units import dtype_bytes
 
 
 class _Device(NamedTuple):
@@ -43,6 +41,8 @@ _MUON_FLOPS = 25
 # A run starts with a quarter of its batch, which adds at most this many steps.
 _RAMP_STEPS = 384
 _LEAST_VALIDATED = 2**15
+# At this context, the softmax doubles what a token costs a layer besides its FLOPs.
+_DOUBLING_CONTEXT = 512
 # Building a proxy and saving its checkpoint.
 _RUN_SECONDS = 0.2
 # A timing takes about this many steps of the model and the reference together, and at least this long.
@@ -71,10 +71,9 @@ class Speed:
             flops += _MUON_FLOPS * proxy.params.non_embedding * proxy.mean_width * steps
         # Routing among experts about doubles a layer's operations.
         layers = sum(2 if layer.experts > 1 else 1 for layer in proxy.layers)
+        per_token = device.layer_token * (1 + self.settings.context / _DOUBLING_CONTEXT)
         cores = self.settings.threads if self.settings.device == "cpu" else 1
-        return flops / device.flops / cores + layers * (
-            device.layer_step * steps + device.layer_token * tokens
-        )
+        return flops / device.flops / cores + layers * (device.layer_step * steps + per_token * tokens)
 
 
 @lru_cache
@@ -89,11 +88,7 @@ def measured_slowdown(device: str, threads: int) -> float:
     return 2 ** (round(4 * math.log2(seconds / nominal)) / 4)
 
 
-def timing_seconds(shape: Shape, serving: Serving) -> float:
-    """Of building the shape and timing its decoding against the reference."""
-    device = _DEVICES[serving.device]
-    size = shape.params.total * dtype_bytes(serving.dtype)
-    size += shape.kv_bytes(serving.context, serving.batch, serving.kv_dtype)
-    if serving.device == "cpu":  # a larger model is usually timed through some of its layers
-        size = min(size, 2 * STACK_BYTES)
-    return _TIMING_SECONDS + size / device.building + _TIMING_STEPS * size / device.bandwidth
+def timing_seconds(size: int, device: str) -> float:
+    """Of building a model of `size` bytes with its cache, and timing its decoding against the reference."""
+    speeds = _DEVICES[device]
+    return _TIMING_SECONDS + size / speeds.building + _TIMING_STEPS * size / speeds.bandwidth
