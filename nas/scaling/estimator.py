@@ -17,11 +17,12 @@ from scipy.special import ndtr
 
 from nas.pareto.estimate import NORMAL_MARGIN
 from nas.scaling import knobs
-from nas.scaling.evidence import Evidence, ProxyRun, Target
+from nas.scaling.evidence import Evidence, ProxyRun, Target, nearest
 from nas.scaling.features import Features
 from nas.scaling.prior import Prior
 from nas.scaling.solver import Array
 from nas.shape import Shape
+from nas.units import format_count
 
 # Hypotheses, each with its probability. The first two are factors on a standard deviation.
 PRIOR_ERRORS = {1.0: 0.95, 5.0: 0.05}
@@ -32,6 +33,8 @@ EXAGGERATIONS = {1.0: 0.5, 2.5: 0.3, 6.0: 0.2}
 _NOTABLE = 0.15
 # Tokens and sizes are searched up to this factor either way for the one that closes a gap.
 MOST_FACTOR = 100
+# A real run this factor outside the published ones gets a note.
+_FAR = 3
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class LossEstimator:
         runs: Iterable[ProxyRun] = (),
     ) -> None:
         self.target, self.prior = Target(baseline, tokens, context), prior or Prior.default()
-        self.runs = tuple(runs)
+        self.runs = nearest(runs)
         self._baseline, self._log_tokens = Features.of([baseline], context), math.log(tokens)
         self._error = self.prior.error(self._log_tokens, self._baseline)
         fitted = self._error._asdict()
@@ -115,9 +118,18 @@ class LossEstimator:
         """An estimator that knows these runs as well."""
         return LossEstimator(*self.target, self.prior, [*self.runs, *runs])
 
+    def against(self, baseline: Shape) -> "LossEstimator":
+        """The same estimator, with gaps to another shape of about the same size."""
+        return LossEstimator(baseline, *self.target[1:], self.prior, self.runs)
+
     def log_prior(self, shapes: Sequence[Shape]) -> Array:
         """The prior's log loss, less the baseline's."""
         return self._prior_gaps(Features.of(shapes, self.target.context)) / 100
+
+    def mean(self, shapes: Sequence[Shape]) -> Array:
+        """Each gap, without the cost of its interval."""
+        posterior = self._posterior(self._points(shapes))
+        return _percent(posterior.weights @ posterior.means)
 
     def predict(self, shapes: Sequence[Shape]) -> tuple[Array, Array]:
         """Each gap's mean and standard deviation."""
@@ -161,19 +173,56 @@ class LossEstimator:
 
     def expected_sd(self, shapes: Sequence[Shape], planned: Sequence[ProxyRun]) -> Array:
         """Each gap's standard deviation, once the planned runs are in too."""
-        points = self._points(shapes)
-        variance = self._variance(points)
-        if self.runs or planned:
-            evidence = Evidence([*self.runs, *planned], self.prior, self.target)
-            among, cross = self._typical_covariances(evidence, points)
-            variance = variance - (cross * np.linalg.solve(among, cross)).sum(axis=0)
-        return np.asarray(np.sqrt(np.maximum(variance, 0)))
+        return self.forecast(shapes, planned, [])[0]
 
-    def _typical_covariances(self, evidence: Evidence, points: _Points) -> tuple[Array, Array]:
-        """Among the runs, and between them and the gaps, if proxies are as biased as they usually are."""
+    def forecast(
+        self, shapes: Sequence[Shape], planned: Sequence[ProxyRun], options: Sequence[ProxyRun]
+    ) -> tuple[Array, Array]:
+        """`expected_sd`, and in a row for each of the `options`, what it would be with that run as well.
+
+        It takes the prior and the proxies to be as good as they usually are.
+        """
+        points, known = self._points(shapes), nearest([*self.runs, *planned])
+        variance = self._variance(points)
+        if not known:  # one run alone shows no difference
+            return np.sqrt(variance), np.sqrt(np.tile(variance, (len(options), 1)))
+        evidence = Evidence([*known, *options], self.prior, self.target)
         shown = self._shown(evidence)
-        among = self._covariance(shown, shown) + evidence.bias_covariance() + evidence.own_covariance()
-        return among, self._covariance(shown, points)
+        among = self._covariance(shown, shown) + evidence.bias_covariance() + evidence.level_covariance()
+        cross = self._covariance(shown, points)
+        (seen, seeds), new = np.unique(evidence.rows(known), return_counts=True), evidence.rows(options)
+        lower = np.linalg.cholesky(among[np.ix_(seen, seen)] + np.diag(evidence.seed_variance / seeds))
+        of_gaps, of_options = (
+            np.linalg.solve(lower, part) for part in (cross[seen], among[np.ix_(seen, new)])
+        )
+        variance = variance - np.square(of_gaps).sum(axis=0)
+        surprise = among[new, new] - np.square(of_options).sum(axis=0) + evidence.seed_variance
+        revealed = np.square(cross[new] - of_options.T @ of_gaps) / surprise[:, None]
+        return np.sqrt(np.maximum(variance, 0)), np.sqrt(np.maximum(variance - revealed, 0))
+
+    def unshown_knobs(self) -> list[str]:
+        """Those about which the runs say nothing."""
+        return [
+            name
+            for name, knob in knobs.KNOBS.items()
+            if not any(run.shows(knob, self.target) for run in self.runs)
+        ]
+
+    def range_notes(self) -> list[str]:
+        """A sentence if the real run is far outside the published ones."""
+        published, far = self.prior.published, []
+        size, tokens = self.prior.beyond(self._log_tokens, self._baseline)
+        for distance, (least, most), unit in (
+            (size, published.params, "parameters"),
+            (tokens, published.tokens, "tokens"),
+        ):
+            if distance > math.log(_FAR):
+                far.append(f"{format_count(least)} to {format_count(most)} {unit}")
+        if not (far and self.prior.use_published):
+            return []
+        return [
+            f"The real run is far outside the prior's runs ({', '.join(far)}), which widens the intervals."
+        ]
 
     @cached_property
     def log_likelihood(self) -> float:
@@ -188,11 +237,8 @@ class LossEstimator:
     def _hypotheses(self) -> list[_Hypothesis]:
         evidence, hypotheses = self._evidence, []
         shown = self._shown(evidence)
-        truth, bias, own = (
-            self._covariance(shown, shown),
-            evidence.bias_covariance(),
-            evidence.own_covariance(),
-        )
+        truth, bias = self._covariance(shown, shown), evidence.bias_covariance()
+        own = evidence.level_covariance() + np.diag(evidence.seed_variance / evidence.seeds)
         for choice in product(PRIOR_ERRORS.items(), BIASES.items(), EXAGGERATIONS.items()):
             (prior_error, bias_factor, at_one), probabilities = zip(*choice, strict=True)
             exaggeration = at_one**evidence.distance
@@ -270,7 +316,8 @@ def _apart(squared_distance: Array) -> Array:
 
 
 def _percent(log_percent: Array) -> Array:
-    return np.asarray(100 * np.expm1(log_percent / 100))
+    """Rounded, so that the baseline's own gap is exactly zero, and meets a limit of zero."""
+    return np.asarray(np.round(100 * np.expm1(log_percent / 100), 6) + 0.0)
 
 
 def _solve(gained: Array, steps: Array, gaps: Array) -> Array:

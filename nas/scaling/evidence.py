@@ -1,13 +1,13 @@
 """Proxy runs as evidence about full-size shapes: what each should show, and how far off it may be."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
-from nas.pareto.estimate import Noise, pooled
+from nas.pareto.estimate import NORMAL_MARGIN, Noise, pooled
 from nas.scaling import knobs
 from nas.scaling.features import Features
 from nas.scaling.prior import Prior
@@ -46,6 +46,23 @@ class ProxyRun(NamedTuple):
     def fidelity(self) -> tuple[str, float, int, int]:
         return self.setup, self.factor, self.tokens, self.context
 
+    @property
+    def row(self) -> Hashable:
+        """Equal for runs that differ only in their seed."""
+        return self.fidelity, self.proxy.id
+
+    @property
+    def compute(self) -> float:
+        """In proportion to its FLOPs."""
+        return self.factor * self.tokens
+
+    def shows(self, knob: knobs.Knob, target: "Target") -> bool:
+        if knob.needs == "context":
+            return self.context >= min(knobs.LONG_CONTEXT, target.context)
+        if knob.needs == "vocabulary":
+            return self.factor > 0.1 and self.proxy.vocab > target.baseline.vocab / 2
+        return True
+
 
 class Target(NamedTuple):
     """The real run: the shape that others are compared with, its tokens, and the serving context."""
@@ -62,7 +79,7 @@ class Evidence:
     target. So a proxy that came out too large, or too deep, earns its target nothing by that.
 
     Attributes:
-        runs: One run of each row.
+        runs: One run of each row. `seeds` says how many it has.
         copied: The full-size shapes that the proxies are copies of. `places` has their coordinates.
         shown: The same, but with the baseline's place in each knob that the proxy cannot show.
         expected: The loss that the prior expects of each proxy, up to its fidelity's level.
@@ -70,17 +87,15 @@ class Evidence:
     """
 
     def __init__(self, runs: Iterable[ProxyRun], prior: Prior, target: Target) -> None:
-        seeds: dict[tuple[object, ...], dict[int, ProxyRun]] = {}
-        for run in runs:  # trials that share a run give it twice
-            seeds.setdefault((run.fidelity, run.proxy.id), {})[run.seed] = run
-        groups = sorted(map(_in_order, seeds.values()), key=lambda group: -group[0].factor * group[0].tokens)
-        del groups[MOST_PROXIES:]
-        self.runs = [group[0] for group in groups]
-        losses = [[100 * math.log(run.loss) for run in group if run.loss > 0] for group in groups]
+        groups = _by_row(runs)
+        self._rows = {key: row for row, key in enumerate(groups)}
+        self.runs = [group[0] for group in groups.values()]
+        losses = [[100 * math.log(run.loss) for run in group if run.loss > 0] for group in groups.values()]
         self.losses = np.array([fmean(group) if group else math.nan for group in losses])
+        self.seeds = np.array([len(group) for group in groups.values()])
         repeats = pooled(losses)
         squares = SEED_NOISE.dof * SEED_NOISE.sd**2 + repeats.dof * repeats.sd**2
-        self.noise = squares / (SEED_NOISE.dof + repeats.dof) / np.array([len(group) for group in groups])
+        self.seed_variance = squares / (SEED_NOISE.dof + repeats.dof)
 
         fidelities = list(dict.fromkeys(run.fidelity for run in self.runs))
         self.fidelity = np.array([fidelities.index(run.fidelity) for run in self.runs])
@@ -90,11 +105,14 @@ class Evidence:
         )
         self._smaller = -np.log([run.factor for run in self.runs])
         tokens = np.array([run.tokens for run in self.runs])
-        self._compute = np.log(tokens) - self._smaller
+        self._compute = np.log([run.compute for run in self.runs])
         proxies = Features.joined([Features.of([run.proxy], run.context) for run in self.runs])
         self.copied = proxies.scaled(self._smaller)
         self.places = knobs.places(self.copied, self._baseline)
-        self.shown = self._shown(target)
+        self.shown = {
+            name: place * np.c_[[run.shows(knobs.KNOBS[name], target) for run in self.runs]]
+            for name, place in self.places.items()
+        }
 
         size = math.exp(self._baseline.size[0])
         # Runs of few tokens per parameter are unlike long ones, which hardly differ from each other.
@@ -107,9 +125,11 @@ class Evidence:
     def __len__(self) -> int:
         return len(self.runs)
 
-    def own_covariance(self) -> Array:
-        """The covariance of the losses that has nothing to do with shapes: levels, and seed noise."""
-        return np.asarray(_LEVEL * (self.fidelity[:, None] == self.fidelity) + np.diag(self.noise))
+    def rows(self, runs: Iterable[ProxyRun]) -> list[int]:
+        return [self._rows[run.row] for run in runs]
+
+    def level_covariance(self) -> Array:
+        return np.asarray(_LEVEL * (self.fidelity[:, None] == self.fidelity))
 
     def bias_covariance(self) -> Array:
         """The covariance of what the proxies show and their targets do not."""
@@ -128,16 +148,6 @@ class Evidence:
             values - (np.bincount(self.fidelity, values) / np.bincount(self.fidelity))[self.fidelity]
         )
 
-    def _shown(self, target: Target) -> knobs.Places:
-        has = {
-            None: [True] * len(self),
-            "context": [run.context >= min(knobs.LONG_CONTEXT, target.context) for run in self.runs],
-            "vocabulary": [
-                run.factor > 0.1 and run.proxy.vocab > target.baseline.vocab / 2 for run in self.runs
-            ],
-        }
-        return {name: place * np.c_[has[knobs.KNOBS[name].needs]] for name, place in self.places.items()}
-
     def _expected(self, prior: Prior) -> Array:
         expected = np.zeros(len(self))
         for index in range(self.fidelity.max() + 1):
@@ -154,5 +164,29 @@ class Evidence:
         return np.asarray(self.distance * (fitted["size_slope"] * size + fitted["aspect_slope"] * aspect))
 
 
-def _in_order(by_seed: dict[int, ProxyRun]) -> Sequence[ProxyRun]:
-    return [by_seed[seed] for seed in sorted(by_seed)]
+def _by_row(runs: Iterable[ProxyRun]) -> dict[Hashable, list[ProxyRun]]:
+    """Each proxy's runs at each fidelity. A run that several trials share counts once."""
+    rows: dict[Hashable, dict[int, ProxyRun]] = {}
+    for run in runs:
+        rows.setdefault(run.row, {}).setdefault(run.seed, run)
+    return {key: list(by_seed.values()) for key, by_seed in rows.items()}
+
+
+def nearest(runs: Iterable[ProxyRun]) -> list[ProxyRun]:
+    """The distinct runs of at most MOST_PROXIES proxies. Of those equally near, the later ones are kept."""
+    groups = sorted(_by_row(runs).values(), key=lambda group: group[0].compute)
+    return [run for group in groups[-MOST_PROXIES:] for run in group]
+
+
+def raw_gap(ours: Sequence[ProxyRun], theirs: Sequence[ProxyRun]) -> tuple[float, float] | None:
+    """Our proxy's loss in % above theirs, at the largest fidelity that both have, and its seed noise.
+
+    The noise is the half-width of a 90% interval.
+    """
+    shared = {run.fidelity for run in ours} & {run.fidelity for run in theirs}
+    if not shared:
+        return None
+    largest = max((run for run in ours if run.fidelity in shared), key=lambda run: run.compute).fidelity
+    own, other = ({run.seed: run.loss for run in runs if run.fidelity == largest} for runs in (ours, theirs))
+    margin = NORMAL_MARGIN * SEED_NOISE.sd * math.sqrt(1 / len(own) + 1 / len(other))
+    return 100 * (fmean(own.values()) / fmean(other.values()) - 1), margin

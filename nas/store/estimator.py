@@ -110,6 +110,8 @@ class Estimator:
         value, source = self._mean(readings, name), cast(Source, readings[0].outcome.source)
         conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
         if interval := readings[0].outcome.interval:
+            if MetricName.parse(name).field is not None:  # the interval is that of the metric's own value
+                return Estimate(value, self.unit(name), None, None, 1, source, conditions)
             low, high, standard_error = interval
             noise = Noise(standard_error, dof=1000)  # so many that the distribution is normal
             return Estimate(value, metric.unit, low, high, 1, source, conditions, "prediction", noise)

@@ -1,21 +1,26 @@
 """The shapes worth proposing: valid ones that meet the limits which cost nothing to check."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from nas.engine.measure.request import BoundObjective, within
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.plan import Plan
 from nas.errors import BadInput
 from nas.metric_names import MetricName
-from nas.pareto.where import SHAPE_FACTS
+from nas.pareto.estimate import NORMAL_MARGIN
+from nas.pareto.where import SHAPE_FACTS, Condition
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
 from nas.plugins.metric import Outcome
 from nas.plugins.spaces import build_valid, draws
 from nas.sampler import Criterion, Problem
+from nas.scaling.solver import Array
 from nas.shape import Shape
 from nas.units import format_quantity
+
+Predict = Callable[[Sequence[Shape]], tuple[Array, Array]]
 
 INITIAL_CANDIDATES = 300
 # The space counts as exhausted when the limits rule out this many shapes in a row.
@@ -32,8 +37,10 @@ class CandidateFilter:
     def __init__(self, plan: Plan, sandbox: Sandbox, trials: int | None = None) -> None:
         self._plan, self._sandbox, self._trials = plan, sandbox, trials or plan.trials
         self._space = plan.space.plugin.open()
-        self._names = [name for name in plan.criteria if plan.cost(name) == "instant"]
-        self._limits = [limit for limit in plan.limits if plan.cost(limit.name) == "instant"]
+        self._names = [
+            name for name in plan.criteria if plan.cost(name) == "instant" and not plan.is_gap(name)
+        ]
+        self._limits = [limit for limit in plan.limits if self._is_known_in_advance(limit.name)]
         criteria = {MetricName.parse(name).base for name in plan.criteria}
         self._timings = [timings for name, timings in plan.timings.items() if name in criteria]
         self._outcomes: dict[tuple[str, str], Outcome] = {}
@@ -79,10 +86,10 @@ class CandidateFilter:
         paths = " and ".join(str(timings.path) for timings in self._timings)
         raise BadInput(f"{paths}: no shape that was timed is in this space; run `nas time` with this spec")
 
-    def problem(self) -> Problem:
-        """The search as the sampler sees it."""
+    def problem(self, predict_gap: Predict | None = None) -> Problem:
+        """The search as the sampler sees it. One that has a gap among its criteria needs `predict_gap`."""
         plan = self._plan
-        criteria = [self._criterion(name) for name in plan.criteria]
+        criteria = [self._criterion(name, predict_gap) for name in plan.criteria]
         initial, rungs = self.draw(INITIAL_CANDIDATES), [rung.tokens for rung in plan.rungs]
         return Problem(plan.space.knobs, initial, self.draw, self._build, self._facts, criteria, rungs)
 
@@ -91,23 +98,35 @@ class CandidateFilter:
         broken = never_valued and self._failures >= FAILURES_TO_STOP
         return self._seconds > _FILTER_SECONDS and (broken or self._drawn >= 2 * self._trials)
 
-    def _criterion(self, name: str) -> Criterion:
-        plan, parsed = self._plan, MetricName.parse(name)
-        objective, low, high = plan.objectives[parsed.base], -math.inf, math.inf
+    def _is_known_in_advance(self, name: str) -> bool:
+        """The prior gives the gap, unless the runs of earlier searches are still to be added to it."""
+        plan = self._plan
+        if not plan.is_gap(name):
+            return plan.cost(name) == "instant"
+        assert plan.full_size is not None
+        return bool(plan.full_size.estimator.runs) or not plan.spec.prior.searches
+
+    def _criterion(self, name: str, predict_gap: Predict | None) -> Criterion:
+        plan, parsed, metric = self._plan, MetricName.parse(name), self._plan.metric_of(name)
+        assert metric is not None
+        low, high = -math.inf, math.inf
         for limit in plan.limits:
             if limit.name == name and limit.operator in (">", ">=", "=="):
                 low = max(low, limit.threshold(plan.unit(name)))
             if limit.name == name and limit.operator in ("<", "<=", "=="):
                 high = min(high, limit.threshold(plan.unit(name)))
-        return Criterion(
-            name,
-            objective.metric.cost,
-            objective.metric.goal_of(parsed.field),
-            searched=name in plan.spec.objectives,
-            fidelity=objective.trains,
-            low=low,
-            high=high,
-        )
+        searched, goal = name in plan.spec.objectives, metric.goal_of(parsed.field)
+        criterion = Criterion(name, metric.cost, goal, searched, low=low, high=high)
+        if plan.is_gap(name):
+            return replace(criterion, fidelity=metric.cost == "expensive", predict=predict_gap)
+        prior = self._log_prior if metric.role == "quality" and parsed.field is None else None
+        return replace(criterion, fidelity=plan.objectives[parsed.base].trains, prior=prior)
+
+    def _log_prior(self, shapes: Sequence[Shape]) -> Array:
+        """What published runs expect of the proxies: that of their targets, at as many tokens per parameter."""
+        plan, proxy = self._plan, self._plan.rungs[-1]
+        tokens = proxy.tokens / (proxy.shrinking.factor if proxy.shrinking else 1)
+        return plan.prior.log_loss(shapes, tokens, proxy.contexts[0], plan.context.reference)
 
     def _draws(self) -> Iterator[Draw]:
         plan, misses = self._plan, 0
@@ -141,13 +160,24 @@ class CandidateFilter:
             self._value(name, shape)
         distance, misses = 0.0, []
         for limit in self._limits:
-            value, unit = self._value(limit.name, shape), self._plan.unit(limit.name)
+            gap, unit = self._plan.is_gap(limit.name), self._plan.unit(limit.name)
+            value = self._best_gap(limit, shape) if gap else self._value(limit.name, shape)
             if value is not None and not limit.holds(value, unit):
                 distance += limit.shortfall(value, unit)
                 misses.append(f"{limit.name} = {format_quantity(value, unit)}")
         if misses:
             self._nearest_miss = min(self._nearest_miss, (distance, " and ".join(misses)))
         return not misses
+
+    def _best_gap(self, limit: Condition, shape: Shape) -> float:
+        """The gap before this search's runs or, if some will follow, its interval's point nearest the limit."""
+        full_size = self._plan.full_size
+        assert full_size is not None
+        if full_size.quality is None:
+            return float(full_size.estimator.mean([shape])[0])
+        (mean,), (sd,) = full_size.estimator.predict([shape])
+        ends = mean - NORMAL_MARGIN * sd, mean + NORMAL_MARGIN * sd
+        return float(min(ends, key=lambda end: limit.shortfall(end, self._plan.unit(limit.name))))
 
     def _value(self, name: str, shape: Shape) -> float | None:
         if (objective := self._plan.objective_of(name)) is None:
@@ -161,7 +191,9 @@ class CandidateFilter:
 
     def _facts(self, shape: Shape) -> dict[str, float]:
         """Where a plug-in failed, the sampler is told the worst value so far. The trial gets the failure."""
-        values = {name: self._value(name, shape) for name in self._names}
+        values, full_size = {name: self._value(name, shape) for name in self._names}, self._plan.full_size
+        if full_size and full_size.metric and full_size.metric.cost == "instant":
+            values[full_size.metric.name] = float(full_size.estimator.mean([shape])[0])
         return {
             name: self._worst.get(name, 1.0) if value is None else value for name, value in values.items()
         }

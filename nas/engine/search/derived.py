@@ -35,16 +35,17 @@ class DerivedMetrics:
         stale = [derived for derived in self._metrics if not self._changed.isdisjoint(derived.inputs)]
         if stale and (start := time.monotonic()) >= self._due:
             for derived in stale:
-                metric, outcomes = derived.compute()
-                self._store(replace(metric, notes=[]), outcomes)  # what is missing may still come
+                refresh(self._writer, derived)
             self._changed.clear()
             self._due = time.monotonic() + PAUSE_FACTOR * (time.monotonic() - start)
 
     def finish(self) -> None:
         for derived in self._metrics:
-            self._store(*derived.compute())
+            refresh(self._writer, derived, final=True)
 
-    def _store(self, metric: Metric, outcomes: Mapping[int, Outcome]) -> None:
-        seed = self._writer.search.spec.seed
-        readings = {id: [Reading(metric.name, None, seed, outcome)] for id, outcome in outcomes.items()}
-        self._writer.define(metric, readings)
+
+def refresh(writer: SearchWriter, derived: DerivedMetric, final: bool = False) -> None:
+    """Store the metric's current values. Only `final` ones get its notes, as what is missing may come."""
+    (metric, outcomes), seed = derived.compute(), writer.search.spec.seed
+    readings = {id: [Reading(metric.name, None, seed, outcome)] for id, outcome in outcomes.items()}
+    writer.define(metric if final else replace(metric, notes=[]), readings)

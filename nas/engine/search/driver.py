@@ -131,9 +131,10 @@ def _run(request: "RunRequest", writer: SearchWriter, notify: Notify) -> str | N
     from nas.engine.plan.candidate_filter import CandidateFilter
     from nas.engine.search.dispatcher import Dispatcher
     from nas.engine.search.evaluate import EvaluationScheduler
+    from nas.engine.search.gap import with_earlier_runs
     from nas.engine.search.scheduler import SearchScheduler
 
-    plan = _with_checkpoints(request, writer)
+    plan = with_earlier_runs(_with_checkpoints(request, writer), writer.store)
     with closing(Sandbox()) as sandbox:
         candidates = CandidateFilter(plan, sandbox, request.trials or writer.search.trials_wanted)
         if request.evaluate:
@@ -174,6 +175,8 @@ def _open_search(request: "RunRequest", plan: "Plan", writer: SearchWriter) -> N
             writer.redefine(objective.metric, retried={trial.id for trial in search.trials})
         elif (stored := search.metrics[objective.name]).revisions != objective.metric.revisions:
             writer.redefine(replace(stored, revisions=objective.metric.revisions), retried=())
+    if plan.full_size and (gap := plan.full_size.metric) and gap.name not in search.metrics:
+        writer.define(gap, {})  # queries need its unit before it has values
     # A job that starts again after a crash has had its time renewed already.
     if request.trials is not None and (request.trials != search.trials_wanted or writer.was_finished):
         writer.update(trials_wanted=request.trials, seconds=0.0, compute=0.0)

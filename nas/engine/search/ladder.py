@@ -1,5 +1,6 @@
 """The ladder: training the best shapes at several sizes and lengths, to predict their loss at full size."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,10 +9,10 @@ import numpy as np
 
 from nas.engine.plan.plan import Plan
 from nas.engine.search.dispatcher import Work
+from nas.engine.search.gap import ProxyRuns
 from nas.errors import BadInput, command_line
 from nas.metric_names import TARGET_PROFILE, MetricName
 from nas.pareto.dominance import ranked
-from nas.pareto.estimate import NORMAL_MARGIN
 from nas.plugins.metric import Metric, Outcome
 from nas.scaling import Point, Target, extrapolate_ladder
 from nas.store import SearchWriter, TrialRecord
@@ -23,9 +24,11 @@ class Ladder:
     Its members are fixed at first use, which must come after the front is confirmed.
     """
 
-    def __init__(self, plan: Plan, writer: SearchWriter) -> None:
+    phase = "Training the ladder"
+
+    def __init__(self, plan: Plan, writer: SearchWriter, runs: ProxyRuns) -> None:
         assert plan.spec.ladder is not None and plan.spec.budget.tokens is not None
-        self._plan, self._writer = plan, writer
+        self._plan, self._writer, self._runs = plan, writer, runs
         self._spec, self._target_tokens = plan.spec.ladder, plan.spec.budget.tokens
         self._steps = [step for step in plan.steps if step.metric.role == "quality"]
         self._quality = plan.objectives[MetricName.parse(self._steps[0].name).objective]
@@ -90,6 +93,7 @@ class Ladder:
 
         conditions = self._quality.metric.conditions | {
             "tokens": self._target_tokens,
+            "serving_context": self._runs.estimator.target.context,
             "ladder": self._spec.given(),
         }
         conditions.pop("shrinking", None)
@@ -107,6 +111,7 @@ class Ladder:
         return metric, outcomes
 
     def _extrapolate(self) -> dict[int, Outcome]:
+        """The ladder's curves give the level of the loss, and the estimator each member's gap from it."""
         points = {trial.id: self._points(trial) for trial in self._members}
         usable = [trial for trial in self._members if len({point.params for point in points[trial.id]}) > 1]
         if not usable:
@@ -116,13 +121,16 @@ class Ladder:
         }
         reference = max(usable, key=lambda trial: trial.baseline)
         result = extrapolate_ladder((point for id in targets for point in points[id]), targets, reference.id)
+        level, estimator = result.candidates[reference.id], self._runs.estimator
+        gaps = estimator.against(reference.shape).gaps([trial.shape for trial in usable])
         outcomes = {}
-        for id in targets:
-            prediction = result.candidates[id]
-            standard_error = (prediction.change_high - prediction.change_low) / 2 / NORMAL_MARGIN
-            interval = [prediction.low, prediction.high, standard_error]
-            outcomes[id] = Outcome(
-                "ok", prediction.loss, source="predicted", warnings=result.warnings, interval=interval
+        for trial, gap in zip(usable, gaps, strict=True):
+            loss = level.loss * (1 + gap.value / 100)
+            below = math.hypot(math.log(level.loss / level.low), (gap.value - gap.low) / 100)
+            above = math.hypot(math.log(level.high / level.loss), (gap.high - gap.value) / 100)
+            interval = [loss * math.exp(-below), loss * math.exp(above), level.loss * gap.sd / 100]
+            outcomes[trial.id] = Outcome(
+                "ok", loss, source="predicted", warnings=result.warnings, interval=interval
             )
         return outcomes
 

@@ -1,21 +1,22 @@
 """What a search does next: continue, start or promote a trial, confirm the front, or train the ladder."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from nas.engine.measure.request import BoundObjective
 from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.plan import Plan
-from nas.engine.search.confirm import Confirmation
-from nas.engine.search.derived import DerivedMetric
+from nas.engine.search.confirm import OVERRUN, Confirmation, refines
+from nas.engine.search.derived import DerivedMetric, refresh
 from nas.engine.search.dispatcher import Work, first_run
+from nas.engine.search.gap import GapMetric, ProxyRuns
+from nas.engine.search.history import History
 from nas.engine.search.ladder import Ladder
+from nas.engine.search.refine import Refinement
 from nas.metric_names import MetricName
 from nas.pareto.dominance import hypervolume_gain
 from nas.sampler import Observed, Promote, Strategy
 from nas.store import Estimator, SearchWriter, TrialRecord
-from nas.store.index import StatsCounter
 from nas.store.records import Verdict
 from nas.units import format_count
 
@@ -25,8 +26,6 @@ STARTING_SHARE = 0.6
 MIN_GAIN = 0.005
 # A search gives up when this many shapes, and ten for each wanted trial, were ruled out before training.
 MIN_RULED_OUT = 100
-# Readings per metric: enough to warm the sampler up without slowing it down.
-MAX_BORROWED = 600
 
 
 class SearchScheduler:
@@ -39,21 +38,30 @@ class SearchScheduler:
         self._plan, self._writer, self._search = plan, writer, writer.search
         self._candidates, self._last_rung = candidates, len(plan.rungs) - 1
         self._criteria = {MetricName.parse(name).base for name in plan.criteria}
-        self._cheap_limits = [limit for limit in plan.limits if plan.cost(limit.name) != "expensive"]
+        self._cheap_limits = [
+            limit
+            for limit in plan.limits
+            if plan.cost(limit.name) != "expensive" and not plan.is_gap(limit.name)
+        ]
         self._stopping = Stopping(plan, writer)
-        self._confirmation = Confirmation(plan, self._search)
-        self._ladder = Ladder(plan, writer) if plan.steps else None
-        self._history = History(plan, writer)
-        problem = candidates.problem()
+        self._confirmation = Confirmation(plan, writer)
+        self._ladder, self._gap, self._refinement, runs = None, None, None, None
+        if plan.full_size is not None:
+            runs = ProxyRuns(plan, self._search)
+            self._ladder = Ladder(plan, writer, runs) if plan.spec.ladder else None
+            self._gap = GapMetric(plan, self._search, runs) if plan.full_size.metric else None
+            self._refinement = Refinement(plan, writer, runs, self._confirmation) if refines(plan) else None
+        self._history = History(plan, writer, runs)
+        problem = candidates.problem(runs.predict if runs else None)
         self._strategy = Strategy(problem, plan.spec.run.sampler, plan.spec.seed)
         self._total = candidates.possible_trials(
             [draw.shape for draw in problem.candidates], self._search.trials_wanted
         )
         self._promoted_to: dict[int, int] = {}
         self._exhausted = False
-        # What schedules the work once the sampler has none: the confirmation, and then the ladder.
-        self._follow_up: Confirmation | Ladder | None = None
-        self.derived: Sequence[DerivedMetric] = [self._ladder] if self._ladder else []
+        # What schedules the work once the sampler has none: the refinement, the confirmation, the ladder.
+        self._follow_up: Refinement | Confirmation | Ladder | None = None
+        self.derived: Sequence[DerivedMetric] = [metric for metric in (self._gap, self._ladder) if metric]
 
         for trial in self._search.trials:
             if trial.state != "infeasible" and (verdict := self.verdict(trial, False))[0] != trial.state:
@@ -63,9 +71,7 @@ class SearchScheduler:
 
     @property
     def phase(self) -> str:
-        if self._follow_up is None:
-            return "Searching"
-        return "Training the ladder" if self._follow_up is self._ladder else "Confirming the front"
+        return "Searching" if self._follow_up is None else self._follow_up.phase
 
     def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
         if self._stopping.must_end():
@@ -79,6 +85,12 @@ class SearchScheduler:
             work = self._continue_trials(busy)
         if work or (self._starts_left() and busy):
             return work
+        if self._gap is not None and self._gap.stale:  # what follows goes by the front
+            refresh(self._writer, self._gap)
+        if self._refinement is not None and self._follow_up is not self._confirmation:
+            self._follow_up = self._refinement
+            if (runs := self._refinement.next_work(busy)) or busy:
+                return runs
         self._follow_up = self._confirmation
         if (repeats := self._confirmation.next_work(busy)) or busy or self._ladder is None:
             return repeats
@@ -198,7 +210,7 @@ class SearchScheduler:
 
     def _observed(self) -> list[Observed]:
         """The trials as the sampler sees them, followed by other searches' shapes."""
-        estimator, observed = Estimator(self._search), []
+        estimator, observed, gaps = Estimator(self._search), [], self._history.gaps()
         for trial in self._search.trials:
             if trial.baseline and self._plan.space.baseline_objection:
                 continue
@@ -206,7 +218,9 @@ class SearchScheduler:
             if state in ("queued", "running", "stopped"):
                 state = "running" if self._under_way(trial) else "waiting"
             rung, readings = max(self._next_rung(trial) - 1, -1), self._history.readings(estimator, trial)
-            observed.append(Observed(trial.id, trial.shape, trial.values, state, rung, readings))
+            observed.append(
+                Observed(trial.id, trial.shape, trial.values, state, rung, readings | gaps[trial.id])
+            )
         return observed + self._history.borrowed()
 
     def _starts_left(self) -> int:
@@ -229,6 +243,8 @@ class Stopping:
 
     def __init__(self, plan: Plan, writer: SearchWriter) -> None:
         self._run, self._writer = plan.spec.run, writer
+        # An automatic plan has a compute even if the spec sets none, and keeps to it without being cut off.
+        self._planned = plan.proxy_plan.compute if plan.proxy_plan else None
         self._earlier_rows = {trial.id - 1 for trial in writer.search.trials if trial.state == "complete"}
         self.reason: str | None = None
         self.ended: str | None = None
@@ -245,8 +261,12 @@ class Stopping:
         return self.reason is not None
 
     def _spent(self, share: float) -> str | None:
-        for key, used in (("time", self._writer.seconds), ("compute", self._writer.search.compute)):
-            if (limit := getattr(self._run, key)) is not None and used >= share * limit:
+        compute = self._run.compute
+        if self._planned is not None:
+            compute = self._planned * (1 + 2 * OVERRUN if share == 1 else 1)
+        used = {"time": self._writer.seconds, "compute": self._writer.search.compute}
+        for key, limit in (("time", self._run.time), ("compute", compute)):
+            if limit is not None and used[key] >= share * limit:
                 return f"run.{key} was used up" if share == 1 else f"run.{key} left room for no more shapes"
         return None
 
@@ -261,48 +281,3 @@ class Stopping:
         if hypervolume_gain(table.points(rows, table.estimator.objectives), patience) >= MIN_GAIN:
             return None
         return f"the last {patience} complete trials added under {MIN_GAIN:.1%} to the hypervolume"
-
-
-class History:
-    """Stored readings in the form that the sampler takes, and its warm start from other searches."""
-
-    def __init__(self, plan: Plan, writer: SearchWriter) -> None:
-        self._plan, self._search = plan, writer.search
-        self._names = [name for name in plan.criteria if plan.cost(name) != "instant"]
-        self._rungs: dict[int | None, int] = {rung.tokens: index for index, rung in enumerate(plan.rungs)}
-        self._rungs[None] = len(plan.rungs) - 1  # timings count as results of the last rung
-        self._borrowed = [] if self._search.fresh else self._borrow(writer)
-
-    def readings(self, estimator: Estimator, trial: TrialRecord) -> dict[str, dict[int, list[float]]]:
-        """The trial's values, by criterion and by rung."""
-        found: dict[str, dict[int, list[float]]] = {}
-        for name in self._names:
-            for tokens, readings in estimator.by_rung(trial, name).items():
-                if tokens in self._rungs:
-                    values = [estimator.value_of(reading, name) for reading in readings]
-                    found.setdefault(name, {})[self._rungs[tokens]] = values
-        return found
-
-    def borrowed(self) -> list[Observed]:
-        """The shapes that other searches measured under the same conditions, and that this one lacks."""
-        own = {trial.shape.id for trial in self._search.trials}
-        return [observed for observed in self._borrowed if observed.shape.id not in own]
-
-    def _borrow(self, writer: SearchWriter) -> list[Observed]:
-        trials: dict[str, TrialRecord] = {}
-        for base in {MetricName.parse(name).base for name in self._names}:
-            for shape, reading in writer.store.comparable(self._plan.objectives[base].metric, MAX_BORROWED):
-                trials.setdefault(shape.id, TrialRecord(0, shape, None)).readings.append(reading)
-        others = replace(self._search, trials=list(trials.values()))
-        estimator = Estimator(replace(others, stats=StatsCounter(others).stats()))
-        borrowed = []
-        for _, trial in sorted(trials.items()):
-            # Shapes of another size would teach the sampler more about size than about shape.
-            if self._plan.space.budget.objection(trial.shape) is not None:
-                continue
-            if readings := self.readings(estimator, trial):
-                rungs = [max(readings[name]) for name in readings if self._plan.cost(name) == "expensive"]
-                borrowed.append(
-                    Observed(None, trial.shape, None, "complete", max(rungs, default=-1), readings)
-                )
-        return borrowed
