@@ -24,8 +24,10 @@ from nas.scaling.solver import Array
 from nas.shape import Shape
 from nas.units import format_count
 
-# Hypotheses, each with its probability. The first two are factors on a standard deviation.
-PRIOR_ERRORS = {1.0: 0.95, 5.0: 0.05}
+# Hypotheses, each with its probability. The first are factors on the law's error, since another recipe may
+# have another best shape. The errors along other knobs are wide as they are.
+PRIOR_ERRORS = {1.0: 0.94, 4.0: 0.05, 16.0: 0.01}
+# Factors on the proxies' bias.
 BIASES = {0.7: 0.6, 1.5: 0.3, 4.0: 0.1}
 # The factor by which proxies at a distance of 1 exaggerate. Nearer ones take a power of it.
 EXAGGERATIONS = {1.0: 0.5, 2.5: 0.3, 6.0: 0.2}
@@ -58,6 +60,16 @@ class Gap:
     uncovered: tuple[str, ...]
 
 
+class _Covariance(NamedTuple):
+    """The prior's, in two parts: that of its law, which a hypothesis scales, and the rest."""
+
+    of_law: Array
+    rest: Array
+
+    def at(self, prior_error: float) -> Array:
+        return np.asarray(prior_error**2 * self.of_law + self.rest)
+
+
 class _Hypothesis(NamedTuple):
     """`whiten` is the inverse Cholesky factor of the runs' covariance, and `residuals` are whitened."""
 
@@ -66,6 +78,10 @@ class _Hypothesis(NamedTuple):
     exaggeration: Array
     whiten: Array
     residuals: Array
+
+    def whitened(self, cross: _Covariance) -> Array:
+        """The whitened covariances between the runs and some gaps."""
+        return np.asarray((self.whiten * self.exaggeration) @ cross.at(self.prior_error))
 
 
 class _Points(NamedTuple):
@@ -111,8 +127,6 @@ class LossEstimator:
         self.runs = nearest(runs)
         self._baseline, self._log_tokens = Features.of([baseline], context), math.log(tokens)
         self._error = self.prior.error(self._log_tokens, self._baseline)
-        fitted = self._error._asdict()
-        self._sds = {name: knob.sd or fitted[name] for name, knob in knobs.KNOBS.items()}
 
     def with_runs(self, runs: Iterable[ProxyRun]) -> "LossEstimator":
         """An estimator that knows these runs as well."""
@@ -166,10 +180,10 @@ class LossEstimator:
         points = self._points(shapes)
         before = self._covariance(points, points)
         if not self.runs:
-            return before
+            return before.at(1)
         best = max(self._hypotheses, key=lambda hypothesis: hypothesis.log_weight)
-        whitened = self._whitened(best, self._covariance(self._shown(self._evidence), points))
-        return np.asarray(best.prior_error**2 * before - whitened.T @ whitened)
+        whitened = best.whitened(self._covariance(self._shown(self._evidence), points))
+        return np.asarray(before.at(best.prior_error) - whitened.T @ whitened)
 
     def expected_sd(self, shapes: Sequence[Shape], planned: Sequence[ProxyRun]) -> Array:
         """Each gap's standard deviation, once the planned runs are in too."""
@@ -183,13 +197,15 @@ class LossEstimator:
         It takes the prior and the proxies to be as good as they usually are.
         """
         points, known = self._points(shapes), nearest([*self.runs, *planned])
-        variance = self._variance(points)
+        variance = self._variance(points).at(1)
         if not known:  # one run alone shows no difference
             return np.sqrt(variance), np.sqrt(np.tile(variance, (len(options), 1)))
         evidence = Evidence([*known, *options], self.prior, self.target)
         shown = self._shown(evidence)
-        among = self._covariance(shown, shown) + evidence.bias_covariance() + evidence.level_covariance()
-        cross = self._covariance(shown, points)
+        among = (
+            self._covariance(shown, shown).at(1) + evidence.bias_covariance() + evidence.level_covariance()
+        )
+        cross = self._covariance(shown, points).at(1)
         (seen, seeds), new = np.unique(evidence.rows(known), return_counts=True), evidence.rows(options)
         lower = np.linalg.cholesky(among[np.ix_(seen, seen)] + np.diag(evidence.seed_variance / seeds))
         of_gaps, of_options = (
@@ -242,7 +258,7 @@ class LossEstimator:
         for choice in product(PRIOR_ERRORS.items(), BIASES.items(), EXAGGERATIONS.items()):
             (prior_error, bias_factor, at_one), probabilities = zip(*choice, strict=True)
             exaggeration = at_one**evidence.distance
-            covariance = np.outer(exaggeration, exaggeration) * prior_error**2 * truth
+            covariance = np.outer(exaggeration, exaggeration) * truth.at(prior_error)
             whiten = np.linalg.inv(np.linalg.cholesky(covariance + bias_factor**2 * bias + own))
             expected = exaggeration * evidence.expected + evidence.known_bias
             residuals = whiten @ evidence.centred(evidence.losses - expected)
@@ -251,7 +267,7 @@ class LossEstimator:
         return hypotheses
 
     def _before_runs(self, points: _Points) -> _Mixture:
-        sds = np.outer(list(PRIOR_ERRORS), np.sqrt(self._variance(points)))
+        sds = np.sqrt(list(map(self._variance(points).at, PRIOR_ERRORS)))
         return _Mixture(np.array(list(PRIOR_ERRORS.values())), np.broadcast_to(points.gaps, sds.shape), sds)
 
     def _posterior(self, points: _Points) -> _Mixture:
@@ -261,15 +277,11 @@ class LossEstimator:
         weights, means, variances = [], [], []
         for hypothesis in self._hypotheses:
             if (weight := math.exp(hypothesis.log_weight - self.log_likelihood)) > 1e-4:
-                whitened = self._whitened(hypothesis, cross)
+                whitened = hypothesis.whitened(cross)
                 weights.append(weight)
                 means.append(points.gaps + hypothesis.residuals @ whitened)
-                variances.append(hypothesis.prior_error**2 * variance - np.square(whitened).sum(axis=0))
+                variances.append(variance.at(hypothesis.prior_error) - np.square(whitened).sum(axis=0))
         return _Mixture(np.divide(weights, sum(weights)), np.array(means), np.sqrt(np.maximum(variances, 0)))
-
-    @staticmethod
-    def _whitened(hypothesis: _Hypothesis, cross: Array) -> Array:
-        return np.asarray(hypothesis.prior_error**2 * (hypothesis.whiten * hypothesis.exaggeration) @ cross)
 
     def _points(self, shapes: Sequence[Shape]) -> _Points:
         features = Features.of(shapes, self.target.context)
@@ -282,26 +294,29 @@ class LossEstimator:
         means = self.prior.mean(Features.joined([self._baseline, shapes]), self._log_tokens, self._baseline)
         return np.asarray(100 * (means[1:] - means[0]))
 
-    def _variance(self, points: _Points) -> Array:
+    def _variance(self, points: _Points) -> _Covariance:
         """The diagonal of `_covariance`."""
-        own = 2 * self._error.own**2 * _apart(np.square(_joined(points)).sum(axis=1))
-        return np.asarray(
-            knobs.variance(points.places, self._sds) + (self._error.share * points.gaps) ** 2 + own
-        )
+        error = self._error
+        of_law = knobs.variance(points.places, {"aspect": error.aspect, "size": error.size})
+        own = 2 * error.own**2 * _apart(np.square(_joined(points)).sum(axis=1))
+        assumed = knobs.variance(points.places, knobs.ASSUMED_SDS)
+        return _Covariance(of_law + (error.share * points.gaps) ** 2, assumed + own)
 
-    def _covariance(self, rows: _Points, columns: _Points) -> Array:
-        """Of the prior's errors in the gaps: along each knob, in proportion, and each shape's own."""
-        ours, theirs = _joined(rows), _joined(columns)
+    def _covariance(self, rows: _Points, columns: _Points) -> _Covariance:
+        """Of the prior's errors in the gaps: along each knob, in proportion to the gap, and a shape's own."""
+        error, ours, theirs = self._error, _joined(rows), _joined(columns)
+        of_law = knobs.covariance(rows.places, columns.places, {"aspect": error.aspect, "size": error.size})
+        of_law += error.share**2 * np.outer(rows.gaps, columns.gaps)
         own = _apart(np.square(ours).sum(axis=1))[:, None] + _apart(np.square(theirs).sum(axis=1))
         own -= _apart(knobs.squared_distances(ours, theirs))
-        total = knobs.covariance(rows.places, columns.places, self._sds) + self._error.own**2 * own
-        return np.asarray(total + self._error.share**2 * np.outer(rows.gaps, columns.gaps))
+        assumed = knobs.covariance(rows.places, columns.places, knobs.ASSUMED_SDS)
+        return _Covariance(of_law, assumed + error.own**2 * own)
 
     def _uncovered(self, points: _Points) -> list[tuple[str, ...]]:
         differs = {
-            name: knobs.variance({name: points.places[name]}, self._sds) > _NOTABLE**2
-            for name, knob in knobs.KNOBS.items()
-            if not knob.covered
+            name: knobs.variance(points.places, {name: sd}) > _NOTABLE**2
+            for name, sd in knobs.ASSUMED_SDS.items()
+            if not knobs.KNOBS[name].covered
         }
         return [tuple(name for name in differs if differs[name][row]) for row in range(len(points.gaps))]
 

@@ -45,6 +45,8 @@ KNOBS: Mapping[str, Knob] = {
     "norms and biases": Knob(lambda shapes: shapes.options, 0.7),
 }
 
+ASSUMED_SDS = {name: knob.sd for name, knob in KNOBS.items() if knob.sd is not None}
+
 # By knob, each shape's coordinates, with the baseline at the origin.
 Places = Mapping[str, Array]
 
@@ -63,17 +65,17 @@ def squared_distances(rows: Array, columns: Array) -> Array:
 
 
 def variance(rows: Places, sds: Mapping[str, float]) -> Array:
-    """The variance of each shape's error relative to the baseline's, given each knob's over one unit."""
-    return np.asarray(sum(sds[name] ** 2 * _from_origin(place) for name, place in rows.items()))
+    """The variance of each shape's error relative to the baseline's, given some knobs' errors over one unit."""
+    return np.asarray(sum(sd**2 * _from_origin(rows[name]) for name, sd in sds.items()))
 
 
 def covariance(rows: Places, columns: Places, sds: Mapping[str, float]) -> Array:
     """The covariances of those errors: a sum of fractional Brownian motions that start at the baseline."""
     total = np.zeros((len(rows["size"]), len(columns["size"])))
-    for name, ours in rows.items():
-        if ours.any() and (theirs := columns[name]).any():
+    for name, sd in sds.items():
+        if (ours := rows[name]).any() and (theirs := columns[name]).any():
             apart = squared_distances(ours, theirs) ** (_ROUGHNESS / 2)
-            total += sds[name] ** 2 * (_from_origin(ours)[:, None] + _from_origin(theirs) - apart) / 2
+            total += sd**2 * (_from_origin(ours)[:, None] + _from_origin(theirs) - apart) / 2
     return total
 
 

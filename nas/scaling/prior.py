@@ -18,9 +18,10 @@ from nas.scaling.published import Published, ff_factor
 from nas.scaling.solver import Array
 from nas.shape import Shape
 
-# The cost in log loss of a window, per e-fold of the context that it hides. No table covers windows, so
-# this is assumed: with none, the narrowest window would look free.
-WINDOW_COST = 0.002
+# Assumed costs in log loss of what no table covers. They are well within the intervals, but with none, the
+# most extreme untested shapes would save KV cache for free, and fill every front. A window's is per e-fold
+# of the context that it hides, and a schedule's per unit of the variance of its log widths.
+WINDOW_COST, SCHEDULE_COST = 0.002, 0.02
 # The law's error grows by this share of itself for each e-fold beyond the published runs.
 DRIFT = 0.35
 # About the non-embedding parameters of the smallest published run.
@@ -85,7 +86,7 @@ class Prior:
     def mean(self, shapes: Features, log_tokens: float, reference: Features) -> Array:
         """`log_loss`, of features."""
         weight = self._weight_of_law(log_tokens, reference)
-        mean = WINDOW_COST * shapes.hidden_context
+        mean = WINDOW_COST * shapes.hidden_context + SCHEDULE_COST * shapes.schedule[:, 0] ** 2
         if weight < 1:
             mean = mean + (1 - weight) * self._by_gemstones(shapes, log_tokens, reference)
         if weight > 0:

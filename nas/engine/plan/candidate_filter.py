@@ -123,7 +123,7 @@ class CandidateFilter:
         return replace(criterion, fidelity=plan.objectives[parsed.base].trains, prior=prior)
 
     def _log_prior(self, shapes: Sequence[Shape]) -> Array:
-        """What published runs expect of the proxies: that of their targets, at as many tokens per parameter."""
+        """What the prior expects of the proxies: their targets' loss, at as many tokens per parameter."""
         plan, proxy = self._plan, self._plan.rungs[-1]
         tokens = proxy.tokens / (proxy.shrinking.factor if proxy.shrinking else 1)
         return plan.prior.log_loss(shapes, tokens, proxy.contexts[0], plan.context.reference)
@@ -170,7 +170,7 @@ class CandidateFilter:
         return not misses
 
     def _best_gap(self, limit: Condition, shape: Shape) -> float:
-        """The gap before this search's runs or, if some will follow, its interval's point nearest the limit."""
+        """The gap before this search's runs or, if some will follow, the better end of its interval."""
         full_size = self._plan.full_size
         assert full_size is not None
         if full_size.quality is None:
