@@ -65,7 +65,7 @@ def squared_distances(rows: Array, columns: Array) -> Array:
 
 
 def variance(rows: Places, sds: Mapping[str, float]) -> Array:
-    """The variance of each shape's error relative to the baseline's, given some knobs' errors over one unit."""
+    """The variance of each shape's error against the baseline, given some knobs' errors over one unit."""
     return np.asarray(sum(sd**2 * _from_origin(rows[name]) for name, sd in sds.items()))
 
 
