@@ -21,7 +21,7 @@ _WINDOW_TOO_WIDE = (
 )
 
 
-class ProxyRun(NamedTuple):
+class ProxyRecord(NamedTuple):
     """Stored among a measurement's details.
 
     Attributes:
@@ -37,7 +37,7 @@ class ProxyRun(NamedTuple):
     shared_from: str | None = None
 
     @classmethod
-    def of(cls, outcome: Outcome) -> "ProxyRun | None":
+    def of(cls, outcome: Outcome) -> "ProxyRecord | None":
         stored = outcome.details.get(_KEY)
         try:
             return cls(**stored) if stored else None
@@ -61,7 +61,7 @@ def with_proxy(outcome: Outcome, request: Request, read_target: bool) -> Outcome
     details: dict[str, Any] = dict(outcome.details)
     if outcome.state != "failed" and (id := run_id(request)):
         read_target = read_target and not _told_to_train_the_proxy(request)
-        details[_KEY] = ProxyRun(id, read_target, request.proxy_files)._asdict()
+        details[_KEY] = ProxyRecord(id, read_target, request.proxy_files)._asdict()
     if outcome.source != "proxy":
         return replace(outcome, details=details)
     shrinking, small = request.fidelity.shrinking, request.fidelity.proxy_shape(request.shape)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from nas.engine.events import Notify, Progress
 from nas.engine.fidelity import Fidelity
-from nas.engine.measure.proxy_run import ProxyRun
+from nas.engine.measure.proxy_run import ProxyRecord
 from nas.engine.measure.request import BoundObjective, Request
 from nas.engine.plan.candidate_filter import FAILURES_TO_STOP, CandidateFilter
 from nas.engine.plan.plan import Plan
@@ -295,7 +295,7 @@ def _describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Readi
         line += f" at {format_count(first.tokens or 0)} {_LENGTH_UNITS[search.spec.proxy.equal]}"
     if first.seed != search.spec.seed:
         line += f", seed {first.seed}"
-    if (run := ProxyRun.of(first.outcome)) and run.shared_from:
+    if (run := ProxyRecord.of(first.outcome)) and run.shared_from:
         twin = next((other.id for other in search.trials if other.shape.id == run.shared_from), None)
         return f"{line} (same proxy as {f'trial {twin}' if twin else 'a shape of another search'})"
     return f"{line} (reused)" if first.reused else line

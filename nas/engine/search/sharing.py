@@ -6,7 +6,7 @@ A twin gets a measurement and files of its own, so nothing else needs to know wh
 import logging
 from collections.abc import Iterable, Sequence
 
-from nas.engine.measure.proxy_run import ProxyRun, run_id, shared
+from nas.engine.measure.proxy_run import ProxyRecord, run_id, shared
 from nas.engine.measure.request import Request
 from nas.store import Reading, SearchWriter
 from nas.store.twins import twin_readings
@@ -39,7 +39,7 @@ class SharedRuns:
             for shape_id, reading in twin_readings(
                 self._database, self._search, objective.metric, id, request.seed
             )
-            if (run := ProxyRun.of(reading.outcome)) and shape_id != request.shape.id
+            if (run := ProxyRecord.of(reading.outcome)) and shape_id != request.shape.id
             # Another search may have run out of memory on another machine.
             if not reading.reused or (reading.ok and not self._search.fresh)
         ]
@@ -65,7 +65,7 @@ class SharedRuns:
         kept = request.context.checkpoints is not None and objective.needs == "trained"
         return final and kept and objective.metric.kind == "direct"
 
-    def _copy_files(self, runs: Sequence[ProxyRun], request: Request) -> bool:
+    def _copy_files(self, runs: Sequence[ProxyRecord], request: Request) -> bool:
         """Copy the checkpoint, for longer runs, and the weights. Returns whether the weights were there."""
         if (own := request.context.checkpoints) is None or not request.proxy_files:
             return False
