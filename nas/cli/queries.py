@@ -9,9 +9,8 @@ import typer
 import nas
 from nas.cli.options import Against, Db, Format, FormatOption, Joint, Name, Server, TrialId, Where
 from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table
-from nas.cli.tables import interval, print_front, print_trial, print_trials
-from nas.metric_names import MetricName
-from nas.shape.summary import summary as shape_summary
+from nas.cli.savings import print_savings
+from nas.cli.tables import described, interval, print_front, print_gaps, print_trial, print_trials
 from nas.units import format_quantity
 
 
@@ -45,7 +44,10 @@ def show(
     """Show a search's state and conditions, or one of its trials."""
     search = nas.load(name, db=db, server=server)
     if trial is not None:
-        _print_one(search.trial(trial), format, measurements=search.measurements(trial))
+        found = search.trial(trial)
+        _print_one(found, format, measurements=search.measurements(trial))
+        if format is Format.table:
+            print_notes(found.warnings)
         return
     summary = search.summary()
     if format is not Format.table:
@@ -147,7 +149,10 @@ def compare(
         print_csv(found.to_dict()["metrics"])
     else:
         pair = (found.trial, found.against)
-        print(*(f"Trial {side.id}: {shape_summary(side.shape)}" for side in pair), sep="\n", end="\n\n")
+        for side in pair:
+            print(f"Trial {side.id}: {described(side)}")
+            print_gaps(side)
+        print()
         rows = [
             [
                 metric,
@@ -172,37 +177,16 @@ def savings(
     name: Name,
     trial: TrialId = None,
     against: Against = None,
-    loss: Annotated[float | None, typer.Option(help="By default, the middle of both ladders.")] = None,
+    loss: Annotated[
+        float | None, typer.Option(help="To compare ladders at. By default, the middle of both.")
+    ] = None,
     db: Db = None,
     server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Show what one kind of shape saves over another at equal loss, from a search's ladder."""
+    """Show what one kind of shape saves over another at equal loss: at full size, and on a ladder."""
     search = nas.load(name, db=db, server=server)
-    found = search.savings(trial, against, loss)
-    rows = [
-        {"metric": metric, "loss": found.loss} | saving._asdict() for metric, saving in found.costs.items()
-    ]
-    if format is Format.json:
-        print_json({"search": name, "loss": found.loss, "savings": rows, "warnings": found.warnings})
-        return
-    if format is Format.csv:
-        print_csv(rows)
-    else:
-        metrics = search.summary()["metrics"].values()
-        units = {MetricName.parse(metric["name"]).objective: metric["unit"] for metric in metrics}
-        table = [
-            [
-                metric,
-                *(format_quantity(cost, units[metric]) for cost in (saving.cost, saving.reference_cost)),
-                f"{saving.share:.1%}",
-                f"{saving.low:.1%} to {saving.high:.1%}",
-            ]
-            for metric, saving in found.costs.items()
-        ]
-        print(f"At a loss of {found.loss:.4g}, at the ladder's sizes (predicted):\n")
-        print_table(["Cost", "Trial", "Against", "Saved", "90% interval"], table, right=[1, 2, 3])
-    print_notes(found.warnings, sys.stderr)
+    print_savings(search.savings(trial, against, loss), search, format)
 
 
 def check(

@@ -12,6 +12,7 @@ from nas.cli.options import Db, Format, FormatOption, Server, Where, count_optio
 from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table
 from nas.errors import BadInput, NotFound, command_line
 from nas.output import OutputKind
+from nas.pareto.gap import format_gap, format_tokens_needed
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
 if TYPE_CHECKING:
@@ -239,8 +240,6 @@ def _print_advice(advice: "Advice") -> None:
 
 
 def _advice_row(row: "Suggestion", advice: "Advice") -> list[str]:
-    from nas.pareto.gap import format_gap, format_tokens_needed  # slow to import
-
     gap = [
         format_gap(row.gap.value, row.gap.low, row.gap.high),
         format_tokens_needed(row.gap.value, row.extra_tokens),

@@ -3,17 +3,29 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nas.cli.options import Format
 from nas.cli.output import print_csv, print_json, print_notes, print_table
 from nas.errors import NoMatch, command_line
 from nas.metric_names import MetricName
+from nas.pareto.gap import (
+    PERCENT,
+    GapFigures,
+    describe_gap,
+    format_gap,
+    format_percent,
+    format_tokens_needed,
+    gaps_among,
+)
 from nas.shape.summary import summary
 from nas.units import format_count, format_quantity
 
 if TYPE_CHECKING:
-    from nas import Estimate, Search, Trial, Trials
+    from nas import Search, Trial, Trials
+
+# The width at which a front's shapes and notes go on in another line, so that it fits a terminal.
+_SHAPE_WIDTH, _NOTES_WIDTH = 20, 24
 
 
 def print_front(
@@ -54,15 +66,26 @@ def print_trials(trials: "Trials", search: "Search") -> None:
     rows = []
     for trial in trials:
         notes = ["front" if trial.on_front else None, "baseline" if trial.baseline else None, trial.reason]
-        figures = (_figure(trial.metrics.get(name)) for name in names)
-        rows.append([trial.id, trial.state, summary(trial.shape), *figures, ", ".join(filter(None, notes))])
+        figures = (_figure(trial, name) for name in names)
+        rows.append([trial.id, trial.state, described(trial), *figures, ", ".join(filter(None, notes))])
     print_table(["Trial", "State", "Shape", *names, "Notes"], rows, right=[0, *range(3, 3 + len(names))])
     print_notes(trials.warnings)
 
 
+def described(trial: "Trial") -> str:
+    """Its shape, after its name if it has one."""
+    return summary(trial.shape) if trial.name is None else f"{trial.name} ({summary(trial.shape)})"
+
+
+def print_gaps(trial: "Trial") -> None:
+    for gap in gaps_among(trial.metrics).values():
+        if not gap.exact:
+            print(describe_gap(gap))
+
+
 def print_trial(trial: "Trial") -> None:
     print(
-        f"Trial {trial.id} of {trial.search!r}: {summary(trial.shape)}; {trial.params.total:,} parameters; "
+        f"Trial {trial.id} of {trial.search!r}: {described(trial)}; {trial.params.total:,} parameters; "
         f"{trial.reason or trial.state}"
     )
     if not trial.stock:
@@ -72,6 +95,7 @@ def print_trial(trial: "Trial") -> None:
         )
     if trial.proxy_shape is not None:
         print(f"Its proxy: {summary(trial.proxy_shape)}; {trial.proxy_shape.params.total:,} parameters")
+    print_gaps(trial)
     rows = []
     for name, estimate in trial.metrics.items():
         value = format_quantity(estimate.value, estimate.unit)
@@ -91,6 +115,12 @@ def print_trial(trial: "Trial") -> None:
         print(f"\n{failure['metric']}, seed {failure['seed']}: {text.rstrip()}")
 
 
+class _Column(NamedTuple):
+    title: str
+    cells: list[str]
+    right: bool = False
+
+
 def _print_front(front: "Trials", recommended: "Trial", derived: Sequence[str], query: Sequence[str]) -> None:
     searched = [objective["name"] for objective in front.objectives]
     names = list(dict.fromkeys([*searched, *(name for name in derived if name in recommended.metrics)]))
@@ -100,28 +130,36 @@ def _print_front(front: "Trials", recommended: "Trial", derived: Sequence[str], 
         if trial and not trial.rank
     }
     shown = [*front, *(trial for trial in unranked.values() if trial.state == "complete")]
-    rows = []
-    for trial in shown:
-        label = _label(trial, front)
-        if not trial.on_front:
-            label = f"({label})"
-        elif trial == recommended:
-            label = f"*{label}"
-        cells = (
-            "\n".join(filter(None, [_figure(trial.metrics.get(name)), _change(trial, name)]))
-            for name in names
-        )
-        rows.append(
-            [label, summary(trial.shape).replace(", ", "\n", 1), *cells, ", ".join(_notes(trial, front))]
-        )
+    gaps = [name for name in names if name in gaps_among(recommended.metrics)]
+    shared = _shared_features(shown)
+    columns = [
+        _Column("Trial", [_marked_label(trial, front) for trial in shown], right=True),
+        _Column("Layers x width", [_shape_cell(trial, shared) for trial in shown]),
+        *(column for name in names for column in _metric_columns(name, shown, name in gaps)),
+        _Column(
+            "Notes", [_wrapped(_notes(trial, front, gaps), _NOTES_WIDTH if gaps else None) for trial in shown]
+        ),
+    ]
     count = sum(trial.on_front for trial in front)
     print(f"Pareto front of {front.search!r}: {count} {'shapes' if count > 1 else 'shape'}\n")
-    sources = ({trial.metrics[name].source for trial in shown if name in trial.metrics} for name in names)
-    header = [f"{name}\n{', '.join(sorted(own))}" for name, own in zip(names, sources, strict=True)]
-    print_table(["Trial", "Layers x width", *header, "Notes"], rows, right=[0, *range(2, 2 + len(names))])
+    print_table(
+        [column.title for column in columns],
+        zip(*(column.cells for column in columns), strict=True),
+        right=[index for index, column in enumerate(columns) if column.right],
+    )
 
     print()
-    kinds = {name: kind for name in names if (kind := recommended.metrics[name].interval)}
+    if shared:
+        print(f"All shapes: {', '.join(shared)}.")
+    for name in gaps:
+        tokens = format_count(recommended.metrics[name].conditions["tokens"])
+        print(
+            f"{name} is the loss at full size after {tokens} tokens, in % above the baseline's, with a 90% "
+            "interval.\nUnder it: the tokens needed to match the baseline. "
+            "Beside it: the prior alone, and the proxies alone."
+        )
+    others = [name for name in names if name not in gaps]
+    kinds = {name: kind for name in others if (kind := recommended.metrics[name].interval)}
     if kinds:
         print(f"± is a 90% interval ({'; '.join(f'{name}: {kind}' for name, kind in kinds.items())}).")
     if any(trial.against_baseline for trial in shown):
@@ -132,9 +170,10 @@ def _print_front(front: "Trials", recommended: "Trial", derived: Sequence[str], 
         print(f"{front.reused} measurements were reused from earlier searches.")
     print_notes(front.warnings)
     print(
-        f"\nRecommended: trial {_label(recommended, front)}, {summary(recommended.shape)}, "
+        f"\nRecommended: trial {_label(recommended, front)}, {described(recommended)}, "
         f"{format_count(recommended.params.total)} parameters"
     )
+    print_gaps(recommended)
     if not recommended.stock and front.best_stock:
         print(f"It needs custom code. The best stock shape is trial {_label(front.best_stock, front)}.")
     elif not recommended.stock:
@@ -148,7 +187,66 @@ def _label(trial: "Trial", front: "Trials") -> str:
     return str(trial.id) if trial.search == front.search else f"{trial.search}:{trial.id}"
 
 
-def _notes(trial: "Trial", front: "Trials") -> list[str]:
+def _marked_label(trial: "Trial", front: "Trials") -> str:
+    label = _label(trial, front)
+    if not trial.on_front:
+        return f"({label})"
+    return f"*{label}" if trial == front.recommended else label
+
+
+def _shared_features(trials: Sequence["Trial"]) -> list[str]:
+    """The parts of the shapes' summaries, after their sizes, that need be said only once."""
+    first, *others = (summary(trial.shape).split(", ")[2:] for trial in trials)
+    return [part for part in first if others and all(part in parts for parts in others)]
+
+
+def _shape_cell(trial: "Trial", shared: Sequence[str]) -> str:
+    size, *parts = (part for part in summary(trial.shape).split(", ") if part not in shared)
+    return "\n".join(filter(None, [trial.name, size, _wrapped(parts, _SHAPE_WIDTH)]))
+
+
+def _wrapped(parts: Sequence[str], width: int | None) -> str:
+    """Joined by commas, or by line breaks where a line would pass `width`."""
+    lines: list[str] = []
+    for part in parts:
+        if lines and (width is None or len(f"{lines[-1]}, {part}") <= width):
+            lines[-1] += f", {part}"
+        else:
+            lines.append(part)
+    return "\n".join(lines)
+
+
+def _metric_columns(name: str, trials: Sequence["Trial"], is_gap: bool) -> list[_Column]:
+    """A gap has a second column, for what the prior and the proxies say alone."""
+    sources = {trial.metrics[name].source for trial in trials if name in trial.metrics}
+    title = f"{name}\n{', '.join(sorted(sources))}"
+    if not is_gap:
+        lines = ([_figure(trial, name), _change(trial, name)] for trial in trials)
+        return [_Column(title, ["\n".join(filter(None, cell)) for cell in lines], right=True)]
+    gaps = [gaps_among(trial.metrics).get(name) for trial in trials]
+    return [
+        _Column(title, [_gap_cell(gap) if gap else "" for gap in gaps], right=True),
+        _Column("", [_sources_cell(gap) if gap and not gap.exact else "" for gap in gaps], right=True),
+    ]
+
+
+def _gap_cell(gap: GapFigures) -> str:
+    figure = format_gap(gap.value, gap.low, gap.high)
+    if gap.exact:
+        return figure
+    tie = "~" if gap.ties else ""
+    return f"{tie}{figure}\n{format_tokens_needed(gap.value, gap.extra_tokens)}"
+
+
+def _sources_cell(gap: GapFigures) -> str:
+    figures = {"prior": gap.prior, "proxy": gap.proxy}
+    return "\n".join(
+        f"{name} {format_percent(value)}" for name, value in figures.items() if value is not None
+    )
+
+
+def _notes(trial: "Trial", front: "Trials", gaps: Sequence[str]) -> list[str]:
+    """The ties of a gap are left out: they are many, and its interval shows them."""
     flags = {
         "baseline": trial.baseline,
         "custom code": not trial.stock,
@@ -158,12 +256,15 @@ def _notes(trial: "Trial", front: "Trials") -> list[str]:
     }
     notes = [note for note, applies in flags.items() if applies]
     notes += [f"borderline {limit}" for limit in trial.borderline]
-    return notes + [f"{name} ties {' '.join(map(str, ids))}" for name, ids in trial.ties.items()]
+    ties = {name: ids for name, ids in trial.ties.items() if name not in gaps}
+    return notes + [f"{name} ties {' '.join(map(str, ids))}" for name, ids in ties.items()]
 
 
-def _figure(estimate: "Estimate | None") -> str:
-    if estimate is None:
+def _figure(trial: "Trial", name: str) -> str:
+    if (estimate := trial.metrics.get(name)) is None:
         return ""
+    if gap := gaps_among(trial.metrics).get(name):
+        return format_gap(gap.value, gap.low, gap.high)
     if estimate.low is None or estimate.high is None or not (margin := (estimate.high - estimate.low) / 2):
         return format_quantity(estimate.value, estimate.unit)
     if estimate.unit == "bytes" or not 1e-4 < abs(estimate.value) < 1e4:
@@ -184,5 +285,10 @@ def interval(
 def _change(trial: "Trial", name: str) -> str:
     if (against := trial.against_baseline.get(name)) is None:
         return ""
-    change = f"{against.change:+.3g}" if against.share is None else f"{against.share:+.1%}"
+    if against.share is not None:
+        change = f"{against.share:+.1%}"
+    elif name in gaps_among(trial.metrics):
+        change = format_percent(against.change)
+    else:
+        change = f"{against.change:+.3g}{' points' if trial.metrics[name].unit == PERCENT else ''}"
     return f"~{change}" if against.verdict == "tie" else change

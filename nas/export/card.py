@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from nas.arguments import checked
+from nas.pareto.gap import PERCENT, GapFigures, describe_gap, further_names
 from nas.shape import Shape
 from nas.units import format_quantity
 
@@ -55,8 +56,23 @@ def render(card: Card, shape: Shape, facts: Sequence[str], has_weights: bool) ->
     ]
     if card.measurements:
         header = ("Metric", "Value", "90% interval", "Source", "Conditions")
-        sections += ["## Measurements", _table(header, [_cells(row) for row in card.measurements])]
+        gaps = _gaps(card.measurements)
+        # A gap's further values are given in its sentences.
+        rows = [row for row in card.measurements if row.name not in further_names(gaps)]
+        sections += ["## Measurements"]
+        sections += [_text(f"{name}: {describe_gap(gap)}") for name, gap in gaps.items() if not gap.exact]
+        sections += [_table(header, [_cells(row) for row in rows])]
     return "\n\n".join(sections) + "\n"
+
+
+def _gaps(rows: Sequence[Row]) -> dict[str, GapFigures]:
+    values, gaps = {row.name: row.value for row in rows}, {}
+    for row in rows:
+        prior, *more = map(values.get, further_names([row.name]))
+        predicted = row.unit == PERCENT and row.source == "predicted"
+        if predicted and prior is not None and row.low is not None and row.high is not None:
+            gaps[row.name] = GapFigures(row.value, row.low, row.high, prior, *more)
+    return gaps
 
 
 def _loading(shape: Shape, has_weights: bool) -> str:

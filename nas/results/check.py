@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from nas.errors import BadInput
 from nas.pareto.dominance import CORNER, hypervolume
 from nas.pareto.estimate import NORMAL_MARGIN
+from nas.pareto.gap import further_names, gaps_among
 from nas.pareto.where import Condition
 from nas.results.compare import make_comparable
 from nas.results.front import Answer, EstimatedTrial
@@ -161,8 +162,12 @@ def _volume(gains: NDArray[np.float64]) -> float:
 def _means_and_errors(
     front: Sequence[EstimatedTrial], names: Sequence[str]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Means to be minimised, and standard errors that are widened by Student's t."""
-    signs = [front[0].estimator.sign(name) for name in names]
+    """Means to be minimised, and standard errors that are widened by Student's t.
+
+    A gap becomes the loss in % of the baseline's, so that it has ratios like any other loss.
+    """
+    signs, gaps = [front[0].estimator.sign(name) for name in names], gaps_among(front[0].metrics)
+    levels = [100 if name in (*gaps, *further_names(gaps)) else 0 for name in names]
     means = [[trial.metrics[name].value for name in names] for trial in front]
     margins = [[trial.metrics[name].error.margin for name in names] for trial in front]
-    return np.array(means) * signs, np.array(margins) / NORMAL_MARGIN
+    return np.add(means, levels) * signs, np.array(margins) / NORMAL_MARGIN

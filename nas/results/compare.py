@@ -1,25 +1,19 @@
-"""Comparing two trials, metric by metric or at equal loss, and checking that searches are comparable."""
+"""Comparing two trials, metric by metric, and checking that searches are comparable."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.pareto.estimate import Difference
+from nas.pareto.gap import difference, further_names, gaps_among
 from nas.plugins.metric import Metric
+from nas.results.schemas import Definitions
 from nas.results.types import Trial
 from nas.store import Estimator, Snapshot
-
-if TYPE_CHECKING:
-    from nas.scaling import Savings
-
-# The `metrics` of a search's summary.
-Definitions = Mapping[str, Mapping[str, Any]]
-# By training length, and then by ladder step: each seed's loss.
-Runs = Mapping[int, Mapping[str, list[float]]]
 
 
 @dataclass(frozen=True)
@@ -34,81 +28,46 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         """What `nas compare` prints as JSON."""
         rows = []
-        for name, difference in self.metrics.items():
+        for name, change in self.metrics.items():
             ours, theirs = self.trial.metrics[name], self.against.metrics[name]
             values = {"metric": name, "unit": ours.unit, "value": ours.value, "against": theirs.value}
-            rows.append(values | vars(difference))
+            rows.append(values | vars(change))
         pair = {"search": self.trial.search, "trial": self.trial.id, "against": self.against.id}
         return pair | {"metrics": rows, "warnings": self.warnings}
 
 
 def compare(ours: Trial, theirs: Trial, definitions: Definitions) -> Comparison:
     differences, unlike, unrepeated = {}, [], []
+    gaps, their_gaps = gaps_among(ours.metrics), gaps_among(theirs.metrics)
+    # A gap's further values explain it, and have no verdict of their own.
+    further = further_names(gaps)
     for name, estimate in ours.metrics.items():
-        if (other := theirs.metrics.get(name)) is None:
+        if (other := theirs.metrics.get(name)) is None or name in further:
             continue
         parsed = MetricName.parse(name)
         definition = definitions[parsed.base]
         if estimate.conditions != other.conditions:
             unlike.append(parsed.base)
             continue
-        differences[name] = estimate.against(
-            other, definition["fields"].get(parsed.field, definition)["goal"]
-        )
+        goal = definition["fields"].get(parsed.field, definition)["goal"]
+        differences[name] = difference(estimate, other, goal)
         if definition["noisy"] and differences[name].low is None:
             unrepeated.append(parsed.base)
     notes = {
         "Left out, as the two were not trained equally long": unlike,
+        "Both errors against the baseline count in full, so for similar shapes the interval is too wide": [
+            name for name in gaps if name in their_gaps and not (gaps[name].exact or their_gaps[name].exact)
+        ],
         "Not repeated, so the verdict may be luck": unrepeated,
     }
     warnings = [f"{text}: {', '.join(dict.fromkeys(names))}." for text, names in notes.items() if names]
     return Comparison(ours, theirs, differences, warnings)
 
 
-def savings(
-    ours: Trial,
-    theirs: Trial,
-    definitions: Definitions,
-    measurements: Callable[[int], Sequence[Mapping[str, Any]]],
-    loss: float | None,
-) -> "Savings":
-    """What one trial's family of shapes saves over another's at equal loss, from their ladders.
+def savings(*arguments: Any) -> Any:
+    from nas.results.savings import savings  # slow to import
 
-    Both are taken at one length: the longest of those at which they have the most sizes.
-    """
-    from nas.scaling import Size, savings_at_equal_loss  # slow to import
-
-    steps = {name: metric["role"] for name, metric in definitions.items() if metric["kind"] == "step"}
-    quality = [name for name, role in steps.items() if role == "quality"]
-    costs = [MetricName.parse(name) for name, role in steps.items() if role != "quality"]
-    runs = [_runs(trial, quality, measurements(trial.id)) for trial in (ours, theirs)]
-    sizes, tokens = max((min(len(own.get(tokens, ())) for own in runs), tokens) for tokens in runs[0])
-    if sizes < 2:
-        raise BadInput(f"trials {ours.id} and {theirs.id} have no length at which both finished two sizes")
-    family, reference = (
-        [Size(losses, _costs(trial, costs, step)) for step, losses in own[tokens].items()]
-        for trial, own in zip((ours, theirs), runs, strict=True)
-    )
-    return savings_at_equal_loss(family, reference, loss)
-
-
-def _runs(trial: Trial, quality: Sequence[str], measurements: Sequence[Mapping[str, Any]]) -> Runs:
-    runs: defaultdict[int, dict[str, list[float]]] = defaultdict(dict)
-    for run in measurements:
-        if run["metric"] in quality and run["state"] == "ok":
-            step = str(MetricName.parse(run["metric"]).profile)
-            runs[run["tokens"]].setdefault(step, []).append(run["value"])
-    if not runs:
-        raise BadInput(
-            f"trial {trial.id} was not trained on a ladder; only the front, the runners-up and the baseline "
-            "of a search with a [ladder] table are"
-        )
-    return runs
-
-
-def _costs(trial: Trial, names: Sequence[MetricName], step: str) -> dict[str, float]:
-    known = [name for name in names if name.profile == step and name.base in trial.metrics]
-    return {name.objective: trial.metrics[name.base].value for name in known}
+    return savings(*arguments)
 
 
 def make_comparable(

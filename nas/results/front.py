@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from nas.errors import NoMatch
 from nas.pareto.dominance import best, knee, ranked
-from nas.pareto.estimate import Difference, tied
+from nas.pareto.estimate import Difference, Estimate, tied
+from nas.pareto.gap import difference, is_baselines
 from nas.pareto.where import Condition
 from nas.results import schemas
 from nas.results.compare import make_comparable
@@ -40,6 +41,12 @@ class EstimatedTrial:
         self.metrics = {
             name: estimate for name in estimator.names if (estimate := estimator.estimate(record, name))
         }
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(
+            dict.fromkeys(text for reading in self.record.readings for text in reading.outcome.warnings)
+        )
 
     def confirmed(self, names: Sequence[str]) -> bool:
         """Whether it is complete, and each noisy value has been repeated as often as the spec asks."""
@@ -246,6 +253,8 @@ class Answer:
                 against_baseline=self._against_baseline(key, compared),
                 failures=_failures(record),
                 proxy_shape=estimator.search.scaled(record.shape),
+                name=estimator.search.name_of(record.shape),
+                warnings=trial.warnings,
             )
         return trials
 
@@ -266,7 +275,7 @@ class Answer:
             if estimate and estimate.low is not None and self._loaded[key].record.state == "complete":
                 ours[key] = estimate
         members = [key for key in self._members if name in self._loaded[key].metrics]
-        matrix = tied(list(ours.values()), [self._loaded[key].metrics[name] for key in members])
+        matrix = _tied(list(ours.values()), [self._loaded[key].metrics[name] for key in members])
         labels = [[self._label(key, search) for key in members] for search in range(len(self._snapshots))]
         return {
             key: [label for label in compress(labels[key.search], row) if label != key.id]
@@ -284,7 +293,7 @@ class Answer:
         if trial.record.state != "complete" or baseline.record.state != "complete":
             return {}
         return {
-            name: trial.metrics[name].against(baseline.metrics[name], baseline.estimator.goal(name))
+            name: difference(trial.metrics[name], baseline.metrics[name], baseline.estimator.goal(name))
             for name in names
             if name in trial.metrics and name in baseline.metrics
         }
@@ -318,6 +327,16 @@ class Answer:
 
     def _about(self, snapshot: Snapshot, sentence: str) -> str:
         return f"{snapshot.search.name}: {sentence}" if len(self._snapshots) > 1 else sentence
+
+
+def _tied(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> NDArray[np.bool_]:
+    """A gap's interval may be lopsided, so it decides its tie with the baseline itself."""
+    matrix = tied(ours, theirs)
+    for rows, others, view in ((ours, theirs, matrix), (theirs, ours, matrix.T)):
+        for index, estimate in enumerate(rows):
+            if is_baselines(estimate):
+                view[index] = [difference(other, estimate, "min").verdict == "tie" for other in others]
+    return matrix
 
 
 def _table_of(estimator: Estimator, records: Sequence[TrialRecord]) -> MetricTable:

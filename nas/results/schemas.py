@@ -1,5 +1,6 @@
 """The results that are plain dicts. Their class names are their names in the OpenAPI document."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,6 +10,8 @@ from nas.store.records import SearchState
 
 NEXT_PAGE = "The cursor of the next page."
 Verdict = Literal["pass", "fail", "inconclusive"]
+# The `metrics` of a search's summary.
+Definitions = Mapping[str, Mapping[str, Any]]
 
 
 class Job(TypedDict):

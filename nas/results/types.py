@@ -1,7 +1,7 @@
 """The public result classes. Their JSON forms and OpenAPI schemas are derived from their fields."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, overload
 
@@ -10,6 +10,7 @@ from pydantic import Field, PlainSerializer, computed_field, with_config
 from nas import serialization
 from nas.metric_names import MetricName
 from nas.pareto.estimate import Difference, Estimate
+from nas.pareto.gap import further_names, gaps_among
 from nas.results import schemas
 from nas.shape import Params, Shape
 from nas.shape.summary import summary
@@ -32,7 +33,8 @@ class Trial:
     noisy objectives were repeated as often as the spec asks. `ties` names, for each such objective, the
     members of the front that it ties with, given the noise; those of another search are written SEARCH:ID.
     `borderline` lists the limits that lie within its intervals. `proxy_shape` is what was trained in its
-    place, if the search sets `proxy.params`.
+    place, if the search scales it down. `name` is the one that a list of shapes gives it. `warnings` are
+    those of its measurements and predictions.
     """
 
     id: int
@@ -51,6 +53,8 @@ class Trial:
     against_baseline: Mapping[str, Difference]
     failures: list[Mapping[str, Any]]
     proxy_shape: Annotated[Shape, _AS_SHAPE_DICT] | None = None
+    name: str | None = None
+    warnings: list[str] = field(default_factory=list)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -99,9 +103,12 @@ class Trial:
             "rank": self.rank,
             "confirmed": self.confirmed,
         }
+        if self.name is not None:
+            row["name"] = self.name
+        plain = further_names(gaps_among(self.metrics))
         for name, estimate in self.metrics.items():
             row[name] = estimate.value
-            if estimate.source != "exact":
+            if estimate.source != "exact" and name not in plain:
                 row |= {
                     f"{name}_low": estimate.low,
                     f"{name}_high": estimate.high,

@@ -37,7 +37,7 @@ def front_warnings(
         warnings += [warning for name in objectives if (warning := _noise(snapshot, name, member[name]))]
     return [
         *warnings,
-        *_proxy(snapshot),
+        *_proxy(snapshot, objectives),
         *(f"{text} ({_group(group)})" for text, group in search.stats.warnings.items()),
         *search.notes,
         *(note for metric in search.metrics.values() for note in metric.notes),
@@ -78,11 +78,23 @@ def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
         if stats.measured.get(name, 0) < stats.counts.get("complete", 0):
             lacking = np.flatnonzero(snapshot.table.measured([]) & ~snapshot.table.measured([name])) + 1
             ids = _ids(lacking.tolist())
-            direct = snapshot.estimator.metric(name).kind == "direct"
-            cure = "`nas evaluate --all` measures them" if direct else "They were not trained on the ladder"
-            yield f"Left out for want of {name}: {ids}. {cure}."
+            yield f"Left out for want of {name}: {ids}. {_why_missing(snapshot, name)}."
     for name, group in stats.failures.items():
         yield f"{name} failed on {_group(group)}: {group['text']}"
+
+
+def _why_missing(snapshot: Snapshot, name: str) -> str:
+    metric = snapshot.estimator.metric(name)
+    if metric.kind == "direct":
+        return "`nas evaluate --all` measures them"
+    if metric.kind == "derived" and metric.fields:  # a gap; the ladder's prediction has no further values
+        has_gap = snapshot.search.stats.measured.get(metric.name) == snapshot.search.stats.counts["complete"]
+        return "They have a gap, but not this figure" if has_gap else "Their gap is not predicted yet"
+    return (
+        "They were not trained on the ladder"
+        if snapshot.search.spec.ladder
+        else "They were not trained at that size"
+    )
 
 
 def _noise(snapshot: Snapshot, name: str, estimate: Estimate) -> str | None:
@@ -108,16 +120,22 @@ def _noise(snapshot: Snapshot, name: str, estimate: Estimate) -> str | None:
     return f"Most shapes were not told apart: {ties}. Raise proxy.seeds, or change its options."
 
 
-def _proxy(snapshot: Snapshot) -> Iterator[str]:
+def _proxy(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
+    """What is wrong with taking proxies at their word. A gap allows for all of it, so it needs none."""
     search = snapshot.search
-    proxy, size = search.spec.proxy, search.stats.largest_proxy
-    if not size:
+    proxy, size = search.spec.as_planned(search.inputs).proxy, search.stats.largest_proxy
+    ranked = [snapshot.estimator.metric(name) for name in objectives]
+    by_proxy = [metric for metric in ranked if metric.cost == "expensive" and metric.kind != "derived"]
+    derived = [metric for metric in search.metrics.values() if metric.kind == "derived"]
+    if not size or (not by_proxy and any(metric.fields for metric in derived)):
         return
+    if search.spec.budget.tokens and not derived and any(metric.role == "quality" for metric in by_proxy):
+        yield "This front ranks the proxies' loss. For the loss at full size, search loss_gap in its place."
     trained = any(metric.by_tokens for metric in search.metrics.values())
     if trained and proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
         yield (
-            f"The proxy was too short to be fair to depth: {proxy.tokens / size:.2g} tokens a parameter "
-            "flatter wide, shallow shapes. Raise proxy.tokens to at least "
+            f"The proxy was too short: at {proxy.tokens / size:.2g} tokens per parameter, results are "
+            "biased toward shallow shapes. Raise proxy.tokens to at least "
             f"{format_count(LEAST_TOKENS_PER_PARAM * size)}."
         )
     if trained and (tokens := search.spec.budget.tokens) is not None:
@@ -125,7 +143,7 @@ def _proxy(snapshot: Snapshot) -> Iterator[str]:
         if not 1 / MOST_TOKEN_RATIO <= (times := tokens * factor / proxy.tokens) <= MOST_TOKEN_RATIO:
             yield (
                 f"The real run has about {format_count(times * proxy.tokens / size)} tokens a parameter, "
-                f"and the proxy {format_count(proxy.tokens / size)}. More of them favour depth."
+                f"and the proxy {format_count(proxy.tokens / size)}. Longer runs favour deeper shapes."
             )
     if twins := search.stats.twins:
         groups = "; ".join(" and ".join(map(str, ids[:FEW_TRIALS])) for ids in twins)

@@ -1,4 +1,4 @@
-"""What one family of shapes saves over another at the same loss."""
+"""What one kind of shape saves over another at the same loss: at full size, or on two ladders."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,12 @@ from numpy.typing import NDArray
 
 from nas.errors import BadInput
 from nas.pareto.estimate import Noise, pooled, relative
+from nas.scaling.estimator import MOST_FACTOR, LossEstimator
+from nas.scaling.features import WIDTH_POWER
 from nas.scaling.solver import Array, LeastSquares, interval
+from nas.settings import Serving
+from nas.shape import Shape
+from nas.shape.shrinking import DEPTH_POWER
 
 _DRAWS = 400
 # The noise of log loss if no seed was repeated: about that of the built-in trainer's short runs.
@@ -43,13 +48,72 @@ class Saving(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Savings:
-    """What is saved of each cost at `loss`, which lies in the `overlap` of the losses of both ladders."""
+class FullSizeSavings:
+    """What a shape saves once it is scaled to the reference's loss after `tokens`.
 
-    loss: float
-    overlap: tuple[float, float]
+    `gap` is its loss in % above the reference's, and `factor` that on its non-embedding parameters which
+    closes the gap. Each is a value, and the two ends of its 90% interval.
+    """
+
+    tokens: int
+    gap: tuple[float, float, float]
+    factor: tuple[float, float, float]
     costs: Mapping[str, Saving]
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Savings:
+    """What is saved of each cost at equal loss.
+
+    `full_size` is the answer for the real run. With a ladder, `costs` are at its sizes and at `loss`, which
+    lies in the `overlap` of both families' losses. With none they are those at full size, and `loss` is None.
+    """
+
+    loss: float | None
+    overlap: tuple[float, float] | None
+    costs: Mapping[str, Saving]
+    warnings: list[str]
+    full_size: FullSizeSavings | None = None
+
+
+def savings_at_full_size(
+    shape: Shape, reference: Shape, gap: tuple[float, float, float], tokens: int, serving: Serving
+) -> FullSizeSavings:
+    """Return what `shape` saves over `reference`, once it is scaled up or down to close its `gap`."""
+    factors = LossEstimator(reference, tokens, serving.context).size_to_match(shape, np.array(gap))
+    if math.isnan(factors[0]):
+        raise BadInput(
+            f"the losses are {abs(gap[0]):.3g}% apart, and no change of size by up to {MOST_FACTOR} times "
+            "makes up for that"
+        )
+    warnings = []
+    if np.isnan(factors).any():
+        warnings.append(f"The intervals are cut off at a change of size by {MOST_FACTOR} times.")
+        factors = np.where(np.isnan(factors), float(MOST_FACTOR) ** np.sign(gap), factors)
+    factor, least, most = factors.tolist()
+    ours, cheapest, dearest = (_scaled_costs(shape, size, serving) for size in (factor, least, most))
+    costs = {
+        name: Saving(
+            1 - ours[name] / cost, 1 - dearest[name] / cost, 1 - cheapest[name] / cost, ours[name], cost
+        )
+        for name, cost in _scaled_costs(reference, 1, serving).items()
+    }
+    return FullSizeSavings(tokens, gap, (factor, least, most), costs, warnings)
+
+
+def _scaled_costs(shape: Shape, factor: float, serving: Serving) -> dict[str, float]:
+    """The costs with `factor` times the non-embedding parameters, by the unrounded rule for proxies."""
+    wider, context = factor**WIDTH_POWER, serving.context
+    cached = wider * factor**DEPTH_POWER
+    unembedding = 2 * shape.d_model * shape.vocab
+    matrices = shape.flops_per_token(0) - unembedding
+    attending = shape.flops_per_token(context) - shape.flops_per_token(0)
+    return {
+        "flops": matrices * factor + attending * cached + unembedding * wider,
+        "kv_cache": shape.kv_bytes(context, serving.batch, serving.kv_dtype) * cached,
+        "params": shape.params.non_embedding * factor + shape.params.embedding * wider,
+    }
 
 
 def savings_at_equal_loss(

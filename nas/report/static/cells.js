@@ -2,7 +2,8 @@
 
 import { borderline } from "./choice.js";
 import { h, small, tag } from "./dom.js";
-import { count, figure, percent, quantity, rounded } from "./format.js";
+import { count, percent, quantity, rounded } from "./format.js";
+import { figureOf, gapOf, sources, tokensNeeded } from "./gap.js";
 
 const MOST_TIES = 6;
 
@@ -15,13 +16,13 @@ function cutShort(trial, name, { metrics }) {
 export function change(trial, name, suffix = "") {
   const against = trial.against_baseline[name];
   if (!against) return null;
-  const amount = against.share == null ? rounded(against.change, 3) : percent(against.share, 1);
-  const text = `${against.change > 0 ? "+" : ""}${amount}${suffix}`.replace(/^-/, "−");
-  return h(
-    "span",
-    { class: against.verdict },
-    `${text}, ${against.verdict === "tie" ? "a tie" : against.verdict}`,
-  );
+  const verdict = against.verdict === "tie" ? "a tie" : against.verdict;
+  const said = (text) => h("span", { class: against.verdict }, text);
+  const gap = gapOf(trial, name);
+  if (gap) return [said(`needs ${tokensNeeded(gap)}, ${verdict}`), h("br"), sources(gap)];
+  const points = trial.metrics[name].unit === "%" ? " points" : "";
+  const amount = against.share == null ? `${rounded(against.change, 3)}${points}` : percent(against.share, 1);
+  return said(`${against.change > 0 ? "+" : ""}${amount}${suffix}, ${verdict}`.replace(/^-/, "−"));
 }
 
 export function provenance({ source, low, high, interval, n }) {
@@ -41,7 +42,7 @@ export function figureCell(trial, name, summary, usual = null) {
   const source = estimate.source === usual ? null : estimate.source;
   const against = change(trial, name);
   return [
-    h("span", { title: provenance(estimate) }, figure(estimate)),
+    h("span", { title: provenance(estimate) }, figureOf(trial, name)),
     small(source, source && against && " · ", against),
   ];
 }
@@ -62,8 +63,10 @@ export function tags(trial, { recommended, bestStock, limits }) {
   );
 }
 
+/** The ties of a gap are left out: they are many, and its interval shows them. */
 export function ties(trial) {
-  return Object.entries(trial.ties).map(([name, ids]) => {
+  const listed = Object.entries(trial.ties).filter(([name]) => !gapOf(trial, name));
+  return listed.map(([name, ids]) => {
     const more = ids.length > MOST_TIES ? ` and ${ids.length - MOST_TIES} more` : "";
     return small(
       `${name} ties with ${ids

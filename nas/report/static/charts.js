@@ -1,7 +1,8 @@
 // All that touches Plotly: one look for every chart, and text that stays text.
 
 import { h } from "./dom.js";
-import { aspectRatio, figure, multiple, shapeSummary } from "./format.js";
+import { aspectRatio, described, multiple } from "./format.js";
+import { figureOf, gapOf } from "./gap.js";
 
 export const COLORS = {
   ink: "#1c2430",
@@ -28,8 +29,9 @@ export const plain = (text) =>
 export function objectiveAxis({ name, goal, unit: own }, trials) {
   const largest = Math.max(0, ...trials.map((trial) => Math.abs(trial.metrics[name]?.value ?? 0)));
   const [unit, size] = multiple(largest, own);
-  const title = unit ? `${name} (${unit})` : name;
-  return { name, goal, unit, size, title, of: (trial) => trial.metrics[name].value / size };
+  const gap = trials.some((trial) => gapOf(trial, name));
+  const title = gap ? `${name} (% above baseline)` : unit ? `${name} (${unit})` : name;
+  return { name, goal, unit, size, title, gap, of: (trial) => trial.metrics[name].value / size };
 }
 
 export const DEPTH = { title: "depth (layers)", whole: true, of: (trial) => trial.shape.layers.length };
@@ -49,7 +51,8 @@ export function along(axis, trials) {
     axis.log && high / low > 8
       ? { type: "log", dtick: "D2", minorloglabels: "complete" }
       : { type: "linear" };
-  return { title: axis.title, ...ticks, ...scale };
+  const baseline = axis.gap ? { zeroline: true, zerolinecolor: `${COLORS.baseline}88` } : {};
+  return { title: axis.title, ...ticks, ...scale, ...baseline };
 }
 
 function errorBars(trials, { name, size }, color) {
@@ -67,8 +70,8 @@ function errorBars(trials, { name, size }, color) {
 function hoverText(trial, objectives) {
   const figures = objectives
     .filter(({ name }) => trial.metrics[name])
-    .map(({ name }) => `${name}: ${figure(trial.metrics[name])} (${trial.metrics[name].source})`);
-  const lines = [shapeSummary(trial.shape), ...figures, ...(trial.stock ? [] : ["custom code"])];
+    .map(({ name }) => `${name}: ${figureOf(trial, name)} (${trial.metrics[name].source})`);
+  const lines = [described(trial), ...figures, ...(trial.stock ? [] : ["custom code"])];
   return [`<b>Trial ${trial.id}</b>`, ...lines.map(plain)].join("<br>");
 }
 

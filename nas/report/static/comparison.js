@@ -4,7 +4,8 @@ import { figureCell, tags, ties } from "./cells.js";
 import { COLORS, chart } from "./charts.js";
 import { download, empty, fill, h, note, scrolling, section, small } from "./dom.js";
 import { commonScale, layerDrawing } from "./drawing.js";
-import { aspectRatio, command, count, rounded, setting, shapeSummary } from "./format.js";
+import { aspectRatio, command, count, described, rounded, setting } from "./format.js";
+import { furtherNames, gapOf } from "./gap.js";
 
 const LINES = ["#2563c9", "#8b46c7", "#c2337a", "#5b6675", "#a58400"];
 
@@ -35,6 +36,9 @@ function sideBySide(trials, search, choice, toggle) {
     ...search.objectives.map(({ name }) => name),
     ...trials.flatMap((trial) => Object.keys(trial.metrics)),
   ]);
+  // A gap's cell holds its further values.
+  for (const name of metrics)
+    if (trials.some((trial) => gapOf(trial, name))) for (const key of furtherNames(name)) metrics.delete(key);
   const remove = ({ id }) =>
     h(
       "button",
@@ -51,7 +55,7 @@ function sideBySide(trials, search, choice, toggle) {
         h("h3", {}, `Trial ${trial.id}`),
         trial !== choice.recommended && remove(trial),
       ),
-      h("div", {}, shapeSummary(trial.shape)),
+      h("div", {}, described(trial)),
       tags(trial, choice),
       ties(trial),
     );

@@ -25,7 +25,8 @@ export function multiple(value, unit) {
 
 export function quantity(value, unit) {
   const [shown, size] = multiple(value, unit);
-  return `${Math.abs(value / size) >= 1e4 ? count(value / size) : rounded(value / size)} ${shown}`.trimEnd();
+  const number = Math.abs(value / size) >= 1e4 ? count(value / size) : rounded(value / size);
+  return unit === "%" ? `${number}%` : `${number} ${shown}`.trimEnd();
 }
 
 /** An estimate with half the width of its interval, in no more digits than that leaves meaningful. */
@@ -74,6 +75,9 @@ export function shapeSummary({ layers, tied, resize }) {
   ];
   return parts.filter(Boolean).join(", ");
 }
+
+/** A trial's shape, after its name if it has one. */
+export const described = ({ name, shape }) => (name ? `${name} (${shapeSummary(shape)})` : shapeSummary(shape));
 
 const quoted = (word) =>
   /^[\w@%+:,./-][\w@%+=:,./-]*$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`;

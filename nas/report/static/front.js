@@ -3,7 +3,8 @@
 import { change, provenance, tags, ties } from "./cells.js";
 import { ASPECT_RATIO, COLORS, DEPTH, PARAMETERS, along, chart, plain, scatter } from "./charts.js";
 import { empty, fill, h, note, section, small } from "./dom.js";
-import { count, figure, plural, shapeSummary } from "./format.js";
+import { count, described, plural } from "./format.js";
+import { figureOf, gapOf } from "./gap.js";
 import { trialTable } from "./trials.js";
 
 const MOST_LABELS = 25;
@@ -28,7 +29,7 @@ function recommendation(search, choice) {
       "div",
       { title: provenance(trial.metrics[name]) },
       small(`${name} · ${trial.metrics[name].source}`),
-      h("strong", {}, figure(trial.metrics[name])),
+      h("strong", {}, figureOf(trial, name)),
       small(change(trial, name, " vs baseline")),
     );
   const fallback = bestStock ? `The best stock shape is trial ${bestStock.id}.` : "No stock shape qualifies.";
@@ -42,7 +43,7 @@ function recommendation(search, choice) {
         h("h3", { role: "status" }, `Recommended: trial ${trial.id}`),
         tags(trial, { ...choice, recommended: null, bestStock: null }),
       ),
-      h("div", {}, `${shapeSummary(trial.shape)}; ${count(trial.params.total)} parameters`),
+      h("div", {}, `${described(trial)}; ${count(trial.params.total)} parameters`),
       h("div", { class: "inline" }, ties(trial), !trial.stock && small(fallback)),
     ),
     h("div", { class: "figures" }, search.objectives.map(tile)),
@@ -126,8 +127,16 @@ function legend({ objectives, baseline }, { front }) {
   const drifts = objectives
     .map(({ name }) => front[0]?.metrics[name])
     .some((estimate) => estimate?.interval && "reference_value" in estimate.conditions);
+  const gaps = objectives
+    .filter(({ name }) => front[0] && gapOf(front[0], name))
+    .map(
+      ({ name }) =>
+        `${name} is the loss at full size after ${count(front[0].metrics[name].conditions.tokens)} tokens, in % above the baseline's. ` +
+        "Under it are the tokens needed to match the baseline, and what the prior and the proxies say alone. ",
+    );
   return note(
-    intervals.length > 0 && `± and error bars are 90% intervals (${intervals.join("; ")}). `,
+    gaps,
+    intervals.length > 0 && `${gaps.length ? "Brackets, " : ""}± and error bars are 90% intervals (${intervals.join("; ")}). `,
     baseline?.state === "complete" && "Percentages are against the baseline. ",
     "Two shapes tie when their difference is within its own 90% interval",
     drifts ? ", which leaves drift out, since that moves all timings alike." : ".",

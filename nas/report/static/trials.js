@@ -3,7 +3,7 @@
 import { figureCell, tags, ties } from "./cells.js";
 import { disclosure, empty, h, note, small, table, tag } from "./dom.js";
 import { commonScale, silhouette } from "./drawing.js";
-import { count, plural, shapeSummary } from "./format.js";
+import { count, described, plural } from "./format.js";
 
 export function trialTable(key, trials, search, choice, compared, toggle) {
   const scale = commonScale(trials.map((trial) => trial.shape));
@@ -16,12 +16,12 @@ export function trialTable(key, trials, search, choice, compared, toggle) {
       disabled: trial === choice.recommended,
       onchange: () => toggle(trial.id),
     });
-  const outline = ({ shape, params }) =>
+  const outline = ({ name, shape, params }) =>
     h(
       "div",
       { class: "outline" },
       silhouette(shape, scale),
-      h("div", {}, shapeSummary(shape), small(`${count(params.total)} parameters`)),
+      h("div", {}, described({ name, shape }), small(`${count(params.total)} parameters`)),
     );
   const objectiveColumn = ({ name }) => {
     const source = trials.find((trial) => trial.metrics[name])?.metrics[name].source;
@@ -61,7 +61,7 @@ export function failures({ trials, summary: { counts } }) {
   const columns = [
     { title: "Trial", kind: "number", cell: (trial) => trial.id },
     { title: "State", cell: (trial) => tag(trial.state, trial.state) },
-    { title: "Layers × width", kind: "unbroken", cell: (trial) => shapeSummary(trial.shape) },
+    { title: "Layers × width", kind: "unbroken", cell: described },
     { title: "Reason", kind: "reason", cell: story },
   ];
   const [shown, all] = [trials.filter(ended).length, counts.failed + counts.infeasible];
