@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from nas import Search, Trial, Trials
 
 # The width at which a front's shapes and notes go on in another line, so that it fits a terminal.
-_SHAPE_WIDTH, _NOTES_WIDTH = 20, 24
+_SHAPE_WIDTH, _NOTES_WIDTH = 20, 12
 
 
 def print_front(

@@ -69,6 +69,8 @@ def _limits(snapshot: Snapshot, where: Sequence[Condition]) -> tuple[Verdict, st
         trial = EstimatedTrial(estimator, record)
         first.setdefault(_worst([_holds(trial, condition) for condition in conditions]), record.id)
     text = " and ".join(map(str, conditions))
+    if PASS in first and text and first[PASS] == snapshot.search.stats.baseline:
+        return PASS, f"Trial {first[PASS]} meets {text}. It is the baseline."
     if PASS in first:
         return PASS, f"Trial {first[PASS]} meets {text}." if text else "There is a front, and no limit."
     if UNSURE in first:

@@ -321,7 +321,9 @@ class Answer:
         for search, snapshot in enumerate(self._snapshots):
             members = [self._loaded[key] for key in self._members if key.search == search]
             unconfirmed = [trial.record.id for trial in members if not trial.confirmed(self.names)]
-            own = front_warnings(snapshot, self.names, unconfirmed, members[0].metrics if members else None)
+            warned = {trial.record.id: trial.warnings for trial in members}
+            first = members[0].metrics if members else None
+            own = front_warnings(snapshot, self.names, unconfirmed, first, warned)
             warnings += [self._about(snapshot, warning) for warning in own]
         return warnings + self._joint_warnings
 

@@ -25,8 +25,12 @@ def front_warnings(
     objectives: Sequence[str],
     unconfirmed: Sequence[int],
     member: Mapping[str, Estimate] | None,
+    warned: Mapping[int, Sequence[str]],
 ) -> list[str]:
-    """`unconfirmed` are members of the front, and `member` has the estimates of its first one, if any."""
+    """`unconfirmed` are members of the front, and `member` has the estimates of its first one, if any.
+
+    `warned` has each member's own warnings.
+    """
     search = snapshot.search
     warnings = [*_wrong_values(snapshot), *_progress(snapshot, objectives)]
     if search.state == "finished" and unconfirmed:
@@ -38,7 +42,7 @@ def front_warnings(
     return [
         *warnings,
         *_proxy(snapshot, objectives),
-        *(f"{text} ({_group(group)})" for text, group in search.stats.warnings.items()),
+        *(_about_trials(text, group, warned) for text, group in search.stats.warnings.items()),
         *search.notes,
         *(note for metric in search.metrics.values() for note in metric.notes),
     ]
@@ -52,6 +56,14 @@ def _ids(ids: Sequence[int]) -> str:
 
 def _group(group: dict[str, Any]) -> str:
     return _ids(group["ids"] or range(group["count"]))
+
+
+def _about_trials(text: str, group: dict[str, Any], warned: Mapping[int, Sequence[str]]) -> str:
+    """If the trials are too many to name, those on the front are what a reader needs."""
+    members = [] if group["ids"] else sorted(id for id, texts in warned.items() if text in texts)
+    return (
+        f"{text} ({_group(group)}; on the front, {_ids(members)})" if members else f"{text} ({_group(group)})"
+    )
 
 
 def _wrong_values(snapshot: Snapshot) -> Iterator[str]:

@@ -79,6 +79,9 @@ def test_savings_are_read_off_two_ladders(inline):
     assert flops["metric"] == "flops" and flops["low"] < flops["share"] < flops["high"]
     assert flops["share"] < 0.2 and -1.3 < kv_cache["share"] < -0.4
     assert "Saved" in cli("savings", "ladder", "--trial", ids[DEEP], "--against", ids[SHALLOW]).stdout
+    ours, theirs = (nas.load("ladder").trial(ids[shape]).metrics["loss@target"] for shape in (DEEP, SHALLOW))
+    assert answer["full_size"]["gap"]["value"] == pytest.approx(100 * (ours.value / theirs.value - 1))
+    assert answer["full_size"]["factor"]["value"] < 1
     for arguments, words in (
         ([], "has no baseline"),
         (["--trial", ids[DEEP], "--against", ids[WORST]], "not trained on a ladder"),

@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode
 import httpx
 import pytest
 from browsing import chart, chromium, traces, visit
+from gaps import ODD_NAME, written
 from playwright.sync_api import expect
 from searching import InlinePool, cli, toy_spec
 from serving import service
@@ -325,6 +326,23 @@ def test_a_partial_overview_says_so(browser, url, tmp_path):
         expect(page.locator(".notices")).to_contain_text("holds 0 of 5,000 trials")
         expect(page.locator("#recommendation")).to_have_text("No trial is on the front.")
         assert page.errors == [] and page.requests == [report.as_uri()]
+
+
+def test_a_gap_is_shown_as_the_command_line_shows_it(browser, url, folder):
+    written("gaps", db=folder / "nas.db")
+    local, remote = nas.load("gaps", db=folder / "nas.db"), nas.load("gaps", server=url)
+    assert remote.savings(4) == local.savings(4)
+    with visit(browser, address_of(url, "gaps")) as page:
+        assert recommended(page) == local.pick().id
+        expect(page.locator("#recommendation")).to_contain_text("+1.50% (+0.9 to +2.1)")
+        row = page.locator("#members tbody tr", has_text=ODD_NAME)
+        expect(row).to_contain_text("needs 35% more tokens, a tie")
+        expect(row).to_contain_text("prior +1.00%, proxies \N{MINUS SIGN}0.20%")
+        expect(page.locator(".comparison")).not_to_contain_text("drop.prior")
+        page.get_by_label("drop at most").fill("0")
+        assert recommended(page) == local.pick("drop<=0").id
+        assert not re.search("NaN|Infinity|undefined", page.locator("body").inner_text())
+        assert page.errors == []
 
 
 def test_the_token_is_asked_for_once(browser, tmp_path):
