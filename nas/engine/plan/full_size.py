@@ -16,7 +16,8 @@ from nas.plugins import draw_shapes
 from nas.plugins.gap import GAP_FIELDS, GAP_UNIT, GAP_VERSION, gap_name
 from nas.plugins.metric import Metric
 from nas.plugins.registry import Registry
-from nas.scaling.estimator import LossEstimator, ProxyRun
+from nas.scaling.estimator import LossEstimator
+from nas.scaling.evidence import ProxyRun
 from nas.scaling.law import Law
 from nas.scaling.prior import Prior
 from nas.shape import Shape

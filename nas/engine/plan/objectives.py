@@ -104,7 +104,8 @@ class ObjectiveBinder:
     def bind_ladder(self, context: RunContext, ladder: Sequence[Sequence[Fidelity]]) -> list[BoundObjective]:
         """At each of the ladder's sizes: the quality, then the costs that `nas savings` compares."""
         assert self._spec.ladder is not None
-        quality = dict(list(self._with_role("quality").items())[:1])
+        names = [self.quality] if self.quality else list(self._with_role("quality"))[:1]
+        quality = {name: self.declared[name] for name in names}
         if not any(objective.fidelity for objective in quality.values()):
             usual = built_in_names("quality")[0]
             raise BadInput(f"ladder: it trains more proxies, so `{usual}` must be searched or tracked")

@@ -21,7 +21,7 @@ from nas.engine.plan.full_size import (
     without_gap,
 )
 from nas.engine.plan.objectives import ObjectiveBinder, require_known_runtime, serving_of
-from nas.engine.plan.planner import Planner, is_automatic, max_repeats, training_settings
+from nas.engine.plan.planner import Planner, is_automatic, max_repeats
 from nas.engine.plan.proxy_plan import ProxyPlan
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
 from nas.engine.plan.space import SearchSpace, make_space
@@ -36,9 +36,10 @@ from nas.plugins.gap import gap_name
 from nas.plugins.metric import Cost, Metric
 from nas.plugins.registry import Registry
 from nas.scaling.prior import Prior
+from nas.settings import Proxy
 from nas.shape import Shape
 from nas.spec import Spec
-from nas.spec.schema import DataSpec
+from nas.spec.schema import DataSpec, ProxySpec
 from nas.text import expand_home
 
 BYTE_VOCAB = 256
@@ -221,7 +222,7 @@ def make_plan(
         inputs = {"proxy_plan": planner.plan().to_dict()}
 
     planned, proxy_plan = spec.as_planned(inputs or {}), None
-    settings = training_settings(planned.proxy, device, spec.run.cpus_per_trial)
+    settings = _proxy_settings(planned.proxy, device, spec.run.cpus_per_trial)
     if inputs and inputs.get("proxy_plan"):
         proxy_plan = ProxyPlan.from_dict(inputs["proxy_plan"], settings)
     context = RunContext(folder, settings, corpus, space.reference)
@@ -232,20 +233,13 @@ def make_plan(
     rungs = make_rungs(fidelity, rung_count, settings.batch_tokens)
     objectives, timings = _bind_objectives(spec, binder, context, rungs)
     _check_context_lengths(context, objectives.values())
-    steps = []
-    if spec.ladder is not None and only is None:
-        steps = binder.bind_ladder(
-            context, make_ladder(spec.ladder, fidelity, space.reference, settings.context)
-        )
-    elif gap and proxy_plan is not None:
-        sizes = [step.fidelities(fidelity, space.reference) for step in proxy_plan.steps]
-        steps = binder.bind_quality_steps(context, sizes)
+    steps = _bind_steps(spec, binder, context, fidelity, proxy_plan) if only is None else []
 
     capacity = make_capacity(spec.run, context, [*objectives.values(), *steps], pool)
     full_size = None
     if gap or steps:
-        quality = objectives[str(binder.quality)] if binder.quality else None
-        full_size = make_full_size(spec, space, prior, quality, gap)
+        evidence = MetricName.parse(steps[0].name).objective if steps else binder.quality
+        full_size = make_full_size(spec, space, prior, objectives[str(evidence)] if evidence else None, gap)
         if proxy_plan is not None and samples is not None:
             detectable, prior_alone = detectable_gaps(full_size, space, samples, proxy_plan.trials, steps)
             proxy_plan = replace(proxy_plan, detectable_gap=detectable, prior_gap=prior_alone)
@@ -353,6 +347,21 @@ def _training_device(spec: Spec, expensive: bool, pool: Pool) -> str:
     return "cuda" if on_gpu else "cpu"
 
 
+def _proxy_settings(given: ProxySpec, device: str, threads: int) -> Proxy:
+    batch_tokens = given.batch_tokens or max(Proxy.batch_tokens, 4 * given.context)
+    if batch_tokens < given.context:
+        raise BadInput(f"proxy.batch_tokens: a batch holds at least one context, so {given.context} tokens")
+    return Proxy(
+        context=given.context,
+        batch_tokens=batch_tokens,
+        recipe=given.recipe,
+        equal=given.equal,
+        lr_scale=given.lr_scale,
+        device=device,
+        threads=threads,
+    )
+
+
 def _rung_count(spec: Spec, space: SearchSpace, declared: Mapping[MetricName, Objective]) -> int | None:
     """None leaves it to the length of the run."""
     searched = {MetricName.parse(name).base for name in spec.objectives}
@@ -376,6 +385,22 @@ def _bind_objectives(
             objective = replace(objective, metric=timings[objective.name].metric)
         objectives[objective.name] = objective
     return objectives, timings
+
+
+def _bind_steps(
+    spec: Spec, binder: ObjectiveBinder, context: RunContext, fidelity: Fidelity, proxy_plan: ProxyPlan | None
+) -> list[BoundObjective]:
+    """Those of the user's ladder, or else of the automatic plan. The first is always the quality."""
+    reference = context.reference
+    if spec.ladder is not None:
+        return binder.bind_ladder(
+            context, make_ladder(spec.ladder, fidelity, reference, context.proxy.context)
+        )
+    if proxy_plan is None or not proxy_plan.steps:
+        return []
+    return binder.bind_quality_steps(
+        context, [step.fidelities(fidelity, reference) for step in proxy_plan.steps]
+    )
 
 
 def _check_context_lengths(context: RunContext, objectives: Iterable[BoundObjective]) -> None:

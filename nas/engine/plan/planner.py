@@ -20,7 +20,6 @@ from nas.errors import BadInput, about
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.spec import Spec
-from nas.spec.schema import ProxySpec
 from nas.units import format_count, format_duration
 
 DEFAULT_COMPUTE = {"cpu": 600.0, "cuda": 7200.0}
@@ -59,13 +58,6 @@ def is_automatic(spec: Spec, reference: Shape, gap: bool) -> bool:
         return spec.proxy.plan == "auto"
     too_large = reference.params.non_embedding > MOST_PARAMS_PER_TOKEN * spec.proxy.tokens
     return gap or (too_large and not spec.proxy.stated)
-
-
-def training_settings(given: ProxySpec, device: str, threads: int) -> Proxy:
-    batch_tokens = given.batch_tokens or max(Proxy.batch_tokens, 4 * given.context)
-    if batch_tokens < given.context:
-        raise BadInput(f"proxy.batch_tokens: a batch holds at least one context, so {given.context} tokens")
-    return Proxy(given.context, batch_tokens, given.recipe, given.equal, given.lr_scale, device, threads)
 
 
 def trials_by_rung(trials: int, rungs: int) -> list[int]:
@@ -326,24 +318,30 @@ class Planner:
         return [tokens * 2**power for power in range((most // tokens).bit_length())]
 
     def _settings(self, tokens: int, long: bool) -> Proxy:
-        """The context and the batch for a search whose trials train this long."""
-        stated, served = self.spec.proxy.stated, self.spec.contexts[0]
-        context = max(context for least, context in _CONTEXTS.items() if tokens >= least)
-        context = min(max(context, _LONG_CONTEXT) if long else context, max(served, Proxy.context))
-        held_out = self.corpus and _power_below(max(2, self.corpus.validation_tokens - 1))
-        context = min(
-            filter(None, [context, self.space.reference.positions, held_out, stated.get("batch_tokens")])
+        """What decides the speed of training, in a search whose trials train this long."""
+        stated, device = self.spec.proxy.stated, self.workers.device
+        context = stated.get("context") or self._context(tokens, long)
+        least, most = _BATCHES[device]
+        least = max(min(least, tokens // _FEWEST_STEPS), Proxy.batch_tokens)
+        batch = max(_power_below(min(max(tokens // _STEPS, least), most)), 4 * context)
+        return Proxy(
+            context=context,
+            batch_tokens=stated.get("batch_tokens", batch),
+            recipe=self.spec.proxy.recipe,
+            device=device,
+            threads=self.spec.run.cpus_per_trial,
         )
-        context = stated.get("context", context)
-        least, most = _BATCHES[self.workers.device]
-        batch = min(max(tokens // _STEPS, min(least, tokens // _FEWEST_STEPS), Proxy.batch_tokens), most)
-        chosen = {
-            "context": context,
-            "batch_tokens": stated.get("batch_tokens", max(_power_below(batch), 4 * context)),
-        }
-        return training_settings(
-            self.spec.proxy.model_copy(update=chosen), self.workers.device, self.spec.run.cpus_per_trial
-        )
+
+    def _context(self, tokens: int, long: bool) -> int:
+        usual = max(context for least, context in _CONTEXTS.items() if tokens >= least)
+        bounds = [
+            max(usual, _LONG_CONTEXT) if long else usual,
+            max(self.spec.contexts[0], Proxy.context),
+            self.space.reference.positions,
+            self.spec.proxy.batch_tokens,
+            _power_below(max(2, self.corpus.validation_tokens - 1)) if self.corpus else None,
+        ]
+        return min(filter(None, bounds))
 
     def _fidelity(self, params: int | None, context: int) -> Fidelity:
         base = Fidelity(_LEAST_TOKENS, self.vocab, (self.spec.contexts[0], context))
