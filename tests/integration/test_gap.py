@@ -1,0 +1,174 @@
+"""Searches on the loss at full size, with a trainer whose results and run times are known."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import searching
+from shapes import uniform
+
+import nas
+from nas.scaling.estimator import LossEstimator
+
+# The trainer does best at a depth that is `options["best"]` times the width.
+TRAINER = """
+import math, random
+import nas
+
+def loss_of(shape, tokens, best):
+    off = math.log(shape.depth / shape.mean_width / best)
+    return (1.5 + 20 / shape.params.non_embedding**0.3 + 30 / tokens**0.33) * (1 + 0.004 * off**2)
+
+@nas.objective(unit="nats", expensive=True, fidelity=True, noisy=True, serving=False)
+def trainer(candidate):
+    proxy = candidate.proxy_shape
+    luck = random.Random(f"{proxy.id} {candidate.tokens} {candidate.seed}").gauss(1, 0.001)
+    return loss_of(proxy, candidate.tokens, candidate.options.get("best", 1 / 20)) * luck
+"""
+SHAPES = [
+    uniform(depth, width, 4 * width, width // 64, vocab=32_000)
+    for depth, width in ((24, 512), (42, 384), (11, 768), (6, 1024), (4, 1280))
+]
+BASELINE, DEEP, WIDE, WIDER, WIDEST = SHAPES
+TOKENS = 10**10
+
+
+def spec(**changes):
+    Path("trainer.py").write_text(TRAINER)
+    Path("base.json").write_text(json.dumps(BASELINE.to_dict()))
+    return {
+        "plugins": ["trainer.py"],
+        "baseline": "base.json",
+        "objectives": ["loss_gap", "kv_cache"],
+        "objective": {"loss": {"use": "trainer"}},
+        "space": {"kind": "list", "shapes": [shape.to_dict() for shape in SHAPES]},
+        "budget": {"tokens": TOKENS},
+    } | changes
+
+
+def search(**changes):
+    return nas.search(spec(**changes), progress=False)
+
+
+def gaps(found, name="loss_gap"):
+    by_shape = {trial.shape: trial.metrics[name] for trial in found.trials() if name in trial.metrics}
+    return [by_shape.get(shape) for shape in SHAPES]
+
+
+def values(found, name="loss_gap"):
+    return [gap.value for gap in gaps(found, name)]
+
+
+PRIOR = LossEstimator(BASELINE, TOKENS, 1024).mean(SHAPES).tolist()
+FULL_SIZE_RUNS = {"tokens": TOKENS, "context": 1024, "seeds": 2}
+PREFERS_WIDE = {"loss": {"use": "trainer", "best": 1 / 200}}
+
+
+@pytest.fixture
+def pace(monkeypatch):
+    """Runs report the seconds that a device of `pace["flops"]` a second would take."""
+    pace, measure = {"flops": 2e10}, searching.measure
+
+    def timed(request):
+        outcome, proxy = measure(request), request.fidelity.proxy_shape(request.shape)
+        if not request.objective.trains:
+            return outcome
+        return replace(outcome, seconds=6 * proxy.params.total * request.fidelity.tokens / pace["flops"])
+
+    monkeypatch.setattr(searching, "measure", timed)
+    return pace
+
+
+def test_with_no_plan_nothing_is_trained_and_the_gap_is_the_priors(inline, database):
+    found = search(proxy={"plan": "none"})
+    assert not inline.jobs and values(found) == PRIOR == values(found, "loss_gap.prior")
+    baseline, *others = gaps(found)
+    assert (baseline.value, baseline.low, baseline.high) == (0, 0, 0)
+    assert all(
+        gap.source == "predicted" and gap.unit == "%" and gap.low < gap.value < gap.high for gap in others
+    )
+    assert gaps(found, "loss_gap.extra_tokens")[-1].value > 50
+    assert any("from the prior alone" in note for note in found.front().warnings)
+
+
+@pytest.mark.parametrize("objectives", [["loss_gap"], ["kv_cache"], ["loss_gap", "kv_cache"]])
+@pytest.mark.parametrize("sampler", ["auto", "tpe"])
+def test_a_limit_on_the_gap_decides_the_front(inline, objectives, sampler):
+    bound = round((PRIOR[2] + PRIOR[3]) / 2, 2)
+    found = search(
+        proxy={"plan": "none"},
+        objectives=objectives,
+        limits=[f"loss_gap <= {bound}%"],
+        run={"sampler": sampler},
+    )
+    assert {trial.shape for trial in found.trials()} == {BASELINE, DEEP, WIDE}
+    if objectives == ["kv_cache"]:
+        assert found.pick().shape == WIDE
+
+
+def test_a_shape_whose_whole_interval_breaks_the_limit_is_not_trained(inline):
+    search(proxy={"params": "100k", "tokens": "1M", "seeds": 1}, limits=["loss_gap <= 0%"])
+    trained = {request.shape for request in inline.measured("loss")}
+    assert WIDEST not in trained and {BASELINE, DEEP} <= trained
+
+
+def test_tiny_proxies_are_shown_beside_the_prior_and_hardly_move_it(inline):
+    found = search(proxy={"params": "50k", "tokens": "256k"}, objective=PREFERS_WIDE)
+    assert values(found, "loss_gap.proxy")[-1] < -0.5 < 1 < PRIOR[-1]
+    assert values(found) == pytest.approx(PRIOR, abs=0.25 * PRIOR[-1])
+    assert any("disagree" in note for note in found.front().warnings)
+
+
+def test_runs_at_full_size_win_and_serve_a_later_search(inline):
+    found, scope = search(name="full", proxy=FULL_SIZE_RUNS, objective=PREFERS_WIDE), {}
+    exec(TRAINER.partition("@nas")[0], scope)
+    losses = [scope["loss_of"](shape, TOKENS, 1 / 200) for shape in SHAPES]
+    truth = [100 * (loss / losses[0] - 1) for loss in losses]
+    assert values(found) == pytest.approx(truth, abs=0.3) and truth[-1] < -1
+
+    later = search(proxy={"plan": "none"}, prior={"searches": ["full"]}, limits=["loss_gap <= 5%"])
+    assert values(later) == pytest.approx(values(found), abs=1e-3)
+    with pytest.raises(nas.BadInput, match=r"prior\.searches: .*'fuller'"):
+        search(name="never", proxy={"plan": "none"}, prior={"searches": ["fuller"]})
+    assert "never" not in [stored.name for stored in nas.searches()]
+
+
+def test_the_ladder_and_the_gap_agree(inline):
+    ladder = {"params": ["200k", "800k", "3.2M"], "tokens": ["1M", "4M"]}
+    found = search(proxy={"params": "200k", "tokens": "1M", "seeds": 1}, ladder=ladder)
+    at_target = values(found, "loss@target")
+    assert [100 * (loss / at_target[0] - 1) for loss in at_target] == pytest.approx(values(found), abs=1e-3)
+
+
+@pytest.mark.parametrize("flops", [2e9, 2e10, 2e12])
+def test_an_automatic_plan_keeps_to_its_compute_however_fast_the_trainer_is(inline, pace, flops):
+    pace["flops"] = flops
+    found = search(run={"compute": "2h"})
+    assert 0.85 < found.summary()["compute"] / 7200 < 1.15
+    runs = [request for job in inline.jobs for request in job.requests]
+    assert any(request.seed == 1 for request in runs)
+    assert len({request.fidelity for request in runs}) > 1 or flops == 2e9
+    # A run alone at its fidelity would show nothing.
+    for fidelity in {request.fidelity for request in runs}:
+        shapes = [request.shape for request in runs if request.fidelity == fidelity]
+        assert BASELINE in shapes and len(set(shapes)) > 1
+
+
+def test_compute_goes_to_what_the_prior_knows_least_about(inline, pace):
+    layers = [uniform(8, width, 4 * width, width // 64).layers for width in (640, 192, 576)]
+    hourglass = replace(BASELINE, layers=sum(layers, ()))
+    shapes = [shape.to_dict() for shape in (BASELINE, WIDE, WIDER, hourglass)]
+    search(space={"kind": "list", "shapes": shapes}, run={"compute": "2h"})
+    larger = [job.requests[0] for job in inline.jobs if job.requests[0].objective.metric.kind == "step"]
+    assert [request.shape for request in larger[:2]] == [BASELINE, hourglass]
+
+
+def test_an_interrupted_refinement_goes_on_within_the_same_compute(inline, pace):
+    inline.interrupt_after = 12
+    with pytest.raises(KeyboardInterrupt):
+        search(name="cut", run={"compute": "2h"})
+    assert nas.load("cut").front()
+    found = nas.resume("cut", progress=False)
+    runs = [(job.requests[0].shape, job.requests[0].fidelity, job.requests[0].seed) for job in inline.jobs]
+    assert len(runs) == len(set(runs)) > 12 and found.summary()["compute"] < 1.15 * 7200
