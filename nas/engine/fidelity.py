@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from nas.errors import BadInput, about
 from nas.shape import Shape
-from nas.shape.shrinking import MIN_WINDOW, Shrinking, scale_windows
+from nas.shape.shrinking import MIN_DEPTH, MIN_WINDOW, Shrinking, scale_windows
 from nas.spec.schema import LadderSpec
 
 RUNG_FACTOR = 4
@@ -29,6 +29,7 @@ class Fidelity:
     vocab: int | None
     contexts: tuple[int, int]
     shrinking: Shrinking | None = None
+    min_depth: int = MIN_DEPTH  # of the rules that `resized` makes
 
     def proxy_shape(self, shape: Shape) -> Shape:
         if self.shrinking is not None:
@@ -46,7 +47,10 @@ class Fidelity:
     def resized(self, params: int, reference: Shape, context: int) -> "Fidelity":
         """The same length, at the size that gives the reference's proxy about `params` parameters."""
         return replace(
-            self, shrinking=_shrinking_to(params, reference, self.vocab or reference.vocab, context)
+            self,
+            shrinking=_shrinking_to(
+                params, reference, self.vocab or reference.vocab, context, self.min_depth
+            ),
         )
 
 

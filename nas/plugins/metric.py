@@ -8,6 +8,7 @@ from nas.hashing import digest
 from nas.plugins.objectives import Goal, Role
 from nas.plugins.revisions import for_shape, proxy_revisions, with_reference
 from nas.shape import Shape
+from nas.shape.shrinking import MIN_DEPTH
 
 # instant: known for any shape at no cost. timed: measured before training. expensive: measured last.
 Cost = Literal["instant", "timed", "expensive"]
@@ -74,7 +75,7 @@ class Metric:
         revisions = for_shape(self.revisions, shape)
         return {"revisions": digest(revisions)} if revisions else {}
 
-    def revised(self, reference: Shape, contexts: tuple[int, int]) -> "Metric":
+    def revised(self, reference: Shape, contexts: tuple[int, int], min_depth: int = MIN_DEPTH) -> "Metric":
         """With all the revisions that concern it, in a search with these serving and training contexts."""
         conditions = self.conditions | self.conditions.get("training", {})
         revisions: dict[str, Any] = {}
@@ -82,7 +83,9 @@ class Metric:
             revisions["experts"] = True
         trains_target = self.own_length and {"hardware", "training"} <= self.conditions.keys()
         if not trains_target:
-            revisions |= proxy_revisions(conditions, contexts if self.cost == "expensive" else None)
+            revisions |= proxy_revisions(
+                conditions, contexts if self.cost == "expensive" else None, min_depth
+            )
         if reference.id in (conditions.get("reference"), conditions.get("anchor")):
             revisions = with_reference(revisions, reference)
         return replace(self, revisions=revisions)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from nas.shape import Shape
-from nas.shape.shrinking import needs_min_depth, needs_pattern, scale_windows
+from nas.shape.shrinking import MIN_DEPTH, needs_min_depth, needs_pattern, scale_windows
 
 Revisions = Mapping[str, Any]
 
@@ -21,9 +21,9 @@ class _Revision(NamedTuple):
     fault: str | None
 
 
-DEPTH = "depth"
+_DEPTH = "depth"
 _REVISIONS = {
-    DEPTH: _Revision(needs_min_depth, None),
+    _DEPTH: _Revision(needs_min_depth, None),
     "experts": _Revision(
         lambda shape, _: any(layer.experts > 1 for layer in shape.layers),
         "compiled timing could send every token through every expert",
@@ -38,19 +38,15 @@ _REVISIONS = {
 _REFERENCE = "reference"
 
 
-def shrinking_factor(conditions: Mapping[str, Any]) -> float | None:
-    """The factor by which a metric with these conditions scales shapes down, if it does."""
-    shrinking = conditions.get("shrinking") or conditions.get("training", {}).get("shrinking")
-    # A ladder's costs have the vocabulary as well.
-    factor: float | None = shrinking[0] if isinstance(shrinking, list) else shrinking
-    return factor
-
-
-def proxy_revisions(conditions: Mapping[str, Any], contexts: tuple[int, int] | None) -> dict[str, Any]:
+def proxy_revisions(
+    conditions: Mapping[str, Any], contexts: tuple[int, int] | None, min_depth: int = MIN_DEPTH
+) -> dict[str, Any]:
     """Those of a proxy under these conditions. One that is trained has `contexts` to scale windows by."""
     revisions: dict[str, Any] = {}
-    if factor := shrinking_factor(conditions):
-        revisions["pattern"] = revisions[DEPTH] = factor
+    if shrinking := conditions.get("shrinking"):  # a ladder's costs have the vocabulary as well
+        revisions["pattern"] = shrinking[0] if isinstance(shrinking, list) else shrinking
+        if min_depth > 1:
+            revisions[_DEPTH] = revisions["pattern"]
     if contexts:
         revisions["windows"] = list(contexts)
     return revisions
@@ -73,6 +69,15 @@ def for_shape(revisions: Revisions, shape: Shape) -> dict[str, Any]:
         for name, setting in revisions.items()
         if name not in _REVISIONS or _REVISIONS[name].changes(shape, setting)
     }
+
+
+def differ_in_depth(first: Revisions, other: Revisions, shapes: Iterable[Shape]) -> bool:
+    """Whether some of these shapes have a one-layer proxy with one set of revisions, and not the other."""
+    if (_DEPTH in first) == (_DEPTH in other):
+        return False
+    revised = first if _DEPTH in first else other
+    changes = (for_shape(revised, shape) for shape in shapes)
+    return any(_DEPTH in {*changed, *changed.get(_REFERENCE, ())} for changed in changes)
 
 
 def faults(stored: Revisions, current: Revisions, shapes: Iterable[Shape]) -> list[str]:

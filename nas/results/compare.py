@@ -11,6 +11,7 @@ from nas.metric_names import MetricName
 from nas.pareto.estimate import Difference
 from nas.pareto.gap import difference, further_names, gaps_among
 from nas.plugins.metric import Metric
+from nas.plugins.revisions import differ_in_depth
 from nas.results.schemas import Definitions
 from nas.results.types import Trial
 from nas.store import Estimator, Snapshot
@@ -123,6 +124,9 @@ def _revision_objections(first: Snapshot, other: Snapshot, name: str) -> list[st
         for fault in snapshot.faults(name)
     ]:
         return wrong
+    shapes = (trial.shape for snapshot in (first, other) for trial in snapshot.sample())
+    if differ_in_depth(ours.revisions, theirs.revisions, shapes):
+        return [f"{name}: one search is from a version in which some of these proxies had only one layer"]
     revised = (
         any(metric.conditions_for(trial.shape) for trial in snapshot.sample())
         for metric, snapshot in ((ours, first), (theirs, other))

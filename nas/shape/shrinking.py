@@ -52,9 +52,11 @@ class Shrinking:
         return small.depth < shape.depth and (lost_depth or (varies and not shows) or lost_kind)
 
     @classmethod
-    def to(cls, params: int, reference: Shape, vocab: int, positions: int) -> "Shrinking":
+    def to(
+        cls, params: int, reference: Shape, vocab: int, positions: int, min_depth: int = MIN_DEPTH
+    ) -> "Shrinking":
         """The rule that shrinks the reference to about `params`. Raises BadInput if none is usable."""
-        whole = cls(1.0, vocab, positions)(reference).params
+        whole = cls(1.0, vocab, positions, min_depth)(reference).params
         if params > 1.1 * whole.total:
             raise BadInput(
                 f"{format_count(params)} is more than the target has with this tokenizer "
@@ -63,10 +65,11 @@ class Shrinking:
         low, high = math.log(1e-12), 0.0
         for _ in range(30):
             middle = (low + high) / 2
-            size = cls(math.exp(middle), vocab, positions)(reference).params.total
+            size = cls(math.exp(middle), vocab, positions, min_depth)(reference).params.total
             low, high = (middle, high) if size <= params else (low, middle)
-        rule = cls(float(f"{math.exp(low):.4g}"), vocab, positions)
-        if rule(reference).params.total > 1.1 * params:  # rounding the factor up reached the next width
+        rule = cls(float(f"{math.exp(low):.4g}"), vocab, positions, min_depth)
+        # Rounding the factor up may reach the next width. Searches with a `min_depth` of 1 stored it so.
+        if min_depth > 1 and rule(reference).params.total > 1.1 * params:
             rule = replace(rule, factor=float(f"{0.999 * rule.factor:.4g}"))
         small = rule(reference).params
         if (share := small.embedding / small.total) > MAX_EMBEDDING_SHARE:

@@ -31,7 +31,7 @@ SHAPES = [
     for depth, width in ((24, 512), (42, 384), (11, 768), (6, 1024), (4, 1280))
 ]
 BASELINE, DEEP, WIDE, WIDER, WIDEST = SHAPES
-TOKENS = 10**10
+TOKENS = 3 * 10**11
 
 
 def spec(**changes):
@@ -145,7 +145,7 @@ def test_the_ladder_and_the_gap_agree(inline):
 def test_an_automatic_plan_keeps_to_its_compute_however_fast_the_trainer_is(inline, pace, flops):
     pace["flops"] = flops
     found = search(run={"compute": "2h"})
-    assert 0.85 < found.summary()["compute"] / 7200 < 1.15
+    assert 0.85 < found.summary()["compute_seconds"] / 7200 < 1.15
     runs = [request for job in inline.jobs for request in job.requests]
     assert any(request.seed == 1 for request in runs)
     assert len({request.fidelity for request in runs}) > 1 or flops == 2e9
@@ -171,4 +171,4 @@ def test_an_interrupted_refinement_goes_on_within_the_same_compute(inline, pace)
     assert nas.load("cut").front()
     found = nas.resume("cut", progress=False)
     runs = [(job.requests[0].shape, job.requests[0].fidelity, job.requests[0].seed) for job in inline.jobs]
-    assert len(runs) == len(set(runs)) > 12 and found.summary()["compute"] < 1.15 * 7200
+    assert len(runs) == len(set(runs)) > 12 and found.summary()["compute_seconds"] < 1.15 * 7200

@@ -89,8 +89,15 @@ def test_ids_and_counts(case, expected):
     assert record.fixed_counts(case) == expected
 
 
+def allow_one_layer(monkeypatch):
+    """Start searches under the release's rule for proxies, which its stored searches go on with."""
+    monkeypatch.setattr("nas.engine.plan.plan.MIN_DEPTH", 1)
+
+
 @cases("draws")
-def test_seeded_draws_and_their_proxies(inline, case, expected):
+def test_seeded_draws_and_their_proxies(inline, monkeypatch, case, expected):
+    if case in ("ff_trade", "presets"):  # some of their proxies had one layer
+        allow_one_layer(monkeypatch)
     assert_close(record.draws(case), expected)
 
 
@@ -135,10 +142,29 @@ def test_an_interrupted_search_resumes_to_the_same_end(interrupted, database, in
     assert_none_taken_again(interrupted, database)
 
 
-def test_a_new_search_reuses_the_interrupted_ones_measurements(interrupted, database, inline):
+def test_a_new_search_reuses_the_interrupted_ones_measurements(interrupted, database, inline, monkeypatch):
+    allow_one_layer(monkeypatch)
     ending = record.ending(record.search(record.INTERRUPTED | {"name": "new"}))
     assert_close(ending, recorded("interrupted")["new"], 1e-4)
     assert ending["reused"] > 0
+    assert_none_taken_again(interrupted, database)
+
+
+def test_a_new_search_reuses_all_but_the_one_layer_proxies(interrupted, database, inline):
+    old, new = nas.load("pinned"), record.search(record.INTERRUPTED | {"name": "new"})
+
+    def trained(search):
+        return {
+            (trial.shape, run["metric"], run["tokens"], run["seed"]): run
+            for trial in search.trials()
+            for run in search.measurements(trial.id)
+            if run["source"] == "proxy"
+        }
+
+    before, after = trained(old), trained(new)
+    one_layer = {key for key, run in before.items() if run["details"]["proxy"]["depth"] == 1}
+    assert one_layer and {key for key in before if not after[key]["reused"]} == one_layer
+    assert min(run["details"]["proxy"]["depth"] for run in after.values()) == 2
     assert_none_taken_again(interrupted, database)
 
 

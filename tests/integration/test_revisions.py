@@ -95,6 +95,28 @@ def test_only_the_wrong_values_are_measured_again(objective, wrong, right, fault
         new.front(joint=["old"])
 
 
+@pytest.mark.parametrize(
+    ("baseline", "difference"),
+    [(uniform(2, 256, 1024, 4), "shrinking was"), (uniform(12, 128, 256, 4), "only one layer")],
+)
+def test_a_search_with_one_layer_proxies_goes_on_under_its_own_rule(monkeypatch, baseline, difference):
+    """The shallow baseline's proxy has one layer too, so today's rule has another factor."""
+    shapes = [uniform(2, 128, d_ff, 4) for d_ff in (256, 1024)]
+    proxy = {"params": "80k", "tokens": "2k", "seeds": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("nas.engine.plan.plan.MIN_DEPTH", 1)
+        old = search("old", shapes, baseline=baseline, proxy=proxy, run={"trials": 2})
+    nas.resume("old", trials=3, progress=False)
+    new = search("new", shapes, baseline=baseline, proxy=proxy)
+    for found, depth in ((old, 1), (new, 2)):
+        assert [trial.proxy_shape.depth for trial in found.trials()[1:]] == [depth, depth]
+        for trial in found.trials():
+            assert trial.metrics["quality"].value == 1 + 100 / trial.proxy_shape.params.total + 1 / 2000
+    assert not any("wrong" in warning for warning in old.front().warnings)
+    with pytest.raises(nas.BadInput, match=difference):
+        new.front(joint=["old"])
+
+
 def test_a_search_with_right_values_resumes_and_then_measures_as_today():
     with first_release():
         search("old", [LOCAL], run={"trials": 1})

@@ -142,7 +142,7 @@ class ObjectiveBinder:
                 if name not in quality:
                     conditions = metric.conditions | {"shrinking": [shrinking.factor, shrinking.vocab]}
                     metric = replace(metric, repeats=1, conditions=conditions)
-                    metric = metric.revised(context.reference, own[-1].contexts)
+                    metric = metric.revised(context.reference, own[-1].contexts, own[-1].min_depth)
                 steps.append(replace(step, metric=metric, required=frozenset(self._fields[name])))
         return steps
 
@@ -249,7 +249,7 @@ class ObjectiveBinder:
             role=objective.role,
         )
         return BoundObjective(
-            metric=metric.revised(context.reference, fidelities[-1].contexts),
+            metric=metric.revised(context.reference, fidelities[-1].contexts, fidelities[-1].min_depth),
             plugin=self._registry.pack(found, objective.function),
             needs=objective.needs,
             source=objective.default_source,

@@ -38,6 +38,7 @@ from nas.plugins.registry import Registry
 from nas.scaling.prior import Prior
 from nas.settings import Proxy
 from nas.shape import Shape
+from nas.shape.shrinking import MIN_DEPTH
 from nas.spec import Spec
 from nas.spec.schema import DataSpec, ProxySpec
 from nas.text import expand_home
@@ -111,6 +112,7 @@ class Plan:
             "training": self.context.training_conditions(fidelity),
             "reference": self.context.reference.to_dict(),
             "shrinking": fidelity.shrinking and asdict(fidelity.shrinking),
+            "min_depth": fidelity.min_depth,
             "checkpoints": self.checkpoints,
             "law": self.law,
             "proxy_plan": self.proxy_plan and self.proxy_plan.to_dict(),
@@ -209,6 +211,8 @@ def make_plan(
         with Checkpoints(checkpoints).marked():  # raises if it cannot be written
             pass
 
+    # A search goes on under the rule for proxies that it started with. The first rule allowed one layer.
+    min_depth = inputs.get("min_depth", 1) if inputs else MIN_DEPTH
     device = _training_device(spec, expensive, pool)
     rung_count = 1 if gap else _rung_count(spec, space, binder.declared)
     if gap:
@@ -226,7 +230,7 @@ def make_plan(
     if inputs and inputs.get("proxy_plan"):
         proxy_plan = ProxyPlan.from_dict(inputs["proxy_plan"], settings)
     context = RunContext(folder, settings, corpus, space.reference)
-    fidelity = Fidelity(planned.proxy.tokens, vocab, planned.contexts)
+    fidelity = Fidelity(planned.proxy.tokens, vocab, planned.contexts, min_depth=min_depth)
     if planned.proxy.params is not None and expensive:
         with about("proxy.params"):
             fidelity = fidelity.resized(planned.proxy.params, space.reference, settings.context)

@@ -16,6 +16,7 @@ from nas.engine.search.refine import Refinement
 from nas.metric_names import MetricName
 from nas.pareto.dominance import hypervolume_gain
 from nas.sampler import Observed, Promote, Strategy
+from nas.shape import Shape
 from nas.store import Estimator, SearchWriter, TrialRecord
 from nas.store.records import Verdict
 from nas.units import format_count
@@ -67,7 +68,7 @@ class SearchScheduler:
             if trial.state != "infeasible" and (verdict := self.verdict(trial, False))[0] != trial.state:
                 writer.commit(trial, verdict)
         if not self._search.trials and plan.space.baseline is not None:
-            writer.add_trial(plan.space.baseline, None, baseline=True)
+            self._add_trial(plan.space.baseline, None)
 
     @property
     def phase(self) -> str:
@@ -142,6 +143,11 @@ class SearchScheduler:
             return f"the space ran out after {len(self._search.trials)} shapes"
         return self._stopping.ended or self._stopping.reason
 
+    def _add_trial(self, shape: Shape, values: dict[str, Any] | None) -> None:
+        trial = self._writer.add_trial(shape, values, baseline=values is None)
+        if not self._plan.objectives:  # the gap alone, from the prior
+            self._writer.commit(trial, self.verdict(trial, running=False))
+
     def _stages(self, trial: TrialRecord) -> Iterator[tuple[int, list[Work]]]:
         plan, seed = self._plan, self._plan.spec.seed
         for cheap in (plan.of_cost("instant"), plan.of_cost("timed")):
@@ -204,7 +210,7 @@ class SearchScheduler:
             if isinstance(step, Promote):
                 self._promoted_to[step.trial] = self._next_rung(self._search.trials[step.trial - 1])
             else:
-                self._writer.add_trial(step.shape, dict(step.values))
+                self._add_trial(step.shape, dict(step.values))
         self._follow_up = None
         return True
 
