@@ -36,7 +36,7 @@ def estimator(runs=(), prior=None, tokens=TOKENS):
 
 
 def trained(gaps, params, tokens_per_param, context=CONTEXT, seeds=1):
-    """Runs in which the proxies have these gaps in %, by target. Without `params`, the targets are trained."""
+    """Runs in which the proxies have these gaps in %, by target. Without `params`, they are the targets."""
     shrink = Shrinking.to(params, BASELINE, 256, context) if params else Shrinking(1.0, 50_304, context)
     tokens = round(tokens_per_param * shrink(BASELINE).params.non_embedding)
     return [
