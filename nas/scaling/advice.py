@@ -150,7 +150,11 @@ def advise(
     prior = Prior.default() if own_law is None else Prior.of(own_law, published=False)
     law = own_law or Law.default()
     with about("baseline"):
-        base = None if baseline is None else load_shape(baseline)
+        base = (
+            None
+            if baseline is None
+            else load_shape(baseline if isinstance(baseline, str) else Path(baseline))
+        )
     if budget is None and base is None:
         raise BadInput("give a budget (--budget 1B), or a baseline to take it from (--baseline gpt2)")
     cap = _count("budget", base.params.total if budget is None and base else budget, MAX_PARAMS)
