@@ -125,11 +125,13 @@ class Local:
 
     def dry_run(self, spec: Spec, folder: Path, notify: Notify) -> dict[str, Any]:
         from nas.engine.plan.dry_run import estimate_cost
+        from nas.engine.search.gap import with_earlier_runs
         from nas.engine.search.tasks import plan_search
 
-        return estimate_cost(plan_search(spec, folder, notify))
+        return estimate_cost(with_earlier_runs(plan_search(spec, folder, notify), self.store))
 
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
+        from nas.engine.search.gap import with_earlier_runs
         from nas.engine.search.tasks import plan_search
 
         stored = require_same(self.store, spec, fresh, folder)
@@ -138,6 +140,7 @@ class Local:
         if stored is not None:
             spec = _read_as_stored(spec, stored)
         plan = plan_search(spec, folder, notify, stored=stored)
+        with_earlier_runs(plan, self.store)  # so that a wrong name is refused before anything is stored
         search = create_search(self.store, spec, folder, fresh)
         return search.name, self._run(search, task_for(search, spec), notify, detach, plan)
 

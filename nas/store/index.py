@@ -171,7 +171,7 @@ class StatsCounter:
         self._twins: dict[str, set[int]] = {}
         self._fields: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._squares: dict[str, tuple[float, int]] = {}
-        # By a value's name, the proxy and its first value: the repeats of each trial that has those.
+        # By a value's name and its first reading: the repeats of each trial that has those.
         self._repeats: defaultdict[Hashable, dict[int, Sequence[float]]] = defaultdict(dict)
         self._references: defaultdict[str, _Spread] = defaultdict(_Spread)
         # For each metric and for each text: the trials concerned, with their first error.
@@ -215,9 +215,7 @@ class StatsCounter:
         if metric.cost != "expensive":
             self._add_squares(name, values, sign)
             return
-        # A ladder's proxies are not stored, but only twins have exactly the same loss.
-        proxy = None if metric.kind == "step" else (self._search.scaled(trial.shape) or trial.shape).id
-        twins = self._repeats[name, proxy, values[0]]
+        twins = self._repeats[name, values[0]]  # only twins have exactly the same noisy result
         self._add_squares(name, max(twins.values(), key=len, default=()), -1)
         if sign > 0:
             twins[trial.id] = values

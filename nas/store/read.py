@@ -86,7 +86,7 @@ class Snapshot:
 
     def faults(self, name: str) -> list[str]:
         """What an earlier version got wrong in this metric's values, judged by the `sample`."""
-        spec, reference = self.search.spec, self.search.inputs.get("reference")
+        spec, reference = self.search.spec.as_planned(self.search.inputs), self.search.inputs.get("reference")
         if reference is None:
             return []
         current = self.search.metrics[name].revised(Shape.from_dict(reference), spec.contexts)

@@ -15,7 +15,7 @@ from nas.plugins import Draw
 from nas.plugins.knobs import Value
 from nas.plugins.metric import Outcome
 from nas.plugins.spaces import build_valid, draws
-from nas.sampler import Criterion, Problem
+from nas.sampler import Criterion, Problem, loss_prior
 from nas.scaling.solver import Array
 from nas.shape import Shape
 from nas.units import format_quantity
@@ -119,14 +119,9 @@ class CandidateFilter:
         criterion = Criterion(name, metric.cost, goal, searched, low=low, high=high)
         if plan.is_gap(name):
             return replace(criterion, fidelity=metric.cost == "expensive", predict=predict_gap)
-        prior = self._log_prior if metric.role == "quality" and parsed.field is None else None
+        is_loss = metric.role == "quality" and parsed.field is None
+        prior = loss_prior(plan.prior, plan.context.proxy.context) if is_loss else None
         return replace(criterion, fidelity=plan.objectives[parsed.base].trains, prior=prior)
-
-    def _log_prior(self, shapes: Sequence[Shape]) -> Array:
-        """What the prior expects of the proxies: their targets' loss, at as many tokens per parameter."""
-        plan, proxy = self._plan, self._plan.rungs[-1]
-        tokens = proxy.tokens / (proxy.shrinking.factor if proxy.shrinking else 1)
-        return plan.prior.log_loss(shapes, tokens, proxy.contexts[0], plan.context.reference)
 
     def _draws(self) -> Iterator[Draw]:
         plan, misses = self._plan, 0

@@ -6,12 +6,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from nas.engine.fidelity import Fidelity
 from nas.engine.measure.request import BoundObjective, within
 from nas.engine.plan.planner import LARGEST_RUNS
 from nas.engine.plan.space import SearchSpace
 from nas.errors import BadInput, about, unknown
 from nas.metric_names import MetricName
 from nas.pareto.estimate import NORMAL_MARGIN
+from nas.pareto.where import measured, parse_conditions
 from nas.plugins import draw_shapes
 from nas.plugins.gap import GAP_FIELDS, GAP_UNIT, GAP_VERSION, gap_name
 from nas.plugins.metric import Metric
@@ -46,16 +48,16 @@ def without_gap(spec: Spec, registry: Registry, names: Iterable[str]) -> list[st
     gap = gap_name()
     if gap in spec.objective or gap in registry.names("objective"):
         return list(names)
-    measured = []
+    kept = []
     for name in names:
         parsed = MetricName.parse(name)
         if parsed.objective != gap:
-            measured.append(name)
+            kept.append(name)
         elif parsed.profile is not None:
             raise BadInput(f"{parsed}: {gap} is predicted for [serving] only; remove @{parsed.profile}")
         elif parsed.field not in (None, *GAP_FIELDS):
             raise unknown("metric", str(parsed), [f"{gap}.{field}" for field in GAP_FIELDS])
-    return measured
+    return kept
 
 
 def load_prior(law: Path | None, published: bool) -> Prior:
@@ -74,6 +76,9 @@ def sample_shapes(space: SearchSpace, folder: Path) -> list[Shape]:
 
 def require_target(spec: Spec, space: SearchSpace, gap: str) -> None:
     """Refuse a gap that has no real run to be predicted at, or no baseline."""
+    for name in map(MetricName.parse, [*spec.objectives, *measured(parse_conditions(spec.limits))]):
+        if name.objective == gap and name.field is not None:
+            raise BadInput(f"{name} only explains the gap, and is for queries; search or limit {gap} itself")
     if spec.budget.tokens is None:
         raise BadInput(f"{gap}: set budget.tokens (--tokens), the length of the real run, to predict it at")
     if space.baseline is None:
@@ -113,6 +118,12 @@ def make_full_size(
     return FullSize(estimator, metric, quality)
 
 
+def planned_run(metric: Metric, fidelity: Fidelity, shape: Shape, seed: int) -> ProxyRun:
+    factor = fidelity.shrinking.factor if fidelity.shrinking else 1.0
+    proxy, context = fidelity.proxy_shape(shape), fidelity.contexts[1]
+    return ProxyRun(proxy, factor, fidelity.tokens, context, seed=seed, setup=metric.setup)
+
+
 def detectable_gaps(
     full_size: FullSize,
     space: SearchSpace,
@@ -128,10 +139,7 @@ def detectable_gaps(
         return None, None
 
     def runs(objective: BoundObjective, shapes: Sequence[Shape]) -> list[ProxyRun]:
-        fidelity = objective.full_fidelity
-        factor = fidelity.shrinking.factor if fidelity.shrinking else 1.0
-        proxies = map(fidelity.proxy_shape, shapes)
-        return [ProxyRun(proxy, factor, fidelity.tokens, fidelity.contexts[1]) for proxy in proxies]
+        return [planned_run(objective.metric, objective.full_fidelity, shape, seed=0) for shape in shapes]
 
     def half_width(planned: Sequence[ProxyRun]) -> float:
         return round(NORMAL_MARGIN * float(median(full_size.estimator.expected_sd(samples, planned))), 3)

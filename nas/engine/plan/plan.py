@@ -245,7 +245,8 @@ def make_plan(
         evidence = MetricName.parse(steps[0].name).objective if steps else binder.quality
         full_size = make_full_size(spec, space, prior, objectives[str(evidence)] if evidence else None, gap)
         if proxy_plan is not None and samples is not None:
-            detectable, prior_alone = detectable_gaps(full_size, space, samples, proxy_plan.trials, steps)
+            expected = steps[: len(steps) - len(proxy_plan.larger_steps)]
+            detectable, prior_alone = detectable_gaps(full_size, space, samples, proxy_plan.trials, expected)
             proxy_plan = replace(proxy_plan, detectable_gap=detectable, prior_gap=prior_alone)
     plan = Plan(
         spec=spec,
@@ -400,11 +401,9 @@ def _bind_steps(
         return binder.bind_ladder(
             context, make_ladder(spec.ladder, fidelity, reference, context.proxy.context)
         )
-    if proxy_plan is None or not proxy_plan.steps:
+    if not (steps := [*proxy_plan.steps, *proxy_plan.larger_steps] if proxy_plan else []):
         return []
-    return binder.bind_quality_steps(
-        context, [step.fidelities(fidelity, reference) for step in proxy_plan.steps]
-    )
+    return binder.bind_quality_steps(context, [step.fidelities(fidelity, reference) for step in steps])
 
 
 def _check_context_lengths(context: RunContext, objectives: Iterable[BoundObjective]) -> None:

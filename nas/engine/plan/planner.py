@@ -41,6 +41,8 @@ _WALL_SHARE, _TIMEOUT_SHARE = 0.25, 0.5
 _SMALL_VOCAB = 2048
 # The largest run must be affordable this often: for the baseline, and for a few shapes to compare with it.
 LARGEST_RUNS, _MAX_STEPS = 4, 3
+# A user's trainer may be this much slower than the built-in one, or afford this many further sizes.
+_SLOWEST_TRAINER, _LARGER_SIZES = 8, 8
 # A member of the front is timed again this many times.
 _RETIMINGS = 2
 # Fewer KV heads and windows cost next to nothing at a shorter context, or in a smaller proxy.
@@ -112,7 +114,7 @@ class Planner:
         if self._searches_attention and not self._shows_attention(first, settings, trials):
             first, settings = self._first_run(trials, long=False)
         split = self._split(first, settings, trials)
-        compute, steps = self._compute, []
+        compute, steps, larger_steps = self._compute, [], []
         if self.spec.ladder is not None:
             split["ladder"] = self._ladder_seconds(settings, trials)
             if self._stated_compute is None:
@@ -121,11 +123,14 @@ class Planner:
             left = compute - sum(split.values())
             if steps := self._steps(first, settings, min(left / LARGEST_RUNS, self._longest_run)):
                 split["larger runs"] = left
+            if self.workers.own_trainer:
+                larger_steps = self._larger_steps([Step(first.params, [first.tokens]), *steps][-1])
         plan = ProxyPlan(
             compute=compute,
             trials=trials,
             first=Step(first.params, [first.tokens]),
             steps=steps,
+            larger_steps=larger_steps,
             speed=Speed(settings, self.workers.slowdown),
             split={purpose: round(seconds, 1) for purpose, seconds in split.items() if seconds},
             notes=[],
@@ -208,7 +213,8 @@ class Planner:
             return False
         split = self._split(run, settings, trials)
         larger_follow = self.gap or self.spec.ladder is not None
-        if larger_follow and split["trials"] > _FIRST_SHARE * self._compute:
+        caution = _SLOWEST_TRAINER if self.gap and self.workers.own_trainer else 1
+        if larger_follow and caution * split["trials"] > _FIRST_SHARE * self._compute:
             return False
         return sum(split.values()) <= _PLANNED_SHARE * self._compute
 
@@ -262,6 +268,14 @@ class Planner:
             if affordable:
                 lengths[params] = affordable[-_MAX_STEPS:]
         return [Step(params, tokens) for params, tokens in lengths.items()][-_MAX_STEPS:]
+
+    def _larger_steps(self, largest: Step) -> list[Step]:
+        """Sizes beyond what the nominal speed affords. The scheduler takes them if real runs are faster."""
+        if largest.params is None:
+            return []
+        sizes = [params for params in self._sizes(long=False) if (params or math.inf) > largest.params]
+        steps = (Step(params, self._lengths(params)[:_MAX_STEPS]) for params in sizes[:_LARGER_SIZES])
+        return [step for step in steps if step.tokens]
 
     def _runs(self, long: bool) -> Iterator[_Run]:
         """What a trial could be trained as, by size and then length.

@@ -4,7 +4,7 @@ A search stores it, and never plans again, since another machine or a busier one
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from nas.engine.fidelity import Fidelity
@@ -43,6 +43,7 @@ class ProxyPlan:
         compute: The workers' seconds in all.
         first: What every trial is trained as. It has one length.
         steps: The larger or longer runs that the scheduler may choose from.
+        larger_steps: Further ones, in case a user's trainer is faster than was assumed.
         split: The seconds that are expected to go to each purpose.
         detectable_gap: The half-width of a gap's 90% interval after the planned runs, in % of the loss.
         prior_gap: The same, with no runs.
@@ -55,6 +56,7 @@ class ProxyPlan:
     speed: Speed
     split: dict[str, float]
     notes: list[str]
+    larger_steps: list[Step] = field(default_factory=list)
     detectable_gap: float | None = None
     prior_gap: float | None = None
 
@@ -75,6 +77,7 @@ class ProxyPlan:
                 "batch_tokens": settings.batch_tokens,
             },
             "steps": [asdict(step) for step in self.steps],
+            "larger_steps": [asdict(step) for step in self.larger_steps],
             "slowdown": self.speed.slowdown,
             "split": self.split,
             "notes": self.notes,
@@ -90,6 +93,7 @@ class ProxyPlan:
             trials=data["trials"],
             first=Step(data["proxy"]["params"], [data["proxy"]["tokens"]]),
             steps=[Step(**step) for step in data["steps"]],
+            larger_steps=[Step(**step) for step in data["larger_steps"]],
             speed=Speed(settings, data["slowdown"]),
             split=data["split"],
             notes=data["notes"],

@@ -23,6 +23,7 @@ class Workers:
         count: How many are trained at once.
         slowdown: Their time over the nominal one, which is 1 if it cannot be measured.
         most_params: Of a proxy that fits in memory, if that is known.
+        own_trainer: The user's trainer is used, whose speed may be far from the nominal one.
         timing: The seconds that one shape's timings take.
     """
 
@@ -31,12 +32,14 @@ class Workers:
     slowdown: float = 1.0
     most_params: int | None = None
     timing: float = 0.0
+    own_trainer: bool = False
 
     @classmethod
     def of(cls, spec: Spec, binder: ObjectiveBinder, reference: Shape, device: str, pool: Pool) -> "Workers":
         """Nothing is known beforehand of a user's own trainer, and only this machine's speed is measured."""
         slowdown, most_params = 1.0, None
-        if any(objective.needs == "trained" for objective in binder.declared.values()):
+        own_trainer = not any(objective.needs == "trained" for objective in binder.declared.values())
+        if not own_trainer:
             resources = {"GPU" if device == "cuda" else "CPU": 1} | node_resource(spec.run.node)
             most_params = (
                 int(_MEMORY_SHARE * pool.least_memory(resources, device, "training")) // TRAINING_BYTES
@@ -44,7 +47,9 @@ class Workers:
             if not pool.address:
                 slowdown = measured_slowdown(device, spec.run.cpus_per_trial)
         count = training_workers(spec.run, device, pool)
-        return cls(device, count, slowdown, most_params or None, _timing(spec, binder, reference, pool))
+        return cls(
+            device, count, slowdown, most_params or None, _timing(spec, binder, reference, pool), own_trainer
+        )
 
 
 def _timing(spec: Spec, binder: ObjectiveBinder, reference: Shape, pool: Pool) -> float:

@@ -49,8 +49,8 @@ class CheckpointCleaner:
             logger.warning("could not delete old checkpoints in %s: %s", self._checkpoints, error)
 
     def _always_kept(self, trial: TrialRecord) -> bool:
-        """True for the baseline, the ladder's members, and trials whose files may explain a failure."""
+        """True for the baseline, trials that were trained at other sizes, and those with a failure."""
         return trial.baseline or any(
-            reading.outcome.state == "failed" or self._search.metrics[reading.metric].kind == "derived"
+            reading.outcome.state == "failed" or self._search.metrics[reading.metric].kind == "step"
             for reading in trial.readings
         )

@@ -8,27 +8,21 @@ import numpy as np
 
 from nas.engine.fidelity import Fidelity
 from nas.engine.measure.request import BoundObjective
+from nas.engine.plan.full_size import planned_run
 from nas.engine.plan.plan import Plan
 from nas.errors import BadInput, NotFound
 from nas.metric_names import MetricName
 from nas.plugins.metric import Metric, Outcome
-from nas.plugins.revisions import DEPTH, shrinking_factor
 from nas.scaling import knobs
 from nas.scaling.estimator import Gap, LossEstimator
 from nas.scaling.evidence import ProxyRun, raw_gap
 from nas.scaling.solver import Array
 from nas.shape import Shape
-from nas.shape.shrinking import MIN_DEPTH, Shrinking
+from nas.shape.shrinking import Shrinking
 from nas.store import SearchRecord, Store, TrialRecord
 
 _SAMPLES = 12
 _DISAGREEMENT = "The proxies and the prior disagree; the gap weighs each by how far it can be trusted."
-
-
-def planned_run(metric: Metric, fidelity: Fidelity, shape: Shape, seed: int) -> ProxyRun:
-    factor = fidelity.shrinking.factor if fidelity.shrinking else 1.0
-    proxy, context = fidelity.proxy_shape(shape), fidelity.contexts[1]
-    return ProxyRun(proxy, factor, fidelity.tokens, context, seed=seed, setup=metric.setup)
 
 
 def _finished_runs(trial: TrialRecord, metric: Metric, size: Fidelity) -> Iterator[ProxyRun]:
@@ -177,24 +171,18 @@ def with_earlier_runs(plan: Plan, store: Store) -> Plan:
 def _runs_of_search(search: SearchRecord, baseline: Shape) -> Iterator[ProxyRun]:
     """Its runs as proxies of shapes of the baseline's size, whatever size it searched itself."""
     spec = search.spec.as_planned(search.inputs)
+    if not search.inputs or spec.proxy.equal != "tokens":
+        return
+    reference, min_depth = Shape.from_dict(search.inputs["reference"]), search.inputs.get("min_depth", 1)
+    vocab = (search.inputs["shrinking"] or {}).get("vocab", reference.vocab)
+    ratio = reference.params.non_embedding / baseline.params.non_embedding
     for metric in search.metrics.values():
         own = metric.kind == "step" or not MetricName.parse(metric.name).profile
-        if not (own and metric.role == "quality" and metric.goal == "min" and metric.by_tokens):
+        is_loss = own and metric.role == "quality" and metric.goal == "min" and metric.by_tokens
+        if not is_loss or search.faults(metric.revised(reference, spec.contexts, min_depth), search.trials):
             continue
-        if spec.proxy.equal != "tokens" or search.faults(
-            metric.revised(baseline, spec.contexts), search.trials
-        ):
-            continue
-        reference, rule = Shape.from_dict(search.inputs["reference"]), search.inputs.get("shrinking") or {}
-        shrinking = Shrinking(
-            shrinking_factor(metric.conditions) or 1.0,
-            rule.get("vocab", reference.vocab),
-            spec.proxy.context,
-            MIN_DEPTH if DEPTH in metric.revisions else 1,
-        )
-        size = Fidelity(metric.tokens or 0, shrinking.vocab, spec.contexts, shrinking)
-        ratio = reference.params.non_embedding / baseline.params.non_embedding
+        factor = metric.conditions.get("training", metric.conditions).get("shrinking", 1.0)
+        shrinking = Shrinking(factor, vocab, spec.proxy.context, min_depth)
+        size = Fidelity(spec.proxy.tokens, vocab, spec.contexts, shrinking)
         for trial in search.trials:
-            yield from (
-                run._replace(factor=run.factor * ratio) for run in _finished_runs(trial, metric, size)
-            )
+            yield from (run._replace(factor=factor * ratio) for run in _finished_runs(trial, metric, size))

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 import moocore
 import numpy as np
 
+from nas.engine.plan.full_size import planned_run
 from nas.engine.plan.plan import Plan
 from nas.engine.search.budget import ComputeBudget
 from nas.engine.search.confirm import Confirmation, is_repeated
 from nas.engine.search.dispatcher import Work
-from nas.engine.search.gap import ProxyRuns, planned_run
+from nas.engine.search.gap import ProxyRuns
 from nas.scaling.evidence import ProxyRun
 from nas.scaling.solver import Array
 from nas.store import SearchWriter, TrialRecord
