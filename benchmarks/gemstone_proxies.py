@@ -9,7 +9,6 @@ skipped, so this can be stopped and started again. Start one copy for each core,
 import argparse
 import csv
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -53,14 +52,12 @@ def losses() -> dict[Run, float]:
 def train_once(run: Run, shape: Shape, corpus: Corpus) -> None:
     from nas.training import train  # PyTorch loads only here, so that reading the results is quick
 
-    start = time.process_time()
     _, report = train(shape, corpus, Proxy(), run.tokens, seed=0, checkpoint=SCRATCH / f"{shape.id}.pt")
     row = run._asdict() | {
         "proxy_depth": shape.depth,
         "proxy_width": shape.d_model,
         "proxy_non_embedding": shape.params.non_embedding,
         "loss": f"{report.loss:.5f}",
-        "cpu_seconds": f"{time.process_time() - start:.1f}",
     }
     with RUNS.open("a") as file:
         header = [] if file.tell() else [list(row)]

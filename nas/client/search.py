@@ -17,7 +17,7 @@ from nas.metric_names import MetricName
 from nas.plugins import Objective
 from nas.plugins.registry import define
 from nas.results import schemas
-from nas.results.compare import Comparison, compare, savings
+from nas.results.compare import Comparison, compare
 from nas.results.query import Query, as_tuple, pick_weights
 from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
@@ -142,10 +142,12 @@ class Search:
     def savings(
         self, trial: int | None = None, against: int | None = None, loss: float | None = None
     ) -> "Savings":
-        """What a trial's kind of shape saves at equal loss, from the ladders of it and another trial.
+        """What a trial's kind of shape saves over another's at equal loss, at full size and on a ladder.
 
-        By default they are the recommended one and the baseline, at a loss in the middle of both ladders.
+        By default they are the recommended one and the baseline. Ladders are compared at `loss`, by default
+        the middle of both.
         """
+        from nas.results.savings import savings  # slow to import
 
         return savings(*self._pair(trial, against), self.summary()["metrics"], self.measurements, loss)
 

@@ -65,12 +65,6 @@ def compare(ours: Trial, theirs: Trial, definitions: Definitions) -> Comparison:
     return Comparison(ours, theirs, differences, warnings)
 
 
-def savings(*arguments: Any) -> Any:
-    from nas.results.savings import savings  # slow to import
-
-    return savings(*arguments)
-
-
 def make_comparable(
     snapshots: Sequence[Snapshot], names: Sequence[str], earlier: Snapshot | None = None
 ) -> list[str]:
