@@ -17,6 +17,7 @@ from nas.pareto.dominance import CORNER
 from nas.plugins import Draw, draw_shapes
 from nas.plugins.spaces import build_valid, resolve_knobs
 from nas.sampler import Criterion, Problem
+from nas.sampler.priors import loss_prior
 from nas.training.report import RECIPE_VERSION
 
 CONTEXT = 1024
@@ -28,7 +29,7 @@ class Table:
     """`losses` is by shape and rung. Without `latencies`, FLOPs a token stand in as an exact objective.
 
     `budget` is the one that the shapes were drawn for, if they were. A longer run goes on from `kept`,
-    a share of the shorter one's tokens.
+    a share of the shorter one's tokens. A table that the sampler's prior was fitted on gets no `prior`.
     """
 
     draws: list[Draw]
@@ -38,6 +39,7 @@ class Table:
     latencies: np.ndarray | None
     kept: float
     budget: Budget | None = None
+    prior: bool = True
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -82,13 +84,14 @@ class Table:
 
     def problem(self, seed: int) -> Problem:
         speed = Criterion("flops", "instant") if self.latencies is None else Criterion("latency", "timed")
+        loss = Criterion("loss", "expensive", fidelity=True, prior=loss_prior() if self.prior else None)
         return Problem(
             knobs=self.knobs,
             candidates=[self.draws[row] for row in np.random.default_rng(seed).permutation(len(self.draws))],
             more=lambda count: [],
             build=self.build,
             facts=facts,
-            criteria=[Criterion("loss", "expensive", fidelity=True), speed, Criterion("kv_cache", "instant")],
+            criteria=[loss, speed, Criterion("kv_cache", "instant")],
             rungs=self.rungs,
         )
 
@@ -163,7 +166,7 @@ def gemstones(path: Path) -> Table:
         shape = Shape(vocab=50_304, d_model=width, layers=(layer,) * depth)
         draws.append(Draw({"depth": depth, "width": width}, shape))
     losses = np.array([[curve[tokens] for tokens in rungs] for curve in curves.values()])
-    return Table(draws, spanning(draws), rungs, losses, None, kept=1.0)
+    return Table(draws, spanning(draws), rungs, losses, None, kept=1.0, prior=False)
 
 
 def spanning(draws: list[Draw]) -> dict[str, Knob]:

@@ -37,6 +37,8 @@ _NOTABLE = 0.15
 MOST_FACTOR = 100
 # A real run this factor outside the published ones gets a note.
 _FAR = 3
+# Shapes this many e-folds apart share 1/e of their own errors. On Gemstones, no longer length fits as well.
+_OWN_LENGTH = 0.2
 
 
 @dataclass(frozen=True)
@@ -326,8 +328,8 @@ def _joined(points: _Points) -> Array:
 
 
 def _apart(squared_distance: Array) -> Array:
-    """1 for different shapes, and 0 for a shape and itself."""
-    return np.asarray(-np.expm1(-squared_distance / 0.02**2))
+    """1 for unlike shapes, and 0 for a shape and itself."""
+    return np.asarray(-np.expm1(-np.sqrt(squared_distance) / _OWN_LENGTH))
 
 
 def _percent(log_percent: Array) -> Array:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nas.pareto.estimate import NORMAL_MARGIN, Noise, pooled
 from nas.scaling import knobs
@@ -125,8 +126,8 @@ class Evidence:
     def __len__(self) -> int:
         return len(self.runs)
 
-    def rows(self, runs: Iterable[ProxyRun]) -> list[int]:
-        return [self._rows[run.row] for run in runs]
+    def rows(self, runs: Iterable[ProxyRun]) -> NDArray[np.intp]:
+        return np.array([self._rows[run.row] for run in runs], dtype=np.intp)
 
     def level_covariance(self) -> Array:
         return np.asarray(_LEVEL * (self.fidelity[:, None] == self.fidelity))

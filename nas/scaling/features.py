@@ -48,8 +48,7 @@ class Features:
     @classmethod
     def of(cls, shapes: Sequence[Shape], context: int) -> "Features":
         rows = np.reshape([_row(shape, context) for shape in shapes], (len(shapes), 19))
-        *scalars, schedule, options = np.split(rows, [*range(1, 12), 15], axis=1)
-        return cls(*(column[:, 0] for column in scalars), schedule, options)
+        return cls(*[*rows.T[:11], rows[:, 11:15], rows[:, 15:]])
 
     @classmethod
     def joined(cls, parts: Sequence["Features"]) -> "Features":

@@ -146,7 +146,7 @@ def _outcome(gap: Gap, raw: tuple[float, float] | None, unshown: Collection[str]
     return Outcome("ok", gap.value, source="predicted", metrics=values, warnings=warnings, interval=interval)
 
 
-_WHY_UNSHOWN = {
+_WHY_UNSHOWN: dict[str | None, str] = {
     "context": f"the proxies' context is under {knobs.LONG_CONTEXT}, too short to show it",
     "vocabulary": "the proxies' embeddings are too unlike the real ones to show it",
 }
