@@ -45,8 +45,8 @@ LAW = {
     "tilt_early": (0, 0.03),
 }
 ERROR = {"aspect": 0.2, "size": 0.4, "own": 0.1, "share": 0.15, "early_tokens": 6e9}
-BIAS = {"by_size": 0.7, "by_length": 0.7, "size": 1.5, "own": 0.3}
-SLOPES = ("size_slope", "aspect_slope")
+BIAS = {"by_size": 0.7, "by_length": 0.7, "own": 0.3}
+SLOPES = ("aspect_slope",)
 LEARNED_ROUTERS = ("Dense", "S-Base", "RL-R")
 
 

@@ -87,10 +87,11 @@ class _Hypothesis(NamedTuple):
 
 
 class _Points(NamedTuple):
-    """Shapes as the prior's error sees them: their places, and their prior gaps as logarithms in %."""
+    """Shapes as the prior's error sees them. `gaps` are logarithms in %, and `early` is as in `PriorError`."""
 
     places: knobs.Places
     gaps: Array
+    early: Array
 
 
 class _Mixture(NamedTuple):
@@ -205,7 +206,7 @@ class LossEstimator:
         evidence = Evidence([*known, *options], self.prior, self.target)
         shown = self._shown(evidence)
         among = (
-            self._covariance(shown, shown).at(1) + evidence.bias_covariance() + evidence.level_covariance()
+            self._covariance(shown, shown).at(1) + evidence.bias_covariance() + evidence.nuisance_covariance()
         )
         cross = self._covariance(shown, points).at(1)
         (seen, seeds), new = np.unique(evidence.rows(known), return_counts=True), evidence.rows(options)
@@ -256,7 +257,7 @@ class LossEstimator:
         evidence, hypotheses = self._evidence, []
         shown = self._shown(evidence)
         truth, bias = self._covariance(shown, shown), evidence.bias_covariance()
-        own = evidence.level_covariance() + np.diag(evidence.seed_variance / evidence.seeds)
+        own = evidence.nuisance_covariance() + np.diag(evidence.seed_variance / evidence.seeds)
         for choice in product(PRIOR_ERRORS.items(), BIASES.items(), EXAGGERATIONS.items()):
             (prior_error, bias_factor, at_one), probabilities = zip(*choice, strict=True)
             exaggeration = at_one**evidence.distance
@@ -287,10 +288,11 @@ class LossEstimator:
 
     def _points(self, shapes: Sequence[Shape]) -> _Points:
         features = Features.of(shapes, self.target.context)
-        return _Points(knobs.places(features, self._baseline), self._prior_gaps(features))
+        early = np.full(len(shapes), self._error.early)
+        return _Points(knobs.places(features, self._baseline), self._prior_gaps(features), early)
 
     def _shown(self, evidence: Evidence) -> _Points:
-        return _Points(evidence.shown, self._prior_gaps(evidence.copied))
+        return _Points(evidence.shown, self._prior_gaps(evidence.copied), evidence.early)
 
     def _prior_gaps(self, shapes: Features) -> Array:
         means = self.prior.mean(Features.joined([self._baseline, shapes]), self._log_tokens, self._baseline)
@@ -302,17 +304,19 @@ class LossEstimator:
         of_law = knobs.variance(points.places, {"aspect": error.aspect, "size": error.size})
         own = 2 * error.own**2 * _apart(np.square(_joined(points)).sum(axis=1))
         assumed = knobs.variance(points.places, knobs.ASSUMED_SDS)
-        return _Covariance(of_law + (error.share * points.gaps) ** 2, assumed + own)
+        early = 1 + points.early**2
+        return _Covariance(early * of_law + (error.share * points.gaps) ** 2, assumed + early * own)
 
     def _covariance(self, rows: _Points, columns: _Points) -> _Covariance:
         """Of the prior's errors in the gaps: along each knob, in proportion to the gap, and a shape's own."""
         error, ours, theirs = self._error, _joined(rows), _joined(columns)
         of_law = knobs.covariance(rows.places, columns.places, {"aspect": error.aspect, "size": error.size})
-        of_law += error.share**2 * np.outer(rows.gaps, columns.gaps)
+        early = 1 + np.outer(rows.early, columns.early)
+        of_law = early * of_law + error.share**2 * np.outer(rows.gaps, columns.gaps)
         own = _apart(np.square(ours).sum(axis=1))[:, None] + _apart(np.square(theirs).sum(axis=1))
         own -= _apart(knobs.squared_distances(ours, theirs))
         assumed = knobs.covariance(rows.places, columns.places, knobs.ASSUMED_SDS)
-        return _Covariance(of_law, assumed + error.own**2 * own)
+        return _Covariance(of_law, assumed + early * error.own**2 * own)
 
     def _uncovered(self, points: _Points) -> list[tuple[str, ...]]:
         differs = {

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nas.pareto.estimate import NORMAL_MARGIN, Noise, pooled
 from nas.scaling import knobs
 from nas.scaling.features import Features
-from nas.scaling.prior import Prior
+from nas.scaling.prior import SMALLEST, Prior
 from nas.scaling.solver import Array
 from nas.shape import Shape
 
@@ -23,6 +23,13 @@ MOST_PROXIES = 500
 _BIAS_LENGTH = 8.0
 # The variance of the unknown level of each fidelity's losses. Only differences within one are evidence.
 _LEVEL = 1e4
+# How much size matters to proxies at a distance of 1 is learned from each search's own runs. This is the
+# standard deviation, in % for an e-fold, of its departure from the prior's.
+_SIZE_SLOPE = 5.0
+# With other shapes, text or trainers, the proxies' preference for width is off by this share.
+_WIDTH_BIAS_ERROR = 0.3
+# It was measured on proxies of about this size, and is taken to fade up to that of the published runs.
+_MEASURED_SIZE = 150_000
 
 
 class ProxyRun(NamedTuple):
@@ -84,6 +91,7 @@ class Evidence:
         copied: The full-size shapes that the proxies are copies of. `places` has their coordinates.
         shown: The same, but with the baseline's place in each knob that the proxy cannot show.
         expected: The loss that the prior expects of each proxy, up to its fidelity's level.
+        early: How much of the prior's error in short runs each shows, as in `PriorError`.
         distance: How far each is from the real run, from 0 to about 1 for the smallest useful proxy.
     """
 
@@ -121,7 +129,12 @@ class Evidence:
             (tokens * np.exp(self._smaller) / size) ** -0.5 - (target.tokens / size) ** -0.5
         )
         self.distance = np.abs(self._smaller) / 10
-        self.expected = self._expected(prior)
+        self.expected, self.early = np.zeros((2, len(self)))
+        for index in range(len(fidelities)):
+            (rows,) = np.nonzero(self.fidelity == index)
+            length = prior.tokens_at_size(math.log(tokens[rows[0]]), self._smaller[rows[0]])
+            self.expected[rows] = 100 * prior.mean(self.copied, length, self._baseline)[rows]
+            self.early[rows] = prior.error(length, self._baseline).early
 
     def __len__(self) -> int:
         return len(self.runs)
@@ -129,15 +142,17 @@ class Evidence:
     def rows(self, runs: Iterable[ProxyRun]) -> NDArray[np.intp]:
         return np.array([self._rows[run.row] for run in runs], dtype=np.intp)
 
-    def level_covariance(self) -> Array:
-        return np.asarray(_LEVEL * (self.fidelity[:, None] == self.fidelity))
+    def nuisance_covariance(self) -> Array:
+        """That of each fidelity's level, and of the proxies' own slopes in size and in aspect ratio."""
+        sds = {"size": _SIZE_SLOPE, "aspect": _WIDTH_BIAS_ERROR * self._constants["aspect_slope"]}
+        slopes = np.hstack([sd * self.distance[:, None] * self.places[name] for name, sd in sds.items()])
+        return np.asarray(_LEVEL * (self.fidelity[:, None] == self.fidelity) + slopes @ slopes.T)
 
     def bias_covariance(self) -> Array:
         """The covariance of what the proxies show and their targets do not."""
         fitted = self._constants
         bias = np.hypot(fitted["by_size"] * self.distance, fitted["by_length"] * self._shorter)
-        sds = dict.fromkeys(knobs.KNOBS, 1.0) | {"size": fitted["size"]}
-        shapes = knobs.covariance(self.places, self.places, sds)
+        shapes = knobs.covariance(self.places, self.places, dict.fromkeys(knobs.KNOBS, 1.0))
         proxy_ids = np.array([run.proxy.id for run in self.runs])
         shapes += fitted["own"] ** 2 * (proxy_ids[:, None] == proxy_ids)
         alike = np.exp(-np.abs(self._compute[:, None] - self._compute) / _BIAS_LENGTH)
@@ -149,20 +164,14 @@ class Evidence:
             values - (np.bincount(self.fidelity, values) / np.bincount(self.fidelity))[self.fidelity]
         )
 
-    def _expected(self, prior: Prior) -> Array:
-        expected = np.zeros(len(self))
-        for index in range(self.fidelity.max() + 1):
-            (rows,) = np.nonzero(self.fidelity == index)
-            run, smaller = self.runs[rows[0]], self._smaller[rows[0]]
-            mean = prior.mean(self.copied, math.log(run.tokens) + smaller, self._baseline)
-            expected[rows] = 100 * mean[rows]
-        return expected
-
     @property
     def known_bias(self) -> Array:
-        """The part of the bias that all proxies of the Gemstones shapes had."""
-        fitted, size, aspect = self._constants, self.places["size"][:, 0], self.places["aspect"][:, 0]
-        return np.asarray(self.distance * (fitted["size_slope"] * size + fitted["aspect_slope"] * aspect))
+        """Tiny proxies are too narrow, and so favour wide shapes."""
+        size = self._baseline.size[0] - self._smaller
+        tiny = np.interp(size, np.log([_MEASURED_SIZE, SMALLEST]), [1, 0])
+        return np.asarray(
+            self._constants["aspect_slope"] * tiny * self.distance * self.places["aspect"][:, 0]
+        )
 
 
 def _by_row(runs: Iterable[ProxyRun]) -> dict[Hashable, list[ProxyRun]]:

@@ -32,13 +32,14 @@ class PriorError(NamedTuple):
     """Standard deviations of the prior's error, in % of the loss.
 
     `aspect` and `size` are for shapes an e-fold apart, `own` is each shape's own error, and `share` is
-    relative to the predicted difference.
+    relative to the predicted difference. A short run has a second error, `early` times the first three.
     """
 
     aspect: float
     size: float
     own: float
     share: float
+    early: float
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,21 @@ class Prior:
             return error
         weight, of_law = self._weight_of_law(log_tokens, reference), self._law_error(log_tokens, reference)
         factor = math.hypot(weight * of_law / error.aspect, 1 - weight)
-        return PriorError(factor * error.aspect, factor * error.size, min(factor, 1) * error.own, error.share)
+        return error._replace(
+            aspect=factor * error.aspect,
+            size=factor * error.size,
+            own=min(factor, 1) * error.own,
+            early=(1 - weight) * error.early / factor,
+        )
+
+    def tokens_at_size(self, log_tokens: float, larger: float) -> float:
+        """The log tokens after which copies that are `larger` by this log factor differ as these models do.
+
+        A wide shape's early lead is gone far sooner in small models: the proxies of the Gemstones shapes fit
+        this rule much better than equal tokens per parameter.
+        """
+        longest = max(log_tokens + larger, math.log(self.published.tokens[1]))
+        return min(log_tokens + 2 * larger, longest)
 
     def token_slope(self, log_tokens: Array, reference: Features) -> Array:
         """How fast the reference's log loss falls with the log tokens, at each of these."""
@@ -131,10 +146,14 @@ class Prior:
         """
         return max(math.log(SMALLEST) - float(self.published.effective_size(reference)[0]), 0)
 
+    def _published_tokens(self, log_tokens: float, reference: Features) -> float:
+        tokens = self.tokens_at_size(log_tokens, self._enlargement(reference))
+        return max(tokens, math.log(self.published.tokens[0]))
+
     def _by_gemstones(self, shapes: Features, log_tokens: float, reference: Features) -> Array:
         enlargement = self._enlargement(reference)
         depth, width, params = _dense_equivalent(shapes.scaled(enlargement), self.published)
-        tokens = max(log_tokens + enlargement, math.log(self.published.tokens[0]))
+        tokens = self._published_tokens(log_tokens, reference)
         return self.published.log_loss(width - depth, params, tokens) + ff_factor(shapes.ff_ratio)
 
     def _by_law(self, shapes: Features, log_tokens: float) -> Array:
@@ -154,11 +173,10 @@ class Prior:
 
     def _published_error(self, log_tokens: float, reference: Features) -> PriorError:
         fitted = self.published.error
-        tokens = max(math.exp(log_tokens + self._enlargement(reference)), self.published.tokens[0])
-        early = math.hypot(1, fitted["early_tokens"] / tokens)
+        early = fitted["early_tokens"] / math.exp(self._published_tokens(log_tokens, reference))
         far = math.hypot(1, *(DRIFT * distance for distance in self.beyond(log_tokens, reference)))
-        aspect, size, own = fitted["aspect"] * far, fitted["size"] * far, fitted["own"]
-        return PriorError(early * aspect, early * size, early * own, fitted["share"] * far)
+        aspect, size, share = (far * fitted[name] for name in ("aspect", "size", "share"))
+        return PriorError(aspect, size, fitted["own"], share, early)
 
     def _law_error(self, log_tokens: float, reference: Features) -> float:
         """The law's own error, in %, between two shapes of the reference's size an e-fold apart in aspect."""
@@ -172,7 +190,8 @@ class Prior:
         """Beside the published runs, a law counts by its precision."""
         if self.law is None or not self.use_published:
             return float(self.law is not None)
-        ratio = self._law_error(log_tokens, reference) / self._published_error(log_tokens, reference).aspect
+        published = self._published_error(log_tokens, reference)
+        ratio = self._law_error(log_tokens, reference) / published.aspect / math.hypot(1, published.early)
         return 1 / (1 + ratio**2)
 
 
