@@ -27,8 +27,9 @@ from nas.units import format_count
 # Hypotheses, each with its probability. The first are factors on the law's error, since another recipe may
 # have another best shape. The errors along other knobs are wide as they are.
 PRIOR_ERRORS = {1.0: 0.94, 4.0: 0.05, 16.0: 0.01}
-# Factors on the proxies' bias.
-BIASES = {0.7: 0.6, 1.5: 0.3, 4.0: 0.1}
+# A factor on the proxies' bias, and a further error of each proxy, in % at a distance of 1. Without that, one
+# run with a loss spike could only be explained by a prior that is far off.
+BIASES = {(0.7, 0.0): 0.6, (1.5, 0.0): 0.3, (4.0, 0.0): 0.07, (4.0, 3.0): 0.03}
 # The factor by which proxies at a distance of 1 exaggerate. Nearer ones take a power of it.
 EXAGGERATIONS = {1.0: 0.5, 2.5: 0.3, 6.0: 0.2}
 # A knob counts as differing from the baseline's if that adds this much uncertainty, in %.
@@ -259,10 +260,11 @@ class LossEstimator:
         truth, bias = self._covariance(shown, shown), evidence.bias_covariance()
         own = evidence.nuisance_covariance() + np.diag(evidence.seed_variance / evidence.seeds)
         for choice in product(PRIOR_ERRORS.items(), BIASES.items(), EXAGGERATIONS.items()):
-            (prior_error, bias_factor, at_one), probabilities = zip(*choice, strict=True)
+            (prior_error, (bias_factor, erratic), at_one), probabilities = zip(*choice, strict=True)
             exaggeration = at_one**evidence.distance
             covariance = np.outer(exaggeration, exaggeration) * truth.at(prior_error)
-            whiten = np.linalg.inv(np.linalg.cholesky(covariance + bias_factor**2 * bias + own))
+            covariance += bias_factor**2 * bias + own + np.diag(np.square(erratic * evidence.distance))
+            whiten = np.linalg.inv(np.linalg.cholesky(covariance))
             expected = exaggeration * evidence.expected + evidence.known_bias
             residuals = whiten @ evidence.centred(evidence.losses - expected)
             log_weight = np.log([*probabilities, *whiten.diagonal()]).sum() - residuals @ residuals / 2

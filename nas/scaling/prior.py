@@ -175,8 +175,8 @@ class Prior:
         fitted = self.published.error
         early = fitted["early_tokens"] / math.exp(self._published_tokens(log_tokens, reference))
         far = math.hypot(1, *(DRIFT * distance for distance in self.beyond(log_tokens, reference)))
-        aspect, size, share = (far * fitted[name] for name in ("aspect", "size", "share"))
-        return PriorError(aspect, size, fitted["own"], share, early)
+        aspect, size, own, share = (far * fitted[name] for name in ("aspect", "size", "own", "share"))
+        return PriorError(aspect, size, own, share, early)
 
     def _law_error(self, log_tokens: float, reference: Features) -> float:
         """The law's own error, in %, between two shapes of the reference's size an e-fold apart in aspect."""

@@ -1,6 +1,7 @@
 """Searches on the loss at full size, with a trainer whose results and run times are known."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -95,7 +96,7 @@ def test_with_no_plan_nothing_is_trained_and_the_gap_is_the_priors(inline, datab
 @pytest.mark.parametrize("objectives", [["loss_gap"], ["kv_cache"], ["loss_gap", "kv_cache"]])
 @pytest.mark.parametrize("sampler", ["auto", "tpe"])
 def test_a_limit_on_the_gap_decides_the_front(inline, objectives, sampler):
-    bound = round((PRIOR[2] + PRIOR[3]) / 2, 2)
+    bound = round((PRIOR[1] + PRIOR[3]) / 2, 2)
     found = search(
         proxy={"plan": "none"},
         objectives=objectives,
@@ -108,7 +109,9 @@ def test_a_limit_on_the_gap_decides_the_front(inline, objectives, sampler):
 
 
 def test_a_shape_whose_whole_interval_breaks_the_limit_is_not_trained(inline):
-    search(proxy={"params": "100k", "tokens": "1M", "seeds": 1}, limits=["loss_gap <= 0%"])
+    deep, widest = LossEstimator(BASELINE, TOKENS, 1024).gaps([DEEP, WIDEST])
+    assert deep.low < 0.4 < min(deep.value, widest.low)
+    search(proxy={"params": "100k", "tokens": "1M", "seeds": 1}, limits=["loss_gap <= 0.4%"])
     trained = {request.shape for request in inline.measured("loss")}
     assert WIDEST not in trained and {BASELINE, DEEP} <= trained
 
@@ -160,8 +163,12 @@ def test_compute_goes_to_what_the_prior_knows_least_about(inline, pace):
     hourglass = replace(BASELINE, layers=sum(layers, ()))
     shapes = [shape.to_dict() for shape in (BASELINE, WIDE, WIDER, hourglass)]
     search(space={"kind": "list", "shapes": shapes}, run={"compute": "2h"})
-    larger = [job.requests[0] for job in inline.jobs if job.requests[0].objective.metric.kind == "step"]
-    assert [request.shape for request in larger[:2]] == [BASELINE, hourglass]
+    flops = Counter()
+    for request in (request for job in inline.jobs for request in job.requests):
+        flops[request.shape] += (
+            request.fidelity.proxy_shape(request.shape).params.total * request.fidelity.tokens
+        )
+    assert flops[hourglass] > max(flops[WIDE], flops[WIDER])
 
 
 def test_an_interrupted_refinement_goes_on_within_the_same_compute(inline, pace):

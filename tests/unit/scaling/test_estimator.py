@@ -131,6 +131,19 @@ def test_proxies_that_exaggerate_fourfold_do_no_harm():
     assert estimator(runs).mean(OTHERS) == pytest.approx(prior, abs=0.2 * prior.max())
 
 
+def test_one_tiny_proxy_with_a_loss_spike_does_not_overturn_the_prior():
+    prior = estimator().mean(OTHERS)
+    runs = trained(dict(zip(OTHERS, prior + [0, 0, 10], strict=True)), 150_000, 7)
+    assert estimator(runs).mean(OTHERS) == pytest.approx(prior, abs=0.3)
+
+
+def test_an_early_lead_at_full_size_says_less_than_a_late_one():
+    prior = estimator().mean([WIDEST])[0]
+    early, late = (estimator(trained({WIDEST: prior - 1}, None, length)) for length in (5, 250))
+    assert late.mean([WIDEST])[0] < early.mean([WIDEST])[0] - 0.2
+    assert late.predict([WIDEST])[1] < early.predict([WIDEST])[1]
+
+
 def test_more_seeds_do_not_average_away_the_bias():
     sds = [estimator(trained({WIDE: 1}, 150_000, 7, seeds=seeds)).predict([WIDE])[1] for seeds in (1, 100)]
     assert sds[1] > 0.9 * sds[0]
@@ -168,13 +181,11 @@ def test_only_a_long_context_shows_what_kv_heads_cost():
 
 def test_a_forecast_gives_what_each_further_run_would_leave():
     known, options = trained({WIDE: 1}, 20_000_000, 20), trained({DEEP: 0, WIDE: 1}, 20_000_000, 20, seeds=2)
-    options = [run for run in options if run not in known]
+    options = [run._replace(loss=math.nan) for run in options if run not in known]
     before, after = estimator(known).forecast(OTHERS, [], options)
     assert (after <= before).all() and (after < before).any()
     for option, row in zip(options, after, strict=True):
-        assert row == pytest.approx(
-            estimator(known).expected_sd(OTHERS, [option._replace(loss=math.nan)]), rel=0.02
-        )
+        assert row == pytest.approx(estimator(known).expected_sd(OTHERS, [option]))
 
 
 def test_the_raw_gap_is_that_of_the_largest_fidelity_that_both_have():
