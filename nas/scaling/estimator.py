@@ -313,7 +313,8 @@ class LossEstimator:
         """Of the prior's errors in the gaps: along each knob, in proportion to the gap, and a shape's own."""
         error, ours, theirs = self._error, _joined(rows), _joined(columns)
         of_law = knobs.covariance(rows.places, columns.places, {"aspect": error.aspect, "size": error.size})
-        early = 1 + np.outer(rows.early, columns.early)
+        # A run shows only the part of a shorter one's error that has lasted until its own length.
+        early = 1 + np.minimum.outer(rows.early, columns.early) ** 2
         of_law = early * of_law + error.share**2 * np.outer(rows.gaps, columns.gaps)
         own = _apart(np.square(ours).sum(axis=1))[:, None] + _apart(np.square(theirs).sum(axis=1))
         own -= _apart(knobs.squared_distances(ours, theirs))

@@ -143,8 +143,15 @@ class Evidence:
         return np.array([self._rows[run.row] for run in runs], dtype=np.intp)
 
     def nuisance_covariance(self) -> Array:
-        """That of each fidelity's level, and of the proxies' own slopes in size and in aspect ratio."""
-        sds = {"size": _SIZE_SLOPE, "aspect": _WIDTH_BIAS_ERROR * self._constants["aspect_slope"]}
+        """That of each fidelity's level, and of the proxies' own slope along each knob.
+
+        Only the slope in aspect ratio has been measured. The others are taken to be as steep, either way.
+        """
+        measured = self._constants["aspect_slope"]
+        sds = dict.fromkeys(knobs.KNOBS, measured) | {
+            "size": _SIZE_SLOPE,
+            "aspect": _WIDTH_BIAS_ERROR * measured,
+        }
         slopes = np.hstack([sd * self.distance[:, None] * self.places[name] for name, sd in sds.items()])
         return np.asarray(_LEVEL * (self.fidelity[:, None] == self.fidelity) + slopes @ slopes.T)
 

@@ -23,7 +23,7 @@ class Features:
         size: The non-embedding parameters that a token goes through.
         sparsity: All non-embedding parameters over those.
         width: The mean over layers.
-        embedding: The embedding's width over that mean.
+        embedding: The embedding's width, as far as any layer uses it, over that mean.
         ff_ratio: The parameters of the feed-forward networks that a token goes through, over attention's.
         kv_ratio: Query heads per KV head.
         hidden_context: The context over the part of it that a layer attends to.
@@ -96,7 +96,7 @@ def _row(shape: Shape, context: int) -> tuple[float, ...]:
         math.log(active),
         math.log(params.non_embedding / active),
         math.log(shape.mean_width),
-        math.log(shape.d_model / shape.mean_width),
+        math.log(min(shape.d_model, max(shape.widths)) / shape.mean_width),
         math.log(shape.vocab),
         math.log((params.feed_forward - params.idle) / params.attention),
         *means[2:],

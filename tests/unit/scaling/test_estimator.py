@@ -144,6 +144,46 @@ def test_an_early_lead_at_full_size_says_less_than_a_late_one():
     assert late.predict([WIDEST])[1] < early.predict([WIDEST])[1]
 
 
+def test_a_difference_in_a_longer_run_is_not_magnified_for_a_shorter_one():
+    tokens = 2 * 10**9
+    prior = estimator(tokens=tokens).mean([WIDEST])[0]
+    later = estimator(tokens=10 * tokens).mean([WIDEST])[0]
+    runs = trained({WIDEST: later - 1}, None, 10 * tokens / BASELINE.params.non_embedding, seeds=3)
+    assert -1 < estimator(runs, tokens=tokens).mean([WIDEST])[0] - prior < -0.2
+
+
+def test_tiny_proxies_that_all_beat_a_deep_baseline_do_not_make_a_shallow_shape_tie():
+    """The losses are those of a real search. At two layers, a diamond's proxy is narrower than its embedding."""
+    baseline = nas.load_shape("smollm2-135m")
+
+    def like(d_model, widths, ff_ratio):
+        layers = (Layer(width, round(ff_ratio * width), width // 64, width // 192) for width in widths)
+        return replace(baseline, d_model=d_model, layers=tuple(layers))
+
+    shallow = like(768, [768] * 8, 5.9)
+    losses = {
+        baseline: 1.807,
+        shallow: 1.778,
+        like(1536, [384, 2112, 2112, 384], 4.4): 1.788,
+        like(1728, [384, 2496, 2496, 384], 2.4): 1.761,
+        like(1152, [384, 576, 960, 1536, 1728], 4.5): 1.757,
+    }
+    shrink = Shrinking.to(2**15, baseline, 256, 32)
+    runs = [ProxyRun(shrink(shape), shrink.factor, 2**19, 32, loss) for shape, loss in losses.items()]
+    _, gap, *others = LossEstimator(baseline, 600 * 10**9, 1024, runs=runs).gaps(list(losses))
+    assert gap.low > 0.5 and all(abs(gap.value - gap.prior) < 0.6 for gap in [gap, *others])
+
+
+def test_on_an_uncovered_knob_proxies_count_for_more_the_larger_they_are():
+    prior = estimator().mean([FEW_KV_HEADS])[0]
+    tiny, large = (
+        (estimator(trained({FEW_KV_HEADS: prior + 2}, params, 20, seeds=2)).mean([FEW_KV_HEADS])[0] - prior)
+        / 2
+        for params in (150_000, 50_000_000)
+    )
+    assert 0.1 < tiny < 0.5 < large
+
+
 def test_more_seeds_do_not_average_away_the_bias():
     sds = [estimator(trained({WIDE: 1}, 150_000, 7, seeds=seeds)).predict([WIDE])[1] for seeds in (1, 100)]
     assert sds[1] > 0.9 * sds[0]
