@@ -98,10 +98,10 @@ def format_tokens_needed(gap: float, extra_tokens: float | None) -> str:
 def describe_gap(gap: GapFigures) -> str:
     """In sentences: the verdict, what it takes to close the gap, and where the figure comes from."""
     distance = f"{abs(gap.value):.2f}% {'above' if gap.value > 0 else 'below'}"
-    verdict = "a tie" if gap.ties else "worse" if gap.value > 0 else "better"
+    verdict = "a tie, as the interval holds 0" if gap.ties else "worse" if gap.value > 0 else "better"
     tokens = f"It matches the baseline with {format_tokens_needed(gap.value, gap.extra_tokens)}"
     if gap.extra_tokens is None and gap.value > 0:
-        tokens = "Even 100x the tokens would not close the gap"
+        tokens = "Even 100x the tokens would not close a gap of that size"
     proxies = "" if gap.proxy is None else f", and the proxies alone {format_percent(gap.proxy)}"
     return (
         f"At full size its loss is {distance} the baseline's ({format_interval(gap.low, gap.high)}), "

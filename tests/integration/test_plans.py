@@ -67,9 +67,16 @@ def runs_of(plan):
     return [(fidelity.proxy_shape(plan.context.reference), fidelity.tokens) for fidelity in fidelities]
 
 
+def test_a_plan_that_fills_its_compute_is_not_said_to_exceed_it():
+    for seconds in range(3600, 3612):
+        plan = plan_of(GAP, {"run.compute": f"{seconds}.06s"}).proxy_plan
+        assert sum(plan.split.values()) == pytest.approx(seconds, abs=0.5)
+        assert "end early" not in str(plan)
+
+
 def test_the_gap_is_derived_from_a_loss_that_is_tracked():
-    plan = plan_of(GAP, {"limits": ["loss_gap.extra_tokens <= 10%"]})
-    assert plan.criteria == ["loss_gap", "kv_cache", "loss_gap.extra_tokens"]
+    plan = plan_of(GAP, {"limits": ["loss_gap <= 1%"]})
+    assert plan.criteria == ["loss_gap", "kv_cache"]
     assert set(plan.objectives) == {"loss", "kv_cache"} and len(plan.rungs) == 1
     assert plan.full_size.quality is plan.objectives["loss"]
     assert plan.is_gap("loss_gap.prior") and not plan.is_gap("loss") and not plan.is_gap("depth")
@@ -105,6 +112,7 @@ def test_an_alias_of_the_gaps_name_wins():
     [
         ({"budget": {}}, "loss_gap: set budget.tokens"),
         ({"objectives": ["loss_gap.priro"]}, "did you mean 'loss_gap.prior'"),
+        ({"limits": ["loss_gap.extra_tokens <= 10%"]}, "only explains the gap"),
         ({"objectives": ["loss_gap@laptop"]}, "remove @laptop"),
         ({"limits": ["loss_gap <= 5ms"]}, "cannot be converted to %"),
         ({"proxy.equal": "flops"}, 'proxy.equal must be "tokens"'),
@@ -169,9 +177,11 @@ def test_stated_keys_are_kept_even_at_their_defaults():
 def test_the_gaps_runs_fit_the_compute(hours):
     plan, compute = plan_of(GAP, {"run.compute": f"{hours}h"}), 3600 * hours
     runs, chosen = runs_of(plan), plan.proxy_plan
-    assert 0.05 < plan.trials * chosen.seconds(*runs[0]) / compute < 0.5
-    assert 1 <= len(plan.steps) <= 3 and {step.metric.kind for step in plan.steps} == {"step"}
-    assert chosen.seconds(*runs[0]) < chosen.seconds(*runs[-1]) < compute / 4
+    # The first runs fit even if the user's trainer is eight times slower than the built-in one.
+    assert 0.1 < 8 * plan.trials * chosen.seconds(*runs[0]) / compute < 0.5
+    assert 1 <= len(plan.proxy_plan.steps) <= 3 and {step.metric.kind for step in plan.steps} == {"step"}
+    largest = runs[sum(len(step.tokens) for step in chosen.steps)]
+    assert chosen.seconds(*runs[0]) < chosen.seconds(*largest) < compute / 4 < chosen.seconds(*runs[-1])
     assert all(5 <= tokens / proxy.params.non_embedding <= 21 for proxy, tokens in runs)
     assert all(tokens.bit_count() == 1 for _, tokens in runs)
     assert sum(chosen.split.values()) == pytest.approx(compute, abs=1) and chosen.split["repeats"] > 0
@@ -235,9 +245,16 @@ def test_a_large_vocabulary_gets_a_larger_proxy_or_a_reason():
 @pytest.mark.parametrize("baseline", ["smollm2-135m", "gpt2"])
 def test_searched_kv_heads_get_a_long_context_or_a_note(baseline):
     searched = {"baseline": baseline, "space.kv_ratio": {"choices": [1, 3]}}
-    short, long = (plan_of(GAP, searched | {"run.compute": time}) for time in ("5m", "3h"))
-    assert short.context.proxy.context == 32 and "the prior speaks for them" in str(short.proxy_plan)
-    assert long.context.proxy.context == 512 and "KV heads" not in str(long.proxy_plan)
+    own = plan_of(GAP, searched | {"run.compute": "5m"})
+    assert own.context.proxy.context == 512
+
+    samples = [own.context.reference, nas.load_shape("gpt2" if baseline != "gpt2" else "smollm2-135m")]
+    specs = (spec_of(GAP, searched | {"run.compute": time}) for time in ("5m", "3h"))
+    short, long = (
+        Planner(spec, own.space, samples, None, 256, Workers("cpu", 1), 1, True).plan() for spec in specs
+    )
+    assert short.speed.settings.context == 32 and "the prior speaks for them" in str(short)
+    assert long.speed.settings.context == 512 and "KV heads" not in str(long)
     assert plan_of(GAP, {"baseline": baseline, "run.compute": "3h"}).context.proxy.context < 512
 
 

@@ -13,7 +13,7 @@ from nas.plugins.metric import Outcome
 _KEY = "proxy_run"
 _TOO_SHALLOW = (
     "The proxy is too small to keep the shape's relative depth, its width schedule or its kinds of layer. "
-    "Raise proxy.params, or the ladder's smallest size."
+    "Raise proxy.params, an automatic plan's run.compute, or the ladder's smallest size."
 )
 _WINDOW_TOO_WIDE = (
     "A window is under two tokens when scaled from serving.context to proxy.context, so the proxy's is "

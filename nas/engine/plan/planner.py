@@ -132,7 +132,8 @@ class Planner:
             steps=steps,
             larger_steps=larger_steps,
             speed=Speed(settings, self.workers.slowdown),
-            split={purpose: round(seconds, 1) for purpose, seconds in split.items() if seconds},
+            # Rounded down, so that the shares of the compute never add up to more than it.
+            split={purpose: math.floor(10 * seconds) / 10 for purpose, seconds in split.items() if seconds},
             notes=[],
         )
         return replace(plan, notes=list(self._notes(plan)))
@@ -205,6 +206,8 @@ class Planner:
         return best
 
     def _shows_attention(self, run: _Run, settings: Proxy, trials: int) -> bool:
+        if self.gap and self.workers.own_trainer:  # its runs may grow far beyond the first
+            return True
         large_enough = run.params is None or run.params >= _LONG_CONTEXT_PARAMS
         return large_enough and self._fits(run, settings, trials)
 
@@ -389,7 +392,7 @@ class Planner:
                 f"The corpus, of {format_count(self.corpus.train_tokens)} tokens, limits the proxies; "
                 "with more text (--data), the compute would train larger ones."
             )
-        if sum(plan.split.values()) > plan.compute:
+        if round(sum(plan.split.values()), 1) > plan.compute:
             needed = format_duration(sum(plan.split.values()))
             yield f"All that the spec asks for would take about {needed}, so the search will end early."
 
