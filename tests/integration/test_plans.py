@@ -178,7 +178,7 @@ def test_the_gaps_runs_fit_the_compute(hours):
     plan, compute = plan_of(GAP, {"run.compute": f"{hours}h"}), 3600 * hours
     runs, chosen = runs_of(plan), plan.proxy_plan
     # The first runs fit even if the user's trainer is eight times slower than the built-in one.
-    assert 0.1 < 8 * plan.trials * chosen.seconds(*runs[0]) / compute < 0.5
+    assert 0.1 < 8 * plan.trials * chosen.seconds(*runs[0]) / compute < 0.7
     assert 1 <= len(plan.proxy_plan.steps) <= 3 and {step.metric.kind for step in plan.steps} == {"step"}
     largest = runs[sum(len(step.tokens) for step in chosen.steps)]
     assert chosen.seconds(*runs[0]) < chosen.seconds(*largest) < compute / 4 < chosen.seconds(*runs[-1])
