@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
 # The real command. A search that names no spec gets a short one, in place of the defaults' minutes.
 SHORTENED = f"""#!/bin/sh
-if [ "$1" = search ] && [ ! -f "$2" ]; then shift; exec {NAS} search short.toml "$@"; fi
+case "$*" in *--baseline*) spec=small.toml;; *) spec=short.toml;; esac
+if [ "$1" = search ] && [ ! -f "$2" ]; then shift; exec {NAS} search $spec "$@"; fi
 exec {NAS} "$@"
 """
 SHORT = "[proxy]\ntokens = 8000\nseeds = 1\n[run]\ntrials = 2\n"
@@ -31,6 +32,7 @@ def follow(here):
     """Does what a page says, with less training, and gives what each command or script printed."""
     save(here / "corpus/text.txt", prose(200_000))
     save(here / "short.toml", SHORT)
+    save(here / "small.toml", SHORT.replace("[run]", 'params = "30k"\n[run]'))
     save(here / ".venv/bin/nas", SHORTENED).chmod(0o755)
     for name in ("Makefile", "pyproject.toml", "constraints.txt"):
         shutil.copy2(ROOT / name, here)
@@ -68,6 +70,7 @@ def follow(here):
 def test_the_readme(follow, here):
     printed = follow("README.md")
     assert "Recommended: trial" in printed["make search"] and "pytest" in printed["make test"]
+    assert "the loss at full size after 600B" in printed["nas search --baseline smollm2-135m --tokens 600B"]
     assert '"mine"' in printed["nas serve"]
     assert nas.load_shape(here / "model") == nas.load("mine").pick().shape
 
