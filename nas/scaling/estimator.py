@@ -88,7 +88,7 @@ class _Hypothesis(NamedTuple):
 
 
 class _Points(NamedTuple):
-    """Shapes as the prior's error sees them. `gaps` are logarithms in %, and `early` is as in `PriorError`."""
+    """Shapes as the prior's error sees them. `gaps` are logarithms in %; for `early`, see `PriorError`."""
 
     places: knobs.Places
     gaps: Array

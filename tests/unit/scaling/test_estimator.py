@@ -133,7 +133,7 @@ def test_proxies_that_exaggerate_fourfold_do_no_harm():
 
 def test_one_tiny_proxy_with_a_loss_spike_does_not_overturn_the_prior():
     prior = estimator().mean(OTHERS)
-    runs = trained(dict(zip(OTHERS, prior + [0, 0, 10], strict=True)), 150_000, 7)
+    runs = trained(dict(zip(OTHERS, prior + np.array([0, 0, 10]), strict=True)), 150_000, 7)
     assert estimator(runs).mean(OTHERS) == pytest.approx(prior, abs=0.3)
 
 
@@ -153,7 +153,7 @@ def test_a_difference_in_a_longer_run_is_not_magnified_for_a_shorter_one():
 
 
 def test_tiny_proxies_that_all_beat_a_deep_baseline_do_not_make_a_shallow_shape_tie():
-    """The losses are those of a real search. At two layers, a diamond's proxy is narrower than its embedding."""
+    """The losses are from a real search. A diamond's two-layer proxy is narrower than its embedding."""
     baseline = nas.load_shape("smollm2-135m")
 
     def like(d_model, widths, ff_ratio):
