@@ -259,15 +259,15 @@ class LossEstimator:
         shown = self._shown(evidence)
         truth, bias = self._covariance(shown, shown), evidence.bias_covariance()
         own = evidence.nuisance_covariance() + np.diag(evidence.seed_variance / evidence.seeds)
-        for choice in product(PRIOR_ERRORS.items(), BIASES.items(), EXAGGERATIONS.items()):
-            (prior_error, (bias_factor, erratic), at_one), probabilities = zip(*choice, strict=True)
+        for prior_error, (bias_factor, erratic), at_one in product(PRIOR_ERRORS, BIASES, EXAGGERATIONS):
+            probability = PRIOR_ERRORS[prior_error] * BIASES[bias_factor, erratic] * EXAGGERATIONS[at_one]
             exaggeration = at_one**evidence.distance
             covariance = np.outer(exaggeration, exaggeration) * truth.at(prior_error)
             covariance += bias_factor**2 * bias + own + np.diag(np.square(erratic * evidence.distance))
             whiten = np.linalg.inv(np.linalg.cholesky(covariance))
             expected = exaggeration * evidence.expected + evidence.known_bias
             residuals = whiten @ evidence.centred(evidence.losses - expected)
-            log_weight = np.log([*probabilities, *whiten.diagonal()]).sum() - residuals @ residuals / 2
+            log_weight = np.log([probability, *whiten.diagonal()]).sum() - residuals @ residuals / 2
             hypotheses.append(_Hypothesis(log_weight, prior_error, exaggeration, whiten, residuals))
         return hypotheses
 
