@@ -3,7 +3,6 @@ from pathlib import Path
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Shape
-from nas.errors import brief
 from nas.text import read_json
 
 MAX_SHAPES, MAX_NAME = 10_000, 100
@@ -39,7 +38,7 @@ class Listed:
         if name is None:
             return
         if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= MAX_NAME):
-            raise BadInput(f"name: expected one line of 1 to {MAX_NAME} characters, not {brief(name)}")
+            raise BadInput(f"name: expected one line of 1 to {MAX_NAME} characters")
         if name in self.named:
             raise BadInput(f"name: an earlier shape is named {name!r} too; give each its own name")
         self.named[name] = self.shapes[-1]

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -171,7 +171,7 @@ class StatsCounter:
         self._twins: dict[str, set[int]] = {}
         self._fields: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._squares: dict[str, tuple[float, int]] = {}
-        # By a value's name and its first reading: the repeats of each trial that has those.
+        # By a value's name, its first reading and the proxy: the repeats of each trial that has those.
         self._repeats: defaultdict[Hashable, dict[int, Sequence[float]]] = defaultdict(dict)
         self._references: defaultdict[str, _Spread] = defaultdict(_Spread)
         # For each metric and for each text: the trials concerned, with their first error.
@@ -215,13 +215,15 @@ class StatsCounter:
         if metric.cost != "expensive":
             self._add_squares(name, values, sign)
             return
-        twins = self._repeats[name, values[0]]  # only twins have exactly the same noisy result
-        self._add_squares(name, max(twins.values(), key=len, default=()), -1)
+        # Any two trials may have one accuracy. Steps have proxies of their own, but measure only losses.
+        proxy = None if metric.kind == "step" else self._search.scaled(trial.shape) or trial.shape
+        twins = self._repeats[name, values[0], proxy and proxy.id]
+        self._add_squares(name, _longest(twins.values()), -1)
         if sign > 0:
             twins[trial.id] = values
         else:
             del twins[trial.id]
-        self._add_squares(name, max(twins.values(), key=len, default=()), 1)
+        self._add_squares(name, _longest(twins.values()), 1)
 
     def _add_squares(self, name: str, values: Sequence[float], sign: int) -> None:
         if values:
@@ -246,6 +248,10 @@ class StatsCounter:
             kv_ratios=sorted(self._kv_ratios),
             twins=sorted(map(sorted, self._twins.values()))[:MOST_WARNINGS],
         )
+
+
+def _longest(repeats: Iterable[Sequence[float]]) -> Sequence[float]:
+    return max(repeats, key=lambda values: (len(values), values), default=())
 
 
 def _group(trials: dict[int, str | None]) -> dict[str, Any]:

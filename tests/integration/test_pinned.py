@@ -16,6 +16,8 @@ import nas
 
 # Between processors, training differs by rounding alone. A change of the recipe moves it far more.
 LOSS_TOLERANCE = 2e-4
+# The release took the differences between shapes from the ladder alone, and not from the gap's estimator.
+PREDICTED = "loss@target"
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +83,10 @@ def test_seeded_losses(case, expected):
 def test_measurement_keys_and_fingerprints(inline, case, expected):
     found = record.keys(case)
     cpu = nas.load("pinned").summary()["environment"]["cpu"]
-    assert found == {name: on_this_machine(metric, cpu) for name, metric in expected.items()}
+    expected = {name: on_this_machine(metric, cpu) for name, metric in expected.items()}
+    if PREDICTED in expected:  # the two predictions must not meet in one comparison
+        assert found.pop(PREDICTED)["setup"] != expected.pop(PREDICTED)["setup"]
+    assert found == expected
 
 
 @cases("fixed_counts")
@@ -129,15 +134,24 @@ def assert_none_taken_again(before, database):
     assert {key: after[key] for key in before} == before
 
 
+def assert_same_end(found, expected):
+    """Of the predictions, only the baseline's is the release's."""
+    ours, theirs = (
+        [each.pop(PREDICTED) for each in end["estimates"].values() if PREDICTED in each]
+        for end in (found, expected)
+    )
+    assert len(ours) == len(theirs) > 1
+    assert_close(ours[0], theirs[0], 1e-4)
+    assert_close(found, expected, 1e-4)
+
+
 def test_an_interrupted_search_resumes_to_the_same_end(interrupted, database, inline):
     search = nas.load("pinned")
     assert search.state == "interrupted"
     assert {"loss@step2", "loss@target"} & {name for trial in search.trials() for name in trial.metrics} == {
         "loss@step2"
     }
-    assert_close(
-        record.ending(nas.resume("pinned", progress=False)), recorded("interrupted")["resumed"], 1e-4
-    )
+    assert_same_end(record.ending(nas.resume("pinned", progress=False)), recorded("interrupted")["resumed"])
     assert search.pick(best="loss@target").metrics["loss@target"].source == "predicted"
     assert_none_taken_again(interrupted, database)
 
@@ -145,7 +159,7 @@ def test_an_interrupted_search_resumes_to_the_same_end(interrupted, database, in
 def test_a_new_search_reuses_the_interrupted_ones_measurements(interrupted, database, inline, monkeypatch):
     allow_one_layer(monkeypatch)
     ending = record.ending(record.search(record.INTERRUPTED | {"name": "new"}))
-    assert_close(ending, recorded("interrupted")["new"], 1e-4)
+    assert_same_end(ending, recorded("interrupted")["new"])
     assert ending["reused"] > 0
     assert_none_taken_again(interrupted, database)
 

@@ -181,7 +181,7 @@ def test_the_gaps_runs_fit_the_compute(hours):
     assert 0.1 < 8 * plan.trials * chosen.seconds(*runs[0]) / compute < 0.7
     assert 1 <= len(plan.proxy_plan.steps) <= 3 and {step.metric.kind for step in plan.steps} == {"step"}
     largest = runs[sum(len(step.tokens) for step in chosen.steps)]
-    assert chosen.seconds(*runs[0]) < chosen.seconds(*largest) < compute / 4 < chosen.seconds(*runs[-1])
+    assert chosen.seconds(*runs[0]) < chosen.seconds(*largest) < compute / 3 < chosen.seconds(*runs[-1])
     assert all(5 <= tokens / proxy.params.non_embedding <= 21 for proxy, tokens in runs)
     assert all(tokens.bit_count() == 1 for _, tokens in runs)
     assert sum(chosen.split.values()) == pytest.approx(compute, abs=1) and chosen.split["repeats"] > 0

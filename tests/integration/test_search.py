@@ -221,7 +221,7 @@ def test_patience_goes_by_when_trials_completed(inline, completed, stalled):
     writer = SimpleNamespace(
         search=SimpleNamespace(trials=[], trials_wanted=9, compute=0), seconds=0, table=lambda: table
     )
-    assert Stopping(SimpleNamespace(spec=run), writer).stop_starting(0) == stalled
+    assert Stopping(SimpleNamespace(spec=run, proxy_plan=None), writer).stop_starting(0) == stalled
 
 
 def test_a_baseline_gives_the_budget_and_the_fixed_parts(inline):

@@ -185,6 +185,14 @@ def test_what_is_kept_in_step_equals_what_is_worked_out_anew(database, monkeypat
     writer.close("finished", None)
 
 
+def test_trials_whose_first_results_are_equal_each_add_to_the_noise(database):
+    writer = opened("toy")
+    add(writer, loss=[1, 2], latency=[1])
+    add(writer, loss=[1, 5], latency=[1])
+    assert writer.search.stats.squares["loss"] == (0.5 + 8, 2)
+    writer.close("finished", None)
+
+
 def test_readers_see_one_moment_and_hold_up_no_writer(database):
     writer = opened("toy")
     add(writer, loss=[2], latency=[2])
