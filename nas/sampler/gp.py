@@ -41,6 +41,8 @@ REFIT_GROWTH, REFIT_ROWS = 1.2, 100
 DEFAULT_SD = 0.5
 # The expected correlation between a prior and the metric that it is for.
 PRIOR_SLOPE = 0.8
+# An error that no run will remove is a risk, so a forecast counts as worse by this many standard deviations.
+CAUTION = 0.5
 # Exact inference is cubic in the data, so a long history is cut to this many shapes of each kind.
 BEST, NEWEST, EVENLY_SPACED, BORROWED = 120, 40, 40, 100
 
@@ -258,10 +260,11 @@ class Surrogate:
     ) -> tuple[Posterior, Array]:
         """Return the posterior, exact where measured, and each query's probability of meeting the limits."""
         if criterion.predict is not None:
-            mean, sd = criterion.predict([query.shape for query in queries])
+            mean, sd, lasting_sd = criterion.predict([query.shape for query in queries])
             sd = np.zeros(len(mean)) if criterion.cost == "instant" else sd
             within = _probability_between(criterion.low, criterion.high, mean, sd)
-            return Posterior(mean, sd, np.zeros((0, len(mean)))), within
+            cautious = mean + (CAUTION if criterion.goal == "min" else -CAUTION) * lasting_sd
+            return Posterior(cautious, sd, np.zeros((0, len(mean)))), within
         known = np.array([self._means(criterion, query).get(self._last, np.nan) for query in queries])
         rows = [(seen.shape, *item) for seen in data for item in self._means(criterion, seen).items()]
         values = np.array([value for _, _, value in rows])

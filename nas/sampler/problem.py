@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nas.plugins import Draw, Knob
 from nas.plugins.knobs import Value
@@ -13,15 +13,23 @@ from nas.sampler.features import Array
 from nas.shape import Shape
 
 
+class Forecast(NamedTuple):
+    """Each shape's mean, and the standard deviations of the error that runs can remove and of the rest."""
+
+    mean: Array
+    sd: Array
+    lasting_sd: Array | float = 0.0
+
+
 @dataclass(frozen=True)
 class Criterion:
     """An objective (if `searched`), a constraint from `low` to `high`, or both.
 
     Attributes:
         fidelity: Whether it is measured at every rung, and not only at the last.
-        predict: Its own model, in place of a Gaussian process: each shape's mean and standard deviation,
-            whether tried or not. The values may have either sign, so their logarithm is never taken. An
-            instant criterion of that kind needs `predict` too, and the means then count as exact.
+        predict: Its own model, in place of a Gaussian process, for tried shapes too. The values may have
+            either sign, so their logarithm is never taken. An instant criterion of that kind needs
+            `predict` too.
         prior: Each shape's log loss, up to a constant, for a criterion that measures quality.
             Its Gaussian process starts from that, and learns how far it holds. Make it with `loss_prior`,
             since the published law at a proxy's own tokens misleads.
@@ -34,7 +42,7 @@ class Criterion:
     fidelity: bool = False
     low: float = -math.inf
     high: float = math.inf
-    predict: Callable[[Sequence[Shape]], tuple[Array, Array]] | None = None
+    predict: Callable[[Sequence[Shape]], Forecast] | None = None
     prior: Callable[[Sequence[Shape]], Array] | None = None
 
 

@@ -137,6 +137,17 @@ def test_runs_at_full_size_win_and_serve_a_later_search(inline):
     assert "never" not in [stored.name for stored in nas.searches()]
 
 
+def test_shapes_whose_gap_will_stay_unsure_do_not_crowd_out_stock_ones(inline):
+    settings = {
+        "objectives": ["loss_gap", "flops", "kv_cache"],
+        "proxy": {"plan": "none"},
+        "run": {"trials": 8},
+    }
+    found = nas.search(settings, baseline="smollm2-135m", tokens="600B", progress=False)
+    stock = [trial.metrics["loss_gap"].value for trial in found.front() if trial.stock and not trial.baseline]
+    assert len(stock) >= 3 and min(stock) < 0.7
+
+
 def test_the_ladder_and_the_gap_agree(inline):
     ladder = {"params": ["200k", "800k", "3.2M"], "tokens": ["1M", "4M"]}
     found = search(proxy={"params": "200k", "tokens": "1M", "seeds": 1}, ladder=ladder)

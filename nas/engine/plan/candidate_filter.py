@@ -15,12 +15,11 @@ from nas.plugins import Draw
 from nas.plugins.knobs import Value
 from nas.plugins.metric import Outcome
 from nas.plugins.spaces import build_valid, draws
-from nas.sampler import Criterion, Problem, loss_prior
-from nas.scaling.solver import Array
+from nas.sampler import Criterion, Forecast, Problem, loss_prior
 from nas.shape import Shape
 from nas.units import format_quantity
 
-Predict = Callable[[Sequence[Shape]], tuple[Array, Array]]
+Predict = Callable[[Sequence[Shape]], Forecast]
 
 INITIAL_CANDIDATES = 300
 # The space counts as exhausted when the limits rule out this many shapes in a row.

@@ -13,10 +13,10 @@ from nas.engine.plan.plan import Plan
 from nas.errors import BadInput, NotFound
 from nas.metric_names import MetricName
 from nas.plugins.metric import Metric, Outcome
+from nas.sampler import Forecast
 from nas.scaling import knobs
 from nas.scaling.estimator import Gap, LossEstimator
 from nas.scaling.evidence import ProxyRun, raw_gap
-from nas.scaling.solver import Array
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking
 from nas.store import SearchRecord, Store, TrialRecord
@@ -67,15 +67,12 @@ class ProxyRuns:
             self._count, self._estimator = count, self._before.with_runs(runs)
         return self._estimator
 
-    def predict(self, shapes: Sequence[Shape]) -> tuple[Array, Array]:
-        """Each gap, and the standard deviation of the change that this search's runs could make to it.
-
-        The rest of its uncertainty will stay, so it is no reason to try a shape.
-        """
+    def predict(self, shapes: Sequence[Shape]) -> Forecast:
+        """Each gap, with its uncertainty split into what this search's runs could remove and the rest."""
         mean, sd = self.estimator.predict(shapes)
         if self._revealed is None:
             self._revealed = self._share_revealed(shapes[-_SAMPLES:])
-        return mean, self._revealed * sd
+        return Forecast(mean, self._revealed * sd, math.sqrt(1 - self._revealed**2) * sd)
 
     def _share_revealed(self, shapes: Sequence[Shape]) -> float:
         trained = [self._before.target.baseline, *shapes]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from sampling import LOSS, best, drawn, listed, run, truth
 
-from nas.sampler import Criterion, Observed, Strategy
+from nas.sampler import Criterion, Forecast, Observed, Strategy
 from nas.sampler.gp import Surrogate
 from nas.sampler.priors import PriorFeature, loss_prior
 
@@ -19,7 +19,7 @@ def log_loss(shapes):
 
 
 def gaps(shapes):
-    return 100 * (np.exp(log_loss(shapes)) / 1.52 - 1), np.full(len(shapes), 0.3)
+    return Forecast(100 * (np.exp(log_loss(shapes)) / 1.52 - 1), np.full(len(shapes), 0.3))
 
 
 def predicted(criterion, data, shapes):
@@ -52,11 +52,23 @@ def test_a_criterions_own_model_speaks_for_tried_shapes_too_and_for_its_limits()
     gap, shapes = Criterion("gap", "expensive", high=0, predict=gaps), [shape for _, shape in drawn()[:60]]
     tried = Observed(0, shapes[0], None, "complete", 0, {"gap": {0: [99.0]}})
     posterior, feasible = predicted(gap, [tried], shapes)
-    mean, sd = gaps([shapes[0], *shapes])
+    mean, sd, _ = gaps([shapes[0], *shapes])
     assert mean.min() < 0 < mean.max()
     assert posterior.mean[:, 0] == pytest.approx(mean)
     assert posterior.sd[:, 0] == pytest.approx(sd)
     assert feasible == pytest.approx([math.erfc(value / 0.3 / 2**0.5) / 2 for value in mean])
+
+
+def test_an_error_that_will_last_counts_against_a_shape_but_not_in_its_limits():
+    def unsure(shapes):
+        return gaps(shapes)._replace(lasting_sd=2.0)
+
+    shapes = [shape for _, shape in drawn()[:60]]
+    (sure, within), (cautious, same) = (
+        predicted(Criterion("gap", "expensive", high=0, predict=predict), [], shapes)
+        for predict in (gaps, unsure)
+    )
+    assert cautious.mean == pytest.approx(sure.mean + 1) and same == pytest.approx(within)
 
 
 def test_an_instant_gap_is_exact_and_no_logarithm_even_if_all_are_positive():
@@ -68,7 +80,7 @@ def test_an_instant_gap_is_exact_and_no_logarithm_even_if_all_are_positive():
 
 def test_a_search_keeps_to_the_limit_on_a_predicted_criterion():
     def upside_down(shapes):
-        return -gaps(shapes)[0], gaps(shapes)[1]
+        return Forecast(-gaps(shapes).mean, gaps(shapes).sd)
 
     limit = Criterion("gap", "expensive", searched=False, high=-5, predict=upside_down)
     limited = listed(60, criteria=[replace(LOSS, prior=log_loss), limit], rungs=[1])
