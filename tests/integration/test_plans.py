@@ -68,8 +68,10 @@ def runs_of(plan):
 
 
 def test_a_plan_that_fills_its_compute_is_not_said_to_exceed_it():
+    space = plan_of(GAP, {"proxy.plan": "none"}).space
     for seconds in range(3600, 3612):
-        plan = plan_of(GAP, {"run.compute": f"{seconds}.06s"}).proxy_plan
+        spec = spec_of(GAP, {"run.compute": f"{seconds}.06s"})
+        plan = Planner(spec, space, [], None, 256, Workers("cpu", 1), 1, True).plan()
         assert sum(plan.split.values()) == pytest.approx(seconds, abs=0.5)
         assert "end early" not in str(plan)
 
@@ -182,6 +184,8 @@ def test_the_gaps_runs_fit_the_compute(hours):
     assert 1 <= len(plan.proxy_plan.steps) <= 3 and {step.metric.kind for step in plan.steps} == {"step"}
     largest = runs[sum(len(step.tokens) for step in chosen.steps)]
     assert chosen.seconds(*runs[0]) < chosen.seconds(*largest) < compute / 3 < chosen.seconds(*runs[-1])
+    assert "speed is not known" in str(chosen)
+    assert runs[-1][0].params.non_embedding == plan.context.reference.params.non_embedding
     assert all(5 <= tokens / proxy.params.non_embedding <= 21 for proxy, tokens in runs)
     assert all(tokens.bit_count() == 1 for _, tokens in runs)
     assert sum(chosen.split.values()) == pytest.approx(compute, abs=1) and chosen.split["repeats"] > 0

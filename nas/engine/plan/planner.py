@@ -41,7 +41,8 @@ _WALL_SHARE, _TIMEOUT_SHARE = 0.25, 0.5
 _SMALL_VOCAB = 2048
 # The largest run must be affordable this often: for the baseline, and for a few shapes to compare with it.
 LARGEST_RUNS, _MAX_STEPS = 4, 3
-# A user's trainer may be this much slower than the built-in one, or afford this many further sizes.
+# A user's trainer may be this much slower than the built-in one, or far faster: it gets this many
+# further sizes, up to the full one.
 _SLOWEST_TRAINER, _LARGER_SIZES = 8, 8
 # A member of the front is timed again this many times.
 _RETIMINGS = 2
@@ -277,7 +278,8 @@ class Planner:
         if largest.params is None:
             return []
         sizes = [params for params in self._sizes(long=False) if (params or math.inf) > largest.params]
-        steps = (Step(params, self._lengths(params)[:_MAX_STEPS]) for params in sizes[:_LARGER_SIZES])
+        spaced = sizes[:: -math.ceil(len(sizes) / _LARGER_SIZES)][::-1] if sizes else []
+        steps = (Step(params, self._lengths(params)[:_MAX_STEPS]) for params in spaced)
         return [step for step in steps if step.tokens]
 
     def _runs(self, long: bool) -> Iterator[_Run]:
@@ -392,7 +394,9 @@ class Planner:
                 f"The corpus, of {format_count(self.corpus.train_tokens)} tokens, limits the proxies; "
                 "with more text (--data), the compute would train larger ones."
             )
-        if round(sum(plan.split.values()), 1) > plan.compute:
+        if plan.larger_steps:
+            yield "Your trainer's speed is not known yet; if it is fast, the later runs will be larger."
+        elif round(sum(plan.split.values()), 1) > plan.compute:
             needed = format_duration(sum(plan.split.values()))
             yield f"All that the spec asks for would take about {needed}, so the search will end early."
 
