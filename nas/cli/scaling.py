@@ -250,6 +250,6 @@ def _advice_row(row: "Suggestion", advice: "Advice") -> list[str]:
         gap = ["best", ""]
     remark = row.nearest.partition(" ")[0]
     if advice.baseline is not None:
-        remark = "" if row in advice.front else "not on the front"
+        remark = "" if row in advice.front else "for comparison"
     sizes = [f"{row.shape.depth} x {row.shape.d_model}", format_count(row.shape.params.total)]
     return [*sizes, *gap, format_quantity(row.kv_cache, "bytes"), format_count(row.flops), remark]

@@ -62,6 +62,7 @@ def compare(ours: Trial, theirs: Trial, definitions: Definitions) -> Comparison:
         "Not repeated, so the verdict may be luck": unrepeated,
     }
     warnings = [f"{text}: {', '.join(dict.fromkeys(names))}." for text, names in notes.items() if names]
+    warnings += [f"Trial {trial.id}: {text}" for trial in (ours, theirs) for text in trial.warnings]
     return Comparison(ours, theirs, differences, warnings)
 
 

@@ -19,7 +19,7 @@ from nas.scaling.family import Family
 from nas.scaling.features import Features
 from nas.scaling.form import VARIABLES
 from nas.scaling.law import Law
-from nas.scaling.prior import Prior
+from nas.scaling.prior import MIXED_RUNS, Prior
 from nas.settings import PathLike, Serving
 from nas.shape import MAX_LAYERS, PRESETS, Shape, load_shape
 from nas.shape.layer import check_size
@@ -358,7 +358,7 @@ def _nearest_preset(shape: Shape) -> str:
 
 def _family_warnings(family: Family, prior: Prior, law: Law) -> Iterator[str]:
     if not law.architecture:
-        yield "The law's runs seem to differ in d_ff or vocabulary, which it mistakes for depth and width."
+        yield MIXED_RUNS
     theirs = Family.of(law).knobs
     del theirs["ff_ratio"]  # the prior ranks it
     changed = [f"{name} {json.dumps(value)}" for name, value in theirs.items() if family.knobs[name] != value]

@@ -17,7 +17,7 @@ from scipy.special import ndtr
 
 from nas.pareto.estimate import NORMAL_MARGIN
 from nas.scaling import knobs
-from nas.scaling.evidence import Evidence, ProxyRun, Target, nearest
+from nas.scaling.evidence import Evidence, ProxyRun, Target, diverged, nearest
 from nas.scaling.features import Features
 from nas.scaling.prior import Prior
 from nas.scaling.solver import Array
@@ -117,7 +117,10 @@ class _Mixture(NamedTuple):
 
 
 class LossEstimator:
-    """Predicts how shapes compare with the `baseline` after `tokens`, when served at `context`."""
+    """Predicts how shapes compare with the `baseline` after `tokens`, when served at `context`.
+
+    Its `runs` are those that count, which leaves out the `diverged` ones.
+    """
 
     def __init__(
         self,
@@ -128,7 +131,9 @@ class LossEstimator:
         runs: Iterable[ProxyRun] = (),
     ) -> None:
         self.target, self.prior = Target(baseline, tokens, context), prior or Prior.default()
-        self.runs = nearest(runs)
+        runs = list(runs)
+        self.diverged = diverged(runs)
+        self.runs = nearest(run for run in runs if run not in self.diverged)
         self._baseline, self._log_tokens = Features.of([baseline], context), math.log(tokens)
         self._error = self.prior.error(self._log_tokens, self._baseline)
 
@@ -229,7 +234,7 @@ class LossEstimator:
         ]
 
     def range_notes(self) -> list[str]:
-        """A sentence if the real run is far outside the published ones."""
+        """A sentence for each way in which the real run is far outside the prior's runs."""
         published, far = self.prior.published, []
         size, tokens = self.prior.beyond(self._log_tokens, self._baseline)
         for distance, (least, most), unit in (
@@ -238,11 +243,13 @@ class LossEstimator:
         ):
             if distance > math.log(_FAR):
                 far.append(f"{format_count(least)} to {format_count(most)} {unit}")
-        if not (far and self.prior.use_published):
-            return []
-        return [
-            f"The real run is far outside the prior's runs ({', '.join(far)}), which widens the intervals."
-        ]
+        notes = self.prior.law_notes(self._log_tokens, self._baseline)
+        if far and self.prior.use_published:
+            ranges = ", ".join(far)
+            notes.append(
+                f"The real run is far outside the prior's runs ({ranges}), which widens the intervals."
+            )
+        return notes
 
     @cached_property
     def log_likelihood(self) -> float:

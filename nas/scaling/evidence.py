@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from statistics import fmean
+from statistics import fmean, median_low, stdev
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,9 @@ _SIZE_SLOPE = 5.0
 _WIDTH_BIAS_ERROR = 0.3
 # It was measured on proxies of about this size, and is taken to fade up to that of the published runs.
 _MEASURED_SIZE = 150_000
+# A run has diverged if it ends this many standard deviations of seed noise above another seed's, or this
+# many % above the other proxies of its fidelity, after allowing for size by Kaplan et al.'s exponent.
+_DIVERGED_SDS, _DIVERGED_PERCENT, _SIZE_EXPONENT = 10, 30, 0.076
 
 
 class ProxyRun(NamedTuple):
@@ -187,6 +190,30 @@ def _by_row(runs: Iterable[ProxyRun]) -> dict[Hashable, list[ProxyRun]]:
     for run in runs:
         rows.setdefault(run.row, {}).setdefault(run.seed, run)
     return {key: list(by_seed.values()) for key, by_seed in rows.items()}
+
+
+def diverged(runs: Iterable[ProxyRun]) -> set[ProxyRun]:
+    """The runs that ended far above comparable ones. One of them would make all others look like noise."""
+    rows = [
+        {
+            run: 100 * (math.log(run.loss) + _SIZE_EXPONENT * math.log(run.proxy.params.non_embedding))
+            for run in seeds
+        }
+        for seeds in _by_row(run for run in runs if run.loss > 0).values()
+    ]
+    repeats = [stdev(row.values()) for row in rows if len(row) > 1]
+    noise = max(median_low(repeats or [0.0]), SEED_NOISE.sd)
+    best: dict[Hashable, list[float]] = {}
+    for row in rows:
+        best.setdefault(next(iter(row)).fidelity, []).append(min(row.values()))
+    usual = {fidelity: median_low(losses) for fidelity, losses in best.items()}
+    margin = _DIVERGED_SDS * noise
+    return {
+        run
+        for row in rows
+        for run, loss in row.items()
+        if loss > min(min(row.values()) + margin, usual[run.fidelity] + max(_DIVERGED_PERCENT, margin))
+    }
 
 
 def nearest(runs: Iterable[ProxyRun]) -> list[ProxyRun]:

@@ -26,6 +26,7 @@ WINDOW_COST, SCHEDULE_COST = 0.002, 0.02
 DRIFT = 0.35
 # About the non-embedding parameters of the smallest published run.
 SMALLEST = 20e6
+MIXED_RUNS = "The law's runs seem to differ in d_ff or vocabulary, which it mistakes for depth and width."
 
 
 class PriorError(NamedTuple):
@@ -137,6 +138,14 @@ class Prior:
             self._enlargement(reference) + max(params - most, 0),
             float(max(fewest - log_tokens, log_tokens - longest, 0)),
         )
+
+    def law_notes(self, log_tokens: float, reference: Features) -> list[str]:
+        """What speaks against using the user's law for the reference."""
+        if self.law is None:
+            return []
+        (warnings,) = self.law.domain.warnings(self._law_inputs(reference, log_tokens), self.law.ranks)
+        notes = [f"For prior.law, {warning}." for warning in warnings.values()]
+        return notes if self.law.architecture else [MIXED_RUNS, *notes]
 
     def _enlargement(self, reference: Features) -> float:
         """The log factor that brings a model below the published sizes up to them.

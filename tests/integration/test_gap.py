@@ -132,9 +132,40 @@ def test_runs_at_full_size_win_and_serve_a_later_search(inline):
 
     later = search(proxy={"plan": "none"}, prior={"searches": ["full"]}, limits=["loss_gap <= 5%"])
     assert values(later) == pytest.approx(values(found), abs=1e-3)
+    assert any("the runs of 'full'" in note for note in later.front().warnings)
     with pytest.raises(nas.BadInput, match=r"prior\.searches: .*'fuller'"):
         search(name="never", proxy={"plan": "none"}, prior={"searches": ["fuller"]})
     assert "never" not in [stored.name for stored in nas.searches()]
+
+
+def test_a_diverged_run_is_left_out_and_named(inline):
+    settings = spec(proxy=FULL_SIZE_RUNS, objective=PREFERS_WIDE, run={"confirm": "all"})
+    clean = nas.search(settings, progress=False)
+    Path("trainer.py").write_text(
+        TRAINER.rstrip() + " * (3 if (proxy.depth, candidate.seed) == (24, 1) else 1)\n"
+    )
+    found = nas.search(settings, progress=False)
+    for name in ("loss_gap", "loss_gap.proxy"):
+        assert values(found, name) == pytest.approx(values(clean, name), abs=0.2)
+    assert [trial.shape for trial in found.trials() if "diverged" in " ".join(trial.warnings)] == [BASELINE]
+
+
+def test_a_proxy_that_rounding_made_too_large_is_named_in_a_comparison(inline):
+    grouped = replace(
+        BASELINE, layers=tuple(replace(layer, heads=32, kv_heads=1) for layer in BASELINE.layers)
+    )
+    shapes = [shape.to_dict() for shape in (BASELINE, grouped)]
+    found = search(space={"kind": "list", "shapes": shapes}, proxy={"params": "20k", "tokens": "256k"})
+    assert (
+        found.trial(2).proxy_shape.params.non_embedding > 2 * found.trial(1).proxy_shape.params.non_embedding
+    )
+    assert any(note.startswith("Trial 2: Rounding") for note in found.compare(2).warnings)
+
+
+def test_a_limit_is_not_blamed_when_the_shapes_that_meet_it_lack_a_value(inline):
+    found = search(proxy={"plan": "none"}, budget={"tokens": "30T"})
+    with pytest.raises(nas.NoMatch, match=r"meets depth <= 4, but no such trial has .*extra_tokens"):
+        found.pick(best="loss_gap.extra_tokens", where="depth <= 4")
 
 
 def test_shapes_whose_gap_will_stay_unsure_do_not_crowd_out_stock_ones(inline):
@@ -155,7 +186,7 @@ def test_the_ladder_and_the_gap_agree(inline):
     assert [100 * (loss / at_target[0] - 1) for loss in at_target] == pytest.approx(values(found), abs=1e-3)
 
 
-@pytest.mark.parametrize("flops", [2e9, 2e10, 2e12])
+@pytest.mark.parametrize("flops", [2e9, 5e9, 2e10, 2e11, 2e12])
 def test_an_automatic_plan_keeps_to_its_compute_however_fast_the_trainer_is(inline, pace, flops):
     pace["flops"] = flops
     found = search(run={"compute": "2h"})

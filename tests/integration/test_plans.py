@@ -259,7 +259,7 @@ def test_searched_kv_heads_get_a_long_context_or_a_note(baseline):
     )
     assert short.speed.settings.context == 32 and "the prior speaks for them" in str(short)
     assert long.speed.settings.context == 512 and "KV heads" not in str(long)
-    assert plan_of(GAP, {"baseline": baseline, "run.compute": "3h"}).context.proxy.context < 512
+    assert plan_of(GAP, {"baseline": baseline, "run.compute": "5m"}).context.proxy.context == 512
 
 
 def test_the_corpus_limits_the_length_and_the_plan_says_so():

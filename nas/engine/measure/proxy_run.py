@@ -15,6 +15,11 @@ _TOO_SHALLOW = (
     "The proxy is too small to keep the shape's relative depth, its width schedule or its kinds of layer. "
     "Raise proxy.params, an automatic plan's run.compute, or the ladder's smallest size."
 )
+_MOST_ROUNDING = 1.25
+_OFF_SIZE = (
+    "Rounding made the proxy far larger or smaller than the others' scale, which moves its own loss. "
+    "Compare by loss_gap, which corrects for that, or raise proxy.params."
+)
 _WINDOW_TOO_WIDE = (
     "A window is under two tokens when scaled from serving.context to proxy.context, so the proxy's is "
     "wider than its share. Raise proxy.context."
@@ -69,6 +74,10 @@ def with_proxy(outcome: Outcome, request: Request, read_target: bool) -> Outcome
     warnings = list(outcome.warnings)
     if shrinking and shrinking.too_shallow_for(request.shape):
         warnings.append(_TOO_SHALLOW)
+    if shrinking:
+        ratio = small.params.non_embedding / (shrinking.factor * request.shape.params.non_embedding)
+        if max(ratio, 1 / ratio) > _MOST_ROUNDING:
+            warnings.append(_OFF_SIZE)
     if request.fidelity.blurs_windows(request.shape):
         warnings.append(_WINDOW_TOO_WIDE)
     return replace(outcome, details=details, warnings=warnings)
@@ -76,7 +85,7 @@ def with_proxy(outcome: Outcome, request: Request, read_target: bool) -> Outcome
 
 def shared(outcome: Outcome, trained: str, request: Request) -> Outcome:
     """The outcome of the twin with the id `trained`, as that of the request's own shape, at no cost."""
-    warnings = [text for text in outcome.warnings if text not in (_TOO_SHALLOW, _WINDOW_TOO_WIDE)]
+    warnings = [text for text in outcome.warnings if text not in (_TOO_SHALLOW, _OFF_SIZE, _WINDOW_TOO_WIDE)]
     own = with_proxy(replace(outcome, warnings=warnings, seconds=0.0), request, read_target=False)
     return replace(own, details=own.details | {_KEY: own.details[_KEY] | {"shared_from": trained}})
 

@@ -111,8 +111,10 @@ class Planner:
     def plan(self) -> ProxyPlan:
         """Raises BadInput if the compute affords no useful run."""
         trials = self._affordable_trials()
-        first, settings = self._first_run(trials, long=self._searches_attention)
-        if self._searches_attention and not self._shows_attention(first, settings, trials):
+        # The runs of a user's trainer may grow far beyond the first, and keep its context.
+        may_grow = self.gap and self.workers.own_trainer
+        first, settings = self._first_run(trials, long=self._searches_attention or may_grow)
+        if self._searches_attention and not (may_grow or self._shows_attention(first, settings, trials)):
             first, settings = self._first_run(trials, long=False)
         split = self._split(first, settings, trials)
         compute, steps, larger_steps = self._compute, [], []
@@ -207,8 +209,6 @@ class Planner:
         return best
 
     def _shows_attention(self, run: _Run, settings: Proxy, trials: int) -> bool:
-        if self.gap and self.workers.own_trainer:  # its runs may grow far beyond the first
-            return True
         large_enough = run.params is None or run.params >= _LONG_CONTEXT_PARAMS
         return large_enough and self._fits(run, settings, trials)
 

@@ -8,6 +8,9 @@ from nas.engine.plan.plan import Plan
 from nas.engine.search.dispatcher import Work
 from nas.store import SearchWriter
 
+# Several runs of a new size may start before the first has shown what it takes, so they get this margin.
+_UNTRIED_MARGIN = 1.5
+
 
 class ComputeBudget:
     """A snapshot. The plan's estimates are rescaled by what this search's measurements really took."""
@@ -42,7 +45,8 @@ class ComputeBudget:
         # A size with no runs yet is taken to be as far off as the nearest smaller one.
         earlier = self._objectives[: self._objectives.index(work.objective.name) + 1]
         slowdowns = next(filter(None, (self._slowdowns[name] for name in reversed(earlier))), [1])
-        return self._nominal(work) * fmean(slowdowns)
+        margin = 1 if self._slowdowns[work.objective.name] else _UNTRIED_MARGIN
+        return margin * self._nominal(work) * fmean(slowdowns)
 
     def total(self, work: Iterable[Work]) -> float:
         return sum(map(self.seconds, work))

@@ -23,6 +23,7 @@ from nas.store import SearchRecord, Store, TrialRecord
 
 _SAMPLES = 12
 _DISAGREEMENT = "The proxies and the prior disagree; the gap weighs each by how far it can be trusted."
+_DIVERGED = "A run ended far above comparable ones, as if it had diverged, and is left out of the gap."
 
 
 def _finished_runs(trial: TrialRecord, metric: Metric, size: Fidelity) -> Iterator[ProxyRun]:
@@ -103,11 +104,15 @@ class GapMetric:
     def compute(self) -> tuple[Metric, dict[int, Outcome]]:
         estimator, trials = self._runs.estimator, self._search.trials
         self._computed_for = estimator, len(trials)
-        baseline = [run for trial in trials if trial.baseline for run in self._runs.of(trial)]
+        own = {trial.id: self._runs.of(trial) for trial in trials}
+        stable = {id: [run for run in runs if run not in estimator.diverged] for id, runs in own.items()}
+        baseline = [run for trial in trials if trial.baseline for run in stable[trial.id]]
         gaps = estimator.gaps([trial.shape for trial in trials])
         unshown = estimator.unshown_knobs()
         outcomes = {
-            trial.id: _outcome(gap, raw_gap(self._runs.of(trial), baseline), unshown)
+            trial.id: _outcome(
+                gap, raw_gap(stable[trial.id], baseline), unshown, stable[trial.id] != own[trial.id]
+            )
             for trial, gap in zip(trials, gaps, strict=True)
         }
         return replace(self._metric, notes=list(self._notes(estimator))), outcomes
@@ -118,12 +123,15 @@ class GapMetric:
             unusable = quality and self._search.has_values(quality[0].name)
             cause = f"{quality[0].name} gave no loss above zero" if unusable else "No proxy was trained"
             yield f"{cause}, so {name} comes from the prior alone."
+        if searches := self._plan.spec.prior.searches:
+            names = ", ".join(map(repr, searches))
+            yield f"{name} also draws on the runs of {names}, which the prior and proxy figures leave out."
         yield from estimator.range_notes()
 
 
-def _outcome(gap: Gap, raw: tuple[float, float] | None, unshown: Collection[str]) -> Outcome:
+def _outcome(gap: Gap, raw: tuple[float, float] | None, unshown: Collection[str], diverged: bool) -> Outcome:
     """`raw` is the proxies' own gap with the margin of their seed noise."""
-    values, warnings = {"prior": gap.prior}, []
+    values, warnings = {"prior": gap.prior}, [_DIVERGED] if diverged else []
     if raw is not None:
         values["proxy"], margin = raw
         if (

@@ -94,7 +94,7 @@ def test_a_baseline_outside_the_conditions_is_only_for_comparison():
     advice = nas.advise(baseline="gpt2", kv_ratio=4, where="depth<=8")
     assert all(member.shape.family == "gpt2" and member.shape.depth <= 8 for member in advice.front)
     assert "differ from the baseline in KV heads" in advice.warnings[-1]
-    assert re.search(r"12 x 768 .* baseline .* not on the front", cli("advise", *flags).stdout)
+    assert re.search(r"12 x 768 .* baseline .* for comparison", cli("advise", *flags).stdout)
     assert cli("advise", *flags, "--format", "csv").stdout.count(",True\n") == 1
 
 

@@ -137,6 +137,30 @@ def test_one_tiny_proxy_with_a_loss_spike_does_not_overturn_the_prior():
     assert estimator(runs).mean(OTHERS) == pytest.approx(prior, abs=0.3)
 
 
+@pytest.mark.parametrize(("seeds", "factor"), [(1, 2.5), (3, 2.5), (3, 1.1)])
+def test_one_diverged_run_does_not_cancel_the_others(seeds, factor):
+    prior = estimator().mean(OTHERS)
+    truth = dict(zip(OTHERS, prior - [-1, 1, 2], strict=True))
+    large, (first, *small) = trained(truth, None, 100), trained(truth, 500_000, 20, seeds=seeds)
+    spike = first._replace(loss=factor * first.loss)
+    clean, found = estimator([*large, *small]), estimator([*large, spike, *small])
+    assert not clean.diverged and found.diverged == {spike}
+    assert found.gaps(OTHERS) == clean.gaps(OTHERS)
+
+
+def test_a_noisy_trainers_runs_are_not_taken_for_diverged():
+    rng, runs = random.Random(0), trained(dict.fromkeys(OTHERS, 0), 500_000, 20, seeds=3)
+    assert not estimator(run._replace(loss=run.loss * rng.gauss(1, 0.05)) for run in runs).diverged
+
+
+def test_a_law_that_is_used_far_from_its_runs_says_so():
+    prior = Prior.of(law_that_favours_width(0.0005), published=False)
+    near, far = (
+        " ".join(estimator(prior=prior, tokens=tokens).range_notes()) for tokens in (TOKENS, 1000 * TOKENS)
+    )
+    assert "tokens" not in near and "tokens 100T is far outside the runs" in far
+
+
 def test_an_early_lead_at_full_size_says_less_than_a_late_one():
     prior = estimator().mean([WIDEST])[0]
     early, late = (estimator(trained({WIDEST: prior - 1}, None, length)) for length in (5, 250))
