@@ -173,15 +173,14 @@ def nearest_miss(snapshot: Snapshot, objectives: Sequence[str], where: Sequence[
     estimator, conditions = snapshot.estimator, [*snapshot.estimator.limits, *where]
     distances = np.fmax(snapshot.table.shortfalls(conditions), 0).sum(0)
     contenders = snapshot.table.contenders(objectives, where)
+    wanted = " and ".join(map(str, conditions))
     if where and len(meeting := np.flatnonzero(snapshot.table.eligible((), where))):
-        wanted = " and ".join(map(str, conditions))
         return f"Trial {meeting[0] + 1} meets {wanted}, but no such trial has all of {', '.join(objectives)}."
     # With no contender, show a trial that a limit ruled out before training.
     if len(missing := np.flatnonzero((distances > 0) & (contenders if contenders.any() else True))):
         nearest = snapshot.trial(int(missing[distances[missing].argmin()]) + 1)
         broken = estimator.broken(nearest, conditions)
         misses = " and ".join(estimator.describe_miss(nearest, condition) for condition in broken)
-        wanted = " and ".join(map(str, conditions))
         return f"No trial meets {wanted}. The nearest miss is trial {nearest.id}: {misses}."
     states = ", ".join(f"{count} {state}" for state, count in snapshot.search.stats.counts.items())
     ended = snapshot.trials(snapshot.ids(0, 1, ["failed", "infeasible", "stopped"]))

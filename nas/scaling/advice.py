@@ -19,9 +19,10 @@ from nas.scaling.family import Family
 from nas.scaling.features import Features
 from nas.scaling.form import VARIABLES
 from nas.scaling.law import Law
-from nas.scaling.prior import MIXED_RUNS, Prior
+from nas.scaling.prior import FAR, MIXED_RUNS, Prior
+from nas.scaling.starting_spec import starting_spec
 from nas.settings import PathLike, Serving
-from nas.shape import MAX_LAYERS, PRESETS, Shape, load_shape
+from nas.shape import PRESETS, Shape, load_shape
 from nas.shape.layer import check_size
 from nas.shape.summary import summary
 from nas.spec.schema import MAX_PARAMS
@@ -30,10 +31,6 @@ from nas.units import DTYPE_BYTES, format_count, format_quantity, parse_count, p
 TOKENS_PER_PARAMETER = 20
 # Shapes are offered up to this factor beyond the aspect ratios of the runs.
 _ASPECT_SLACK = 1.5
-# The prior may be wrong, so the spec searches this factor beyond the suggested depths.
-_DEPTH_SLACK = 1.5
-# A size or a length is warned of if it is this factor outside the published runs.
-_FAR = 3
 _Fact = Callable[[Shape], float]
 
 
@@ -188,7 +185,7 @@ def advise(
         *(_law_warnings(law, shapes, length) if own_law else _range_warnings(estimator)),
         *(_uncovered_warnings(front) if base else ()),
     ]
-    spec = _starting_spec(given, share, family, shapes, law_file)
+    spec = starting_spec(given, share, family, shapes, law_file)
     return Advice(front, given, family.knobs, law, warnings, spec, rows[-1] if base else None, _source(prior))
 
 
@@ -379,13 +376,13 @@ def _range_warnings(estimator: LossEstimator) -> Iterator[str]:
     (shape, tokens, context), prior = estimator.target, estimator.prior
     reference = Features.of([shape], context)
     by_size, by_tokens = prior.beyond(math.log(tokens), reference)
-    if by_size > math.log(_FAR):
+    if by_size > math.log(FAR):
         least, most = map(format_count, prior.published.params)
         yield (
             f"A model of {format_count(shape.params.total)} parameters is far outside the runs ({least} to "
             f"{most}), so the intervals are wider."
         )
-    if by_tokens > math.log(_FAR):
+    if by_tokens > math.log(FAR):
         least, most = map(format_count, _token_range(prior, reference))
         yield (
             f"A run of {format_count(tokens)} tokens is far outside the runs ({least} to {most} at this "
@@ -405,65 +402,3 @@ def _law_warnings(law: Law, shapes: Sequence[Shape], tokens: int) -> Iterable[st
         for variable, warning in warnings.items():
             first.setdefault(variable, f"For {shape.depth} x {shape.d_model}, {warning}.")
     return first.values()
-
-
-def _starting_spec(
-    given: Mapping[str, Any], tolerance: float, family: Family, shapes: list[Shape], law_file: Path | None
-) -> str:
-    depths = [shape.depth for shape in shapes]
-    least = max(int(min(depths) / _DEPTH_SLACK), 1)
-    most = min(math.ceil(max(depths) * _DEPTH_SLACK), MAX_LAYERS)
-    baseline = "" if given["baseline"] is None else f"baseline = {_toml_baseline(given['baseline'])}\n"
-    prior = "" if law_file is None else f"[prior]\nlaw = {_toml_path(law_file)}\npublished = false\n\n"
-    kind, (experts, active) = 'kind = "aspect"', family.experts
-    if experts > 1:
-        kind = f'kind = "moe"\nschedule = "uniform"\nexperts = {experts}\nactive_experts = {active}'
-    return f"""\
-{baseline}objectives = ["loss_gap", "latency", "kv_cache"]
-limits = {json.dumps(given["where"])}
-
-[budget]
-params = {_toml_count(given["budget"])}
-tolerance = "{100 * tolerance:g}%"
-tokens = {_toml_count(given["tokens"])}
-
-[model]
-vocab = {family.vocab}
-
-[space]  # d_ff is searched too
-{kind}
-depth = [{least}, {most}]
-head_dim = {family.head_dim}
-kv_ratio = {family.kv_ratio}
-tied = {json.dumps(family.tied)}
-
-[data]
-# path = "corpus/"
-
-{prior}[proxy]
-plan = "auto"
-
-[run]
-# compute = "8h"  # the proxies' sizes and lengths follow from it
-
-[serving]
-context = {given["context"]}
-batch = {given["batch"]}
-kv_dtype = "{given["kv_dtype"]}"
-"""
-
-
-def _toml_baseline(source: str) -> str:
-    preset = source.strip().lower()
-    return f'"{preset}"' if preset in PRESETS else _toml_path(Path(source))
-
-
-def _toml_path(path: Path) -> str:
-    """A spec's relative paths start at its own folder, which is not known here."""
-    return json.dumps(str(path.expanduser().absolute()), ensure_ascii=False)
-
-
-def _toml_count(count: int) -> str:
-    """Write a count with a suffix, where that is exact."""
-    short = format_count(count)
-    return f'"{short}"' if 1000 <= count < 10**14 and parse_count(short) == count else str(count)

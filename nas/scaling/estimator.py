@@ -19,7 +19,7 @@ from nas.pareto.estimate import NORMAL_MARGIN
 from nas.scaling import knobs
 from nas.scaling.evidence import Evidence, ProxyRun, Target, diverged, nearest
 from nas.scaling.features import Features
-from nas.scaling.prior import Prior
+from nas.scaling.prior import FAR, Prior
 from nas.scaling.solver import Array
 from nas.shape import Shape
 from nas.units import format_count
@@ -36,8 +36,6 @@ EXAGGERATIONS = {1.0: 0.5, 2.5: 0.3, 6.0: 0.2}
 _NOTABLE = 0.15
 # Tokens and sizes are searched up to this factor either way for the one that closes a gap.
 MOST_FACTOR = 100
-# A real run this factor outside the published ones gets a note.
-_FAR = 3
 # Shapes this many e-folds apart share 1/e of their own errors. On Gemstones, no longer length fits as well.
 _OWN_LENGTH = 0.2
 
@@ -241,7 +239,7 @@ class LossEstimator:
             (size, published.params, "parameters"),
             (tokens, published.tokens, "tokens"),
         ):
-            if distance > math.log(_FAR):
+            if distance > math.log(FAR):
                 far.append(f"{format_count(least)} to {format_count(most)} {unit}")
         notes = self.prior.law_notes(self._log_tokens, self._baseline)
         if far and self.prior.use_published:

@@ -26,6 +26,8 @@ WINDOW_COST, SCHEDULE_COST = 0.002, 0.02
 DRIFT = 0.35
 # About the non-embedding parameters of the smallest published run.
 SMALLEST = 20e6
+# A size or a length gets a note if it is this factor outside the published runs.
+FAR = 3
 MIXED_RUNS = "The law's runs seem to differ in d_ff or vocabulary, which it mistakes for depth and width."
 
 

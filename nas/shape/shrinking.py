@@ -19,6 +19,8 @@ MIN_DEPTH = 2
 MAX_EMBEDDING_SHARE = 0.5
 # How far d_ff over width may move to make up for the rounding of widths.
 _FF_SLACK = 1.5
+# A proxy is off size if rounding has changed its non-embedding parameters by more than this factor.
+_SIZE_SLACK = 1.25
 # With a window of 1, a layer would attend to no other token.
 MIN_WINDOW = 2
 
@@ -50,6 +52,11 @@ class Shrinking:
         lost_kind = {layer.kind for layer in small.layers} != {layer.kind for layer in shape.layers}
         lost_depth = needs_min_depth(shape, self.factor)
         return small.depth < shape.depth and (lost_depth or (varies and not shows) or lost_kind)
+
+    def off_size_for(self, shape: Shape) -> bool:
+        """Whether the proxy is far larger or smaller than `factor` asks."""
+        ratio = self(shape).params.non_embedding / (self.factor * shape.params.non_embedding)
+        return max(ratio, 1 / ratio) > _SIZE_SLACK
 
     @classmethod
     def to(

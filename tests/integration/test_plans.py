@@ -10,6 +10,7 @@ from databases import execute
 from searching import cli, cli_json
 
 import nas
+from nas.engine.fidelity import Fidelity
 from nas.engine.plan import dry_run, speed, workers
 from nas.engine.plan.plan import make_plan
 from nas.engine.plan.planner import Planner
@@ -189,6 +190,21 @@ def test_the_gaps_runs_fit_the_compute(hours):
     assert all(5 <= tokens / proxy.params.non_embedding <= 21 for proxy, tokens in runs)
     assert all(tokens.bit_count() == 1 for _, tokens in runs)
     assert sum(chosen.split.values()) == pytest.approx(compute, abs=1) and chosen.split["repeats"] > 0
+
+
+@pytest.mark.parametrize("hours", [0.2, 3, 200])
+def test_the_built_in_trainers_runs_fit_the_compute(hours):
+    spec, space = spec_of(GAP, {"run.compute": f"{hours}h"}), plan_of(GAP, {"proxy.plan": "none"}).space
+    chosen, compute = Planner(spec, space, [], None, 256, Workers("cpu", 1), 1, True).plan(), 3600 * hours
+    base = Fidelity(1, 256, (spec.contexts[0], chosen.speed.settings.context))
+    first, *_, largest = (
+        chosen.seconds(fidelity.proxy_shape(space.reference), fidelity.tokens)
+        for step in (chosen.first, *chosen.steps)
+        for fidelity in step.fidelities(base, space.reference)
+    )
+    assert 0.05 < chosen.trials * first / compute < 0.5 and first < largest < compute / 4
+    assert 1 <= len(chosen.steps) <= 3 and not chosen.larger_steps
+    assert chosen.speed.settings.context < 512 or hours == 200
 
 
 def test_more_compute_detects_a_smaller_gap():

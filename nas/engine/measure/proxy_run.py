@@ -15,7 +15,6 @@ _TOO_SHALLOW = (
     "The proxy is too small to keep the shape's relative depth, its width schedule or its kinds of layer. "
     "Raise proxy.params, an automatic plan's run.compute, or the ladder's smallest size."
 )
-_MOST_ROUNDING = 1.25
 _OFF_SIZE = (
     "Rounding made the proxy far larger or smaller than the others' scale, which moves its own loss. "
     "Compare by loss_gap, which corrects for that, or raise proxy.params."
@@ -74,10 +73,8 @@ def with_proxy(outcome: Outcome, request: Request, read_target: bool) -> Outcome
     warnings = list(outcome.warnings)
     if shrinking and shrinking.too_shallow_for(request.shape):
         warnings.append(_TOO_SHALLOW)
-    if shrinking:
-        ratio = small.params.non_embedding / (shrinking.factor * request.shape.params.non_embedding)
-        if max(ratio, 1 / ratio) > _MOST_ROUNDING:
-            warnings.append(_OFF_SIZE)
+    if shrinking and shrinking.off_size_for(request.shape):
+        warnings.append(_OFF_SIZE)
     if request.fidelity.blurs_windows(request.shape):
         warnings.append(_WINDOW_TOO_WIDE)
     return replace(outcome, details=details, warnings=warnings)

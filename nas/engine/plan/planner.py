@@ -111,11 +111,7 @@ class Planner:
     def plan(self) -> ProxyPlan:
         """Raises BadInput if the compute affords no useful run."""
         trials = self._affordable_trials()
-        # The runs of a user's trainer may grow far beyond the first, and keep its context.
-        may_grow = self.gap and self.workers.own_trainer
-        first, settings = self._first_run(trials, long=self._searches_attention or may_grow)
-        if self._searches_attention and not (may_grow or self._shows_attention(first, settings, trials)):
-            first, settings = self._first_run(trials, long=False)
+        first, settings = self._first_run_and_context(trials)
         split = self._split(first, settings, trials)
         compute, steps, larger_steps = self._compute, [], []
         if self.spec.ladder is not None:
@@ -126,7 +122,7 @@ class Planner:
             left = compute - sum(split.values())
             if steps := self._steps(first, settings, min(left / LARGEST_RUNS, self._longest_run)):
                 split["larger runs"] = left
-            if self.workers.own_trainer:
+            if self._may_grow:
                 larger_steps = self._larger_steps([Step(first.params, [first.tokens]), *steps][-1])
         plan = ProxyPlan(
             compute=compute,
@@ -156,6 +152,11 @@ class Planner:
             return frozenset((layer.heads / layer.kv_heads, layer.window) for layer in shape.layers)
 
         return len(set(map(attention, [self.space.reference, *self.samples]))) > 1
+
+    @property
+    def _may_grow(self) -> bool:
+        """Whether later runs may be far larger than planned, as the speed of a user's trainer is unknown."""
+        return self.gap and self.workers.own_trainer
 
     @property
     def _longest_run(self) -> float:
@@ -197,6 +198,14 @@ class Planner:
             )
         return text + 'With proxy.plan = "none", the loss at full size is predicted without training'
 
+    def _first_run_and_context(self, trials: int) -> tuple[_Run, Proxy]:
+        """Later runs keep the context, so it is long if they may grow, or if that shows what is searched."""
+        if self._may_grow or self._searches_attention:
+            run, settings = self._first_run(trials, long=True)
+            if self._may_grow or self._shows_attention(run, settings, trials):
+                return run, settings
+        return self._first_run(trials, long=False)
+
     def _first_run(self, trials: int, long: bool) -> tuple[_Run, Proxy]:
         """The last run that all trials can afford, or else the smallest."""
         options = ((run, self._settings(run.tokens, long)) for run in self._runs(long))
@@ -217,7 +226,7 @@ class Planner:
             return False
         split = self._split(run, settings, trials)
         larger_follow = self.gap or self.spec.ladder is not None
-        caution = _SLOWEST_TRAINER if self.gap and self.workers.own_trainer else 1
+        caution = _SLOWEST_TRAINER if self._may_grow else 1
         if larger_follow and caution * split["trials"] > _FIRST_SHARE * self._compute:
             return False
         return sum(split.values()) <= _PLANNED_SHARE * self._compute
