@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from nas.client.api import delete as delete
     from nas.client.api import dry_run as dry_run
     from nas.client.api import list_objectives as list_objectives
+    from nas.client.api import list_runtimes as list_runtimes
     from nas.client.api import list_spaces as list_spaces
     from nas.client.api import load as load
+    from nas.client.api import load_runtime as load_runtime
     from nas.client.api import resume as resume
     from nas.client.api import search as search
     from nas.client.api import searches as searches

@@ -7,7 +7,9 @@ import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 _LONGEST_WORD, _LONGEST_LINE, _MOST_LINES = 250, 800, 20
 
@@ -81,6 +83,15 @@ def about(place: object) -> Iterator[None]:
         yield
     except BadInput as error:
         raise BadInput(f"{place}: {error}") from None
+
+
+def require_extra(module: str, extra: str) -> Any:
+    """Import an optional library, or raise BadInput with the command that installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        cause = "is not installed" if error.name == module else f"cannot be imported ({error})"
+        raise BadInput(f'{module} {cause}; in a clone of aspect-nas, run: pip install ".[{extra}]"') from None
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> BadInput:

@@ -8,10 +8,13 @@ from nas.arguments import checked
 
 PathLike = str | os.PathLike[str]
 Dtype = Literal["float32", "bfloat16", "float16"]
-KVDtype = Literal["float32", "bfloat16", "float16", "float8"]
+KVDtype = Literal["float32", "bfloat16", "float16", "float8", "q8_0", "q4_0"]
 RecipeName = Literal["muon", "adamw"]
 Basis = Literal["tokens", "flops", "time"]
+ExportFormat = Literal["hf", "gguf", "onnx"]
 
+# The format that each of these runtimes loads.
+EXPORT_FORMATS = {"llama.cpp": "gguf", "onnxruntime": "onnx"}
 # The runtimes that serve `nas.model`'s own Decoder.
 PYTORCH_RUNTIMES = ("eager", "compiled")
 
@@ -31,7 +34,7 @@ class _Settings:
 @checked
 @dataclass(frozen=True, repr=False)
 class Serving(_Settings):
-    """Where and how the finished model will run."""
+    """Where and how the finished model will run. `quant` is the runtime's own name for a quantisation."""
 
     _ALWAYS_IN_KEY = ("device", "dtype", "kv_dtype", "batch", "context", "runtime", "threads")
 
@@ -42,6 +45,8 @@ class Serving(_Settings):
     context: int = 1024
     runtime: str = "eager"
     threads: int = 1
+    quant: str | None = None
+    gpu_layers: int | None = None
 
 
 @checked

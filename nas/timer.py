@@ -6,6 +6,7 @@ turns hardly moves. So each round times both, and the result is the median of th
 
 import gc
 import random
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median, quantiles
@@ -43,6 +44,11 @@ class Timing:
     def ratio(self) -> float:
         """The time divided by the reference's."""
         return self.ms / self.reference
+
+
+def cpu_clock(threads: int) -> float:
+    """For work on the CPU. One thread's own clock leaves out the time when other programs had its core."""
+    return time.thread_time() if threads == 1 else time.perf_counter()
 
 
 def time_in_turns(step: Step, reference: Step, clock: Clock, seconds: float) -> Timing:

@@ -47,6 +47,14 @@ def dtype_bytes(dtype: str) -> int:
     return DTYPE_BYTES[dtype]
 
 
+def cache_value_bytes(dtype: str) -> float:
+    """A KV cache may also be in llama.cpp's blocks, where 32 values share a 16-bit scale."""
+    sizes = DTYPE_BYTES | {"q8_0": 34 / 32, "q4_0": 18 / 32}
+    if dtype not in sizes:
+        raise unknown("dtype", dtype, sizes)
+    return sizes[dtype]
+
+
 def split_number(value: object, example: str) -> tuple[Decimal, str]:
     """A number and its suffix in lower case. Commas may only group thousands. `example` is for the error."""
     value = plain(value)

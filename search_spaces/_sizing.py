@@ -44,17 +44,45 @@ def common_knobs(budget: Budget) -> dict[str, Knob]:
         for value in _ends(budget.knobs[name]):
             if not isinstance(value, str) and value > 0 and not 1 / MAX_SIZE <= value <= MAX_SIZE:
                 raise BadInput(f"space.{name}: {value:,.10g} is out of range; no size is over {MAX_SIZE:,}")
+    wanted = _runtime_multiple(budget)
     knobs: dict[str, Knob] = {
         "head_dim": Choice([head_dim], optional="heads" in budget.knobs),
         "heads": Range(1, 128, log=True, optional=True),
-        "kv_ratio": Choice([kv_ratio]),
+        "kv_ratio": Choice(_kv_ratios(kv_ratio, head_dim, wanted)),
         "ff_taper": Choice([1.0]),
         "tied": Choice([tied]),
-        "multiple": Choice([multiple]),
+        "multiple": Choice([math.lcm(multiple, wanted)]),
     }
     if budget.tolerance > 0.1:
         knobs["size"] = Range(max(1 - budget.tolerance, 0.1), 1.0, log=True)
     return knobs
+
+
+def _runtime_multiple(budget: Budget) -> int:
+    """Each runtime's first multiple that leaves a choice of widths, and keeps the spec's own sizes."""
+
+    def allows(knob: Knob, multiple: int) -> bool:
+        if isinstance(knob, Range):
+            return bool(knob.high // multiple * multiple >= knob.low)
+        return all(isinstance(size, str) or size % multiple == 0 for size in knob.options)
+
+    def suits(multiple: int) -> bool:
+        stated = (budget.knobs[name] for name in ("width", "d_ff") if name in budget.knobs)
+        wide_enough = _usual_aspect(budget) * usual_depth(budget) >= 2 * multiple
+        return wide_enough and all(allows(knob, multiple) for knob in stated)
+
+    return math.lcm(*(next(filter(suits, runtime.multiples), 1) for runtime in budget.runtimes))
+
+
+def _kv_ratios(usual: int, head_dim: int, multiple: int) -> list[int]:
+    """The usual one and, if it leaves few widths at this multiple, the powers of two around it.
+
+    With 3 heads of 64 to a KV head, the only multiples of 256 are 768, 1536 and so on.
+    """
+    group = usual * head_dim
+    if math.lcm(group, multiple) <= 2 * max(group, multiple):
+        return [usual]
+    return list(dict.fromkeys([usual, 2 ** math.floor(math.log2(usual)), 2 ** math.ceil(math.log2(usual))]))
 
 
 def size_knobs(budget: Budget, ff_ratio: Range) -> dict[str, Knob]:
@@ -68,12 +96,14 @@ def size_knobs(budget: Budget, ff_ratio: Range) -> dict[str, Knob]:
     }
 
 
-def usual_depth(budget: Budget) -> float:
-    """The depth that is conventional for the budget.
+def _usual_aspect(budget: Budget) -> float:
+    """Width over depth goes from 16 at 200k parameters through about 60 at GPT-2's size to 128 from 7B on."""
+    return float(min(128.0, 16 * (budget.params / 2e5) ** 0.2))
 
-    Width over depth goes from 16 at 200k parameters through about 60 at GPT-2's size to 128 from 7B on.
-    """
-    aspect = min(128.0, 16 * (budget.params / 2e5) ** 0.2)
+
+def usual_depth(budget: Budget) -> float:
+    """The depth that is conventional for the budget."""
+    aspect = _usual_aspect(budget)
     width = (budget.params * aspect / 12) ** (1 / 3)
     embedding = 0 if budget.count == "non_embedding" else budget.model["vocab"] * width
     blocks = max(budget.params - embedding, budget.params / 4)

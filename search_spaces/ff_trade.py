@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from nas import Budget, Choice, Knob, Range, Shape
@@ -18,7 +19,8 @@ class FFTrade:
         # Attention alone takes over 2 w^2 weights a layer; depths that leave no d_ff build nothing.
         deepest = budget.params // (2 * max(float(narrowest), 1) ** 2)
         depth = Range(1, int(min(max(deepest, 1), MAX_LAYERS)), log=True)
-        return {"depth": depth, "width": Choice([width]), **common_knobs(budget)}
+        common = common_knobs(replace(budget, knobs={**budget.knobs, "width": stated}))
+        return {"depth": depth, "width": Choice([width]), **common}
 
     def build(self, values: Mapping[str, Any], budget: Budget) -> Shape | None:
         width = max(values["width"], 1)

@@ -1,4 +1,4 @@
-from nas import Budget, Choice, Knob, Range
+from nas import Budget, Choice, Knob, Layer, Range
 from nas.shape import SCHEDULES
 
 from .aspect import Aspect
@@ -8,8 +8,10 @@ class WidthSchedule(Aspect):
     """Depth, width and d_ff, with layers that are uniform, hourglass, diamond, growing or narrowing."""
 
     def knobs(self, budget: Budget) -> dict[str, Knob]:
+        sample = budget.shape(256, [Layer(width, 1024, width // 64) for width in (512, 256, 512)])
+        uniform = budget.stock_only or any(runtime.objection(sample) for runtime in budget.runtimes)
         return super().knobs(budget) | {
-            "schedule": Choice(["uniform"] if budget.stock_only else SCHEDULES, allowed=SCHEDULES),
+            "schedule": Choice(["uniform"] if uniform else SCHEDULES, allowed=SCHEDULES),
             "turn": Range(0.25, 0.8),
             "ratio": Range(0.3, 0.8),
             "resize": Choice(["carry"], allowed=["carry", "pad"]),

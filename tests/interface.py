@@ -24,11 +24,11 @@ PAGE, PROMISED = ROOT / "docs/api.md", ROOT / "tests/stored/interface.txt"
 # The names of `nas` by topic, and then the other public modules.
 TOPICS = {
     "Running searches": "search resume dry_run time_shapes load searches delete list_objectives list_spaces "
-    "Spec Progress",
+    "list_runtimes Spec Progress",
     "Reading results": "Search Trials Trial Estimate Comparison Difference Savings Saving Check",
     "Shapes": "Shape Layer load_shape explain",
     "Plug-ins": "objective Objective Candidate Measurement Serving Proxy space Space Budget Knob Range "
-    "Choice runtime Runtime ShapeSampler",
+    "Choice runtime Runtime load_runtime ShapeSampler",
     "Scaling laws": "fit predict Law advise Advice Suggestion",
     "Errors": "NasError BadInput NotFound Taken NoMatch StillRunning Busy Unreachable Infeasible",
 }

@@ -93,6 +93,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "advise": scaling.advise,
     "objectives": plugins.objectives,
     "spaces": plugins.spaces,
+    "runtimes": plugins.runtimes,
     "serve": serve.serve,
     "worker": serve.worker,
 }

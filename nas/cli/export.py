@@ -9,27 +9,47 @@ import typer
 import nas
 from nas.cli.options import Db, Format, FormatOption, Name, Server, TrialId
 from nas.cli.output import print_data
+from nas.settings import ExportFormat
 
 
 def export(
     name: Name,
-    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or a new NAME.gguf.")],
     trial: TrialId = None,
     weights: Annotated[bool, typer.Option("--weights", help="The trained proxy's, not fresh ones.")] = False,
     config_only: Annotated[bool, typer.Option("--config-only", help="Write no weights.")] = False,
+    model_format: Annotated[
+        ExportFormat,
+        typer.Option("--as", case_sensitive=False, help="For transformers, llama.cpp or ONNX Runtime."),
+    ] = "hf",
+    quant: Annotated[
+        str | None, typer.Option(metavar="q4_k_m", help="By default, the search's own, or else float32.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH_OR_NAME", help="The real model's: a file, a folder or a Hugging Face name."
+        ),
+    ] = None,
     db: Db = None,
     server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Write a shape as a Hugging Face model folder."""
+    """Write a shape as a Hugging Face model folder, a GGUF file or an ONNX model."""
     exported = nas.load(name, db=db, server=server).export(
-        to, trial, weights=weights, config_only=config_only
+        to,
+        trial,
+        weights=weights,
+        config_only=config_only,
+        format=model_format,
+        quant=quant,
+        tokenizer=tokenizer,
     )
     if format is not Format.table:
-        row = vars(exported) | {"folder": str(exported.folder), "notes": " ".join(exported.notes)}
-        print_data(format, vars(exported), [row])
+        paths = {"folder": str(exported.folder), "file": exported.file and str(exported.file)}
+        print_data(format, vars(exported), [vars(exported) | paths | {"notes": " ".join(exported.notes)}])
     else:
-        print(f"Wrote {exported.folder} ({exported.model_type}).", *exported.notes, sep="\n")
+        print(f"Wrote {exported.file or exported.folder} ({exported.model_type}).", *exported.notes, sep="\n")
 
 
 def report(

@@ -54,6 +54,12 @@ Where = Annotated[
 ]
 TrialId = Annotated[int | None, typer.Option(metavar="ID", help="By default, the recommended one.")]
 Against = Annotated[int | None, typer.Option(metavar="ID", help="By default, the baseline.")]
+RuntimeName = Annotated[
+    str | None, typer.Option("--runtime", metavar="llama.cpp", help="What will serve it; see `nas runtimes`.")
+]
+Quant = Annotated[
+    str | None, typer.Option("--quant", metavar="q4_k_m", help="The runtime's own name for a quantisation.")
+]
 Plugins = Annotated[
     list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A plug-in file. Repeatable.")
 ]

@@ -7,7 +7,7 @@ import typer
 
 import nas
 from nas.cli.options import Format, FormatOption, Plugins
-from nas.cli.output import print_data, print_table
+from nas.cli.output import print_data, print_notes, print_table
 
 
 def objectives(plugin: Plugins = None, format: FormatOption = Format.table) -> None:
@@ -41,3 +41,17 @@ def spaces(
         knobs = [f"{name}: {knob}" for name, knob in entry.get("knobs", {}).items()]
         rows.append([entry["name"], "\n".join([*knobs, *entry.get("options", ())]), entry["summary"]])
     print_table(["Name", "Knobs and options", ""], rows)
+
+
+def runtimes(plugin: Plugins = None, format: FormatOption = Format.table) -> None:
+    """List the serving runtimes, with their quantisations and what is installed."""
+    entries = nas.list_runtimes(plugin or ())
+    if format is not Format.table:
+        print_data(format, {"runtimes": entries}, entries)
+        return
+    rows = [
+        [entry["name"], entry["version"] or "no", " ".join(entry.get("quants", ())), entry["summary"]]
+        for entry in entries
+    ]
+    print_table(["Name", "Installed", "Quantisations", ""], rows)
+    print_notes([f"{entry['name']}: {note}" for entry in entries for note in entry["notes"]])

@@ -7,7 +7,18 @@ from typing import Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Name, Plugins, Server, count_option, parse_pairs
+from nas.cli.options import (
+    Db,
+    Format,
+    FormatOption,
+    Name,
+    Plugins,
+    Quant,
+    RuntimeName,
+    Server,
+    count_option,
+    parse_pairs,
+)
 from nas.cli.output import print_csv, print_json, print_notes, print_table
 from nas.cli.queries import print_state
 from nas.cli.tables import print_front
@@ -43,6 +54,8 @@ def search(
     ] = None,
     context: Annotated[int | None, count_option("The context that the model is served at.")] = None,
     batch: Annotated[int | None, count_option("The batch that the model is served at.")] = None,
+    runtime: RuntimeName = None,
+    quant: Quant = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the space, memory and time, and stop.")
     ] = False,
@@ -63,6 +76,8 @@ def search(
         "where": where,
         "context": context,
         "batch": batch,
+        "runtime": runtime,
+        "quant": quant,
     }
     if dry_run:
         _print_dry_run(nas.dry_run(spec, **overrides, db=db, server=server), format)

@@ -3,7 +3,7 @@
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Annotated, Any
@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Server, count_option
+from nas.cli.options import Db, Format, FormatOption, Quant, RuntimeName, Server, count_option
 from nas.cli.output import console, print_csv, print_json, print_table
 from nas.errors import BadInput
 from nas.shape import PRESETS, SCHEDULES, Explanation, Shape, Sizing, explain, load_shape
@@ -62,8 +62,12 @@ def shape(
     ] = None,
     context: Annotated[int, count_option("Tokens attended to and cached.")] = 1024,
     batch: Annotated[int, count_option("Sequences in the KV cache.")] = 1,
-    dtype: Annotated[str, typer.Option(help=f"Of the weights: {', '.join(DTYPE_BYTES)}.")] = "bfloat16",
+    dtype: Annotated[
+        str | None, typer.Option(help=f"Of the weights: {', '.join(DTYPE_BYTES)}.", show_default="bfloat16")
+    ] = None,
     kv_dtype: Annotated[str | None, typer.Option(help="Of the KV cache.", show_default="--dtype")] = None,
+    runtime: RuntimeName = None,
+    quant: Quant = None,
     db: Db = None,
     server: Server = None,
     format: FormatOption = Format.table,
@@ -75,7 +79,14 @@ def shape(
     if not sources and sizing is None:
         raise BadInput("name a shape, as in `nas shape gpt2`, or give --depth and --width")
 
-    explained = partial(explain, context=context, batch=batch, dtype=dtype, kv_dtype=kv_dtype)
+    settings: dict[str, Any] = {"context": context, "batch": batch, "kv_dtype": kv_dtype}
+    explained: Callable[..., Explanation] = partial(
+        explain, dtype="bfloat16" if dtype is None else dtype, **settings
+    )
+    if runtime is not None:
+        explained = nas.load_runtime(runtime, dtype=dtype, quant=quant, **settings).explain
+    elif quant is not None:
+        raise BadInput("--quant needs --runtime; `nas runtimes` lists the quantisations of each")
     named = [(source, explained(_load(source, db, server))) for source in sources or ()]
     if sizing is not None:
         name = f"{sizing.depth} x {sizing.width} {sizing.schedule}"
@@ -185,8 +196,12 @@ def _print_tables(named: _Named) -> None:
         header, *cells = ([row, *(column[row] for column in group)] for row in ("", *rows))
         print_table(header, cells, right=range(1, len(header)))
         print()
-    line = "At context {context:,} and batch {batch:,}, with {dtype} weights and a {kv_dtype} cache."
-    print(line.format_map(named[0][1].conditions))
+    given = named[0][1].conditions
+    weights, runtime = given.get("quant") or given["dtype"], given.get("runtime")
+    print(
+        f"At context {given['context']:,} and batch {given['batch']:,}, with {weights} weights and a "
+        f"{given['kv_dtype']} cache{f', in {runtime}' if runtime else ''}."
+    )
 
 
 def _fitting(columns: Sequence[dict[str, str]], room: int) -> Iterator[list[dict[str, str]]]:

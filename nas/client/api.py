@@ -12,13 +12,13 @@ from nas.client.progress import Watcher, wait_for, watching
 from nas.client.search import Search, objective_name, summaries_of
 from nas.errors import BadInput, about
 from nas.pareto.where import parse_conditions
-from nas.plugins import Budget
+from nas.plugins import Budget, Runtime
 from nas.plugins.gap import GAP_FIELDS, GAP_UNIT, GAP_VERSION, gap_name
 from nas.plugins.knobs import as_knob
 from nas.plugins.registry import PACKAGE, Kind, Registry
 from nas.settings import PathLike
 from nas.shape.presets import PRESETS
-from nas.spec import Spec, load_spec, validate
+from nas.spec import ServingSpec, Spec, load_spec, validate
 from nas.spec.schema import MAX_PARAMS
 from nas.text import expand_home
 from nas.units import format_count, parse_count
@@ -40,16 +40,18 @@ def search(
     where: str | Sequence[str] | None = None,
     context: int | str | None = None,
     batch: int | str | None = None,
+    runtime: str | None = None,
+    quant: str | None = None,
     fresh: bool = False,
     detach: bool = False,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
 ) -> Search:
-    """Run a search to its end, and return it. The arguments from `name` to `batch` override the spec.
+    """Run a search to its end, and return it. The arguments from `name` to `quant` override the spec.
 
     `tokens` is the length of the real run. With it, a spec that names no objectives compares the loss at
-    full size with the baseline's. `where` adds limits. `context` and `batch` are those of serving.
+    full size with the baseline's. `where` adds limits. Those from `context` on are serving settings.
 
     The same spec under the same name goes on with that search, or returns it if it is finished.
     `fresh` reuses no measurement of other searches. After Ctrl-C, every finished trial is kept.
@@ -57,7 +59,7 @@ def search(
     """
     backend = connect(db, server)
     stated, folder = _read(spec)
-    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, context, batch)
+    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, context, batch, runtime, quant)
     stated = _with_flag(flags.applied_to(stated, backend), "--name", "name", name)
     with watching(progress) as notify:
         name, queued = backend.start(stated, folder, fresh, notify, detach)
@@ -102,6 +104,8 @@ def dry_run(
     where: str | Sequence[str] | None = None,
     context: int | str | None = None,
     batch: int | str | None = None,
+    runtime: str | None = None,
+    quant: str | None = None,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
@@ -109,7 +113,7 @@ def dry_run(
     """Check a spec, and estimate its space, memory and time. Nothing is stored."""
     backend = connect(db, server)
     stated, folder = _read(spec)
-    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, context, batch)
+    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, context, batch, runtime, quant)
     with watching(progress) as notify:
         return backend.dry_run(flags.applied_to(stated, backend), folder, notify)
 
@@ -203,6 +207,36 @@ def list_spaces(budget: int | str = "100k", plugins: Sequence[PathLike] = ()) ->
     return _list_plugins("space", plugins, describe)
 
 
+@checked
+def list_runtimes(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
+    """Each runtime's quantisations and cache types, and its version here or else why it cannot run."""
+    entries = _list_plugins(
+        "runtime",
+        plugins,
+        lambda cls: {
+            "quants": list(cls.quants),
+            "kv_dtypes": list(cls.kv_dtypes),
+            "summary": _first_paragraph(cls),
+        },
+    )
+    for entry in entries:
+        try:
+            runtime = load_runtime(entry["name"], plugins=plugins)
+            entry |= {"installed": True, "version": str(runtime.version()), "notes": list(runtime.warnings)}
+        except Exception as error:  # one broken runtime must not hide the rest
+            entry |= {"installed": False, "version": None, "notes": [str(error)]}
+    return entries
+
+
+@checked
+def load_runtime(name: str, *, plugins: Sequence[PathLike] = (), **serving: Any) -> Runtime:
+    """A runtime with these keys of `[serving]`, to size, explain or time shapes without a search."""
+    from nas.engine.plan.serving import make_runtime, resolve_serving
+
+    registry, table = Registry.of(plugins, Path()), validate(ServingSpec, serving | {"runtime": name})
+    return make_runtime(resolve_serving(table, registry, gpu=False), registry, Path())
+
+
 def _list_plugins(
     kind: Kind, files: Sequence[PathLike], describe: Callable[[Any], dict[str, Any]]
 ) -> list[dict[str, Any]]:
@@ -261,6 +295,8 @@ class _Flags(NamedTuple):
     where: str | Sequence[str] | None
     context: int | str | None
     batch: int | str | None
+    runtime: str | None
+    quant: str | None
 
     def applied_to(self, spec: Spec, backend: Backend) -> Spec:
         if self.tokens is not None and "objectives" not in spec.model_fields_set:
@@ -278,6 +314,8 @@ class _Flags(NamedTuple):
             ("--where", "limits", limits if self.where else None),
             ("--context", "serving.context", self.context),
             ("--batch", "serving.batch", self.batch),
+            ("--runtime", "serving.runtime", self.runtime),
+            ("--quant", "serving.quant", self.quant),
         ):
             spec = _with_flag(spec, flag, key, value)
         return spec

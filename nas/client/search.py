@@ -1,5 +1,6 @@
 """A stored search: queries, evaluation and export. Queries load no PyTorch, Ray or plug-in."""
 
+import os
 import re
 import tempfile
 import time
@@ -20,7 +21,7 @@ from nas.results import schemas
 from nas.results.compare import Comparison, compare
 from nas.results.query import Query, as_tuple, pick_weights
 from nas.results.types import Check, Trial, Trials
-from nas.settings import PathLike
+from nas.settings import EXPORT_FORMATS, ExportFormat, PathLike
 from nas.shape import Shape
 from nas.shape.summary import summary
 from nas.spec.schema import STORED, Spec
@@ -204,17 +205,28 @@ class Search:
 
     @checked
     def export(
-        self, to: PathLike, trial: int | None = None, *, weights: bool = False, config_only: bool = False
+        self,
+        to: PathLike,
+        trial: int | None = None,
+        *,
+        weights: bool = False,
+        config_only: bool = False,
+        format: ExportFormat = "hf",
+        quant: str | None = None,
+        tokenizer: PathLike | None = None,
     ) -> "Exported":
-        """Write a trial, by default the recommended one, as a Hugging Face model folder.
+        """Write a trial, by default the recommended one, for transformers, llama.cpp or ONNX Runtime.
 
-        Its weights are freshly initialised, or with `weights` those of the trained proxy.
+        Its weights are freshly initialised, or with `weights` those of the trained proxy. `quant` is by
+        default the one that the search used in that runtime. `tokenizer`, a path or a Hugging Face name,
+        takes the place of the search's.
         """
         from nas.engine.measure.request import preload_torch
 
         preload_torch()
         from nas.engine.measure.checkpoints import load_proxy
         from nas.export import Card, Row, write_model
+        from nas.export.tokenizer import replacement
 
         chosen = self.pick() if trial is None else self.trial(trial)
         shape, state, notes = chosen.shape, None, self.front().warnings
@@ -233,13 +245,28 @@ class Search:
             Row(name, metric.value, metric.unit, metric.source, metric.low, metric.high, metric.conditions)
             for name, metric in chosen.metrics.items()
         ]
-        tokenizer = self._backend.tokenizer(self.name)
+        own = self._backend.tokenizer(self.name)
+        tokenizer_json, special_tokens = (
+            own["tokenizer"],
+            own.get("special_tokens"),
+        )  # an older service sends none
+        if tokenizer is not None:
+            with about("tokenizer"):
+                trained_with = tokenizer_json if weights else None
+                tokenizer_json, special_tokens = replacement(os.fspath(tokenizer), shape, trained_with)
+        settings = [*(row.conditions for row in rows), self.spec.serving.given()]
+        served: Any = next(
+            (found for found in settings if EXPORT_FORMATS.get(str(found.get("runtime"))) == format), {}
+        )
         return write_model(
             shape,
             Path(to),
-            context=self.spec.serving.resolve(gpu=False).context,
-            tokenizer_json=tokenizer["tokenizer"],
-            special_tokens=tokenizer.get("special_tokens"),  # an older service sends none
+            context=served.get("context") or self.spec.serving.resolve(gpu=False).context,
+            tokenizer_json=tokenizer_json,
+            special_tokens=special_tokens,
+            format=format,
+            quant=served.get("quant") if quant is None else quant,
+            dtype="float16" if format == "onnx" and served.get("dtype") == "float16" else "float32",
             card=Card(f"{self.name}, trial {chosen.id}", rows, notes),
             weights=state,
             config_only=config_only,

@@ -1,4 +1,4 @@
-"""Shapes as Hugging Face model folders. Writing one does not need transformers."""
+"""Shapes as Hugging Face, GGUF or ONNX model folders. Writing one does not need transformers."""
 
 from nas.export.card import Card, Row
 from nas.export.folder import Exported, write_model

@@ -39,18 +39,23 @@ class Card:
     notes: Sequence[str] = ()
 
 
-def render(card: Card, shape: Shape, facts: Sequence[str], has_weights: bool) -> str:
-    """README.md, with `facts` about the folder's own files ahead of the card's notes."""
-    params = shape.params
+def render(
+    card: Card, shape: Shape, facts: Sequence[str], has_weights: bool, usage: str | None = None
+) -> str:
+    """README.md, with `facts` about the folder's own files ahead of the card's notes.
+
+    `usage` shows how to load a model that is not for transformers.
+    """
+    params, library = shape.params, "" if usage else "library_name: transformers\n"
     sections = [
-        "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [aspect-nas]\n---",
+        f"---\n{library}pipeline_tag: text-generation\ntags: [aspect-nas]\n---",
         f"# {_text(card.title)}",
         f"A {shape.depth}-layer language model of the {shape.family} family, with {params.total:,} "
         f"parameters ({params.non_embedding:,} non-embedding, {params.active:,} active), an embedding width "
         f"of {shape.d_model} and a vocabulary of {shape.vocab:,}. Its shape id is `{shape.id}`.",
         "\n".join(f"- {_text(note)}" for note in (*facts, *card.notes)),
         "## Loading",
-        _loading(shape, has_weights),
+        usage or _loading(shape, has_weights),
         "## Layers",
         _layers(shape),
     ]

@@ -1,4 +1,4 @@
-"""Write a Hugging Face model folder with its config, tokenizer and weights: all of it, or nothing."""
+"""Write a model folder with its weights, tokenizer and card: all of it, or nothing."""
 
 import json
 import shutil
@@ -19,9 +19,12 @@ from nas.arguments import checked
 from nas.errors import BadInput, NasError
 from nas.export import tensors
 from nas.export.card import Card, render
-from nas.export.tokenizer import tokenizer_files
+from nas.export.served import Gguf, Onnx, ServedFile
+from nas.export.tokenizer import TokenizerFiles, tokenizer_files
+from nas.settings import ExportFormat
 from nas.shape import Shape, hf_config
 from nas.shape.families.custom import MODELING_MODULE
+from nas.shape.layer import check_size
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
 MAX_FRESH_PARAMS = 2 * 10**9
@@ -30,13 +33,14 @@ SHARD_BYTES = 2**29
 
 @dataclass(frozen=True)
 class Exported:
-    """What was written. `notes` are the card's remarks on the files, for the caller to show too."""
+    """What was written. `notes` are the card's remarks on the files, and `file` is a GGUF or ONNX model."""
 
     folder: Path
     model_type: str
     weights: Literal["trained", "fresh"] | None
     tokenizer: bool
     notes: tuple[str, ...]
+    file: Path | None = None
 
 
 @checked
@@ -50,36 +54,103 @@ def write_model(
     weights: Mapping[str, Tensor] | None = None,
     config_only: bool = False,
     special_tokens: Mapping[str, str | None] | None = None,
+    format: ExportFormat = "hf",
+    quant: str | None = None,
+    dtype: Literal["float32", "float16"] = "float32",
 ) -> Exported:
-    """Write a folder that `AutoModelForCausalLM` loads. It must be new or empty.
+    """Write a folder for `AutoModelForCausalLM`, llama.cpp or ONNX Runtime. It must be new or empty.
 
     `weights` is a `Decoder.state_dict()`. Without it the weights are freshly initialised, unless
     `config_only` is set or the shape has over 2B parameters; `from_config` loads such a folder.
     `special_tokens`, such as `{"eos_token": "</s>"}`, override what `tokenizer_json` itself declares.
+
+    A `gguf` or `onnx` model takes its runtime's `quant`, and is otherwise float32. A GGUF file is written
+    alone if `folder` ends in `.gguf`. `dtype` is that of an ONNX model's activations.
     """
+    check_size("context", context)
     if config_only and weights is not None:
         raise BadInput("a config-only export cannot hold trained weights; ask for one or the other")
+    if format == "hf" and quant is not None:
+        raise BadInput("a Hugging Face export is not quantised; add --as gguf or --as onnx")
+    if format != "hf" and config_only:
+        raise BadInput(f"a {format} file always holds weights; leave out --config-only")
+    if format != "onnx" and dtype != "float32":
+        raise BadInput("only an ONNX export takes a dtype")
     tokenizer = tokenizer_files(tokenizer_json, special_tokens or {}, shape, context)
-    config = hf_config(shape, context) | tokenizer.ids
-    kind, values, origin = _weights(shape, weights, config_only)
-    notes = (origin, *_model_notes(shape), *tokenizer.notes)
-
+    folder, card, quant = Path(folder), card or Card(shape.id), quant and quant.strip().lower()
     try:
-        with _staged(Path(folder)) as stage:
-            _write_json(stage / "config.json", config)
-            readme = render(card or Card(shape.id), shape, notes, has_weights=values is not None)
-            (stage / "README.md").write_text(readme, encoding="utf-8", errors="replace")
-            if not shape.stock:
-                name = f"{MODELING_MODULE}.py"
-                (stage / name).write_bytes(files("nas.export").joinpath(name).read_bytes())
-            if tokenizer_json is not None and tokenizer.config is not None:
-                (stage / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
-                _write_json(stage / "tokenizer_config.json", tokenizer.config)
-            if values is not None:
-                _write_weights(stage, shape, values)
+        if format == "hf":
+            return _write_hf(shape, folder, context, tokenizer, card, weights, config_only)
+        if format == "gguf":
+            return _write_served(
+                shape, folder, Gguf(shape, quant, context, tokenizer), tokenizer, card, weights
+            )
+        return _write_served(
+            shape, folder, Onnx(shape, quant, dtype, context, tokenizer), tokenizer, card, weights
+        )
     except (OSError, SafetensorError) as error:
         raise NasError(f"cannot write {folder}: {getattr(error, 'strerror', None) or error}") from None
-    return Exported(Path(folder), config["model_type"], kind, tokenizer.config is not None, notes)
+
+
+def _write_hf(
+    shape: Shape,
+    folder: Path,
+    context: int,
+    tokenizer: TokenizerFiles,
+    card: Card,
+    weights: Mapping[str, Tensor] | None,
+    config_only: bool,
+) -> Exported:
+    config = hf_config(shape, context) | tokenizer.ids
+    kind, values, origin = _weights(shape, weights, config_only)
+    notes = (origin, *_model_notes(shape, tokenizer), *tokenizer.notes)
+    with _staged(folder) as stage:
+        _write_json(stage / "config.json", config)
+        _write_card(stage, render(card, shape, notes, has_weights=values is not None))
+        if not shape.stock:
+            name = f"{MODELING_MODULE}.py"
+            (stage / name).write_bytes(files("nas.export").joinpath(name).read_bytes())
+        _write_tokenizer(stage, tokenizer)
+        if values is not None:
+            _write_weights(stage, shape, values)
+    return Exported(folder, config["model_type"], kind, tokenizer.config is not None, notes)
+
+
+def _write_served(
+    shape: Shape,
+    folder: Path,
+    model: ServedFile,
+    tokenizer: TokenizerFiles,
+    card: Card,
+    weights: Mapping[str, Tensor] | None,
+) -> Exported:
+    kind, values, origin = _weights(shape, weights, config_only=False)
+    if values is None:
+        origin = (
+            "The weights are repeated random blocks: the model is untrained, with its real size and speed."
+        )
+    notes = (origin, *model.notes, *tokenizer.notes)
+    alone = isinstance(model, Gguf) and folder.suffix.lower() == ".gguf" and not folder.is_dir()
+    with _staged(folder, model.name if alone else None) as stage:
+        _require_room(stage, model.size, "make room")
+        model.write(stage / model.name, values)
+        _write_card(stage, render(card, shape, notes, has_weights=True, usage=model.usage))
+        if not isinstance(model, Gguf):  # which holds its tokenizer
+            _write_tokenizer(stage, tokenizer)
+        for name, data in model.files.items():
+            _write_json(stage / name, data)
+    folder, file = (folder.parent, folder) if alone else (folder, folder / model.name)
+    return Exported(folder, model.model_type, kind or "fresh", tokenizer.config is not None, notes, file)
+
+
+def _write_card(stage: Path, text: str) -> None:
+    (stage / "README.md").write_text(text, encoding="utf-8", errors="replace")
+
+
+def _write_tokenizer(stage: Path, tokenizer: TokenizerFiles) -> None:
+    if tokenizer.json is not None:
+        (stage / "tokenizer.json").write_text(tokenizer.json, encoding="utf-8")
+        _write_json(stage / "tokenizer_config.json", tokenizer.config)
 
 
 def _weights(
@@ -93,7 +164,7 @@ def _weights(
     return None, None, f"No weights are included{why}: build the model with from_config."
 
 
-def _model_notes(shape: Shape) -> Iterator[str]:
+def _model_notes(shape: Shape, tokenizer: TokenizerFiles) -> Iterator[str]:
     if not shape.stock:
         yield (
             f"No stock class holds this shape, so {MODELING_MODULE}.py defines it. Loading needs "
@@ -101,11 +172,19 @@ def _model_notes(shape: Shape) -> Iterator[str]:
         )
     elif shape.layers[0].experts > 1:
         yield "In training, pass output_router_logits=True to add the experts' balancing loss."
+    elif shape.stock_type == "qwen2" and tokenizer.json is not None:
+        yield (
+            "For a qwen2 model, AutoTokenizer applies Qwen's own normalisation and splitting to any "
+            "vocabulary. PreTrainedTokenizerFast.from_pretrained loads the tokenizer unchanged."
+        )
 
 
 @contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """A hidden folder, whose files become `folder`'s once they are all written."""
+def _staged(folder: Path, only: str | None = None) -> Iterator[Path]:
+    """A hidden folder, whose files become `folder`'s once they are all written.
+
+    With `only`, that one file is renamed to `folder`.
+    """
     existed = folder.exists()
     if existed and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} already exists and is not an empty folder; name a new one")
@@ -118,19 +197,23 @@ def _staged(folder: Path) -> Iterator[Path]:
             for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
                 path.rename(folder / path.name)
         else:
-            stage.rename(folder)
+            (stage / only if only else stage).rename(folder)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def _require_room(stage: Path, size: int, hint: str) -> None:
+    if size > (free := shutil.disk_usage(stage).free):
+        raise NasError(
+            f"the weights need {format_quantity(size, 'bytes')}, and the disk has "
+            f"{format_quantity(free, 'bytes')} free; {hint}"
+        )
+
+
 def _write_weights(stage: Path, shape: Shape, values: tensors.Tensors) -> None:
     """Write float32 shards as they fill, so that memory holds one and not the model."""
-    total, free = shape.params.total * DTYPE_BYTES["float32"], shutil.disk_usage(stage).free
-    if total > free:
-        raise NasError(
-            f"the weights need {format_quantity(total, 'bytes')}, and the disk has "
-            f"{format_quantity(free, 'bytes')} free; make room, or export the config only"
-        )
+    total = shape.params.total * DTYPE_BYTES["float32"]
+    _require_room(stage, total, "make room, or export the config only")
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
 

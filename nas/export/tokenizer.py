@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from nas.data.special_tokens import ROLES, declared_tokens
+from nas.data import tokenizer as tokenizing
+from nas.data.special_tokens import ROLES, SpecialTokens, declared_tokens
 from nas.data.tokenizer import vocab_size
 from nas.errors import BadInput
 from nas.shape import Shape
@@ -23,6 +24,7 @@ class TokenizerFiles:
     config: dict[str, Any] | None = None
     ids: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    json: str | None = None
 
 
 def tokenizer_files(
@@ -46,12 +48,7 @@ def tokenizer_files(
     if size < shape.vocab:
         notes.append(
             f"The tokenizer has {size:,} tokens, and the model has room for {shape.vocab:,}. Unless the rest "
-            "is padding, replace the tokenizer with the one that the model is meant for before you train."
-        )
-    if shape.stock_type == "qwen2":
-        notes.append(
-            "For a qwen2 model, AutoTokenizer applies Qwen's own normalisation and splitting to any "
-            "vocabulary. PreTrainedTokenizerFast.from_pretrained loads the tokenizer unchanged."
+            "is padding, replace the tokenizer with the one that the model is meant for, with --tokenizer."
         )
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -65,7 +62,27 @@ def tokenizer_files(
     ids = {
         f"{role}_id": tokenizer.token_to_id(tokens[role]) for role in _ROLES_IN_MODEL_CONFIG if role in tokens
     }
-    return TokenizerFiles(config, ids, tuple(notes))
+    return TokenizerFiles(config, ids, tuple(notes), tokenizer_json)
+
+
+def replacement(name: str, shape: Shape, trained_with: str | None) -> tuple[str, SpecialTokens]:
+    """The tokenizer.json and special tokens of a tokenizer that the user names, if it fits the model."""
+    choice = tokenizing.Choice.parse(name)
+    if choice.kind in ("bpe", "ids"):
+        raise BadInput(f"{name} has no vocabulary of its own; name a tokenizer.json, its folder or a model")
+    is_bytes = choice.kind == "bytes"
+    tokenizer = Tokenizer.from_str(tokenizing.byte_tokenizer_json()) if is_bytes else tokenizing.load(choice)
+    if trained_with is not None and Tokenizer.from_str(trained_with).get_vocab() != tokenizer.get_vocab():
+        raise BadInput(
+            f"the proxy was trained with another vocabulary than {name}'s, so its output would be nonsense; "
+            "leave out --weights or --tokenizer"
+        )
+    if (size := vocab_size(tokenizer)) > shape.vocab:
+        raise BadInput(
+            f"{name} has {size:,} tokens, and the shape has room for {shape.vocab:,}. A larger embedding "
+            f"changes its size and speed, so search with model.vocab = {size}"
+        )
+    return tokenizer.to_str(), {} if is_bytes else tokenizing.special_tokens(choice)
 
 
 def _choose(tokenizer: Tokenizer, declared: Mapping[str, str | None]) -> tuple[dict[str, str], list[str]]:

@@ -56,12 +56,21 @@ def gpus() -> tuple[Device, ...]:
 @cache
 def cpu() -> Device:
     """The processor's name, and the memory that this process may use, within a container's limit."""
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    name = _cpuinfo("model name") or platform.processor() or platform.machine()
     budget = proclimits.get_memory_budget()
     return Device(name, budget.limit if budget else psutil.virtual_memory().total)
+
+
+def cpu_flags() -> list[str]:
+    """The processor's features, as Linux names them. Other systems give none."""
+    return _cpuinfo("flags", "Features").split()
+
+
+def _cpuinfo(*keys: str) -> str:
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(line.partition(":")[2].strip() for line in lines if line.startswith(keys))
+    return ""
 
 
 def cores() -> int:

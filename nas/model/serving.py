@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,7 +18,7 @@ from nas.model.decoder import Decoder
 from nas.model.feed_forward import Experts
 from nas.settings import PYTORCH_RUNTIMES, Serving
 from nas.shape import Shape
-from nas.timer import SECONDS, WARM_UP_STEPS, Clock, Phase, Step, Timing, time_in_turns
+from nas.timer import SECONDS, WARM_UP_STEPS, Clock, Phase, Step, Timing, cpu_clock, time_in_turns
 
 DTYPES = {
     "float32": torch.float32,
@@ -59,6 +60,8 @@ class _TiledInit(TorchFunctionMode):
 
 
 def served_cache(shape: Shape, serving: Serving) -> KVCache:
+    if serving.kv_dtype not in DTYPES:
+        raise BadInput(f"a PyTorch model has no {serving.kv_dtype} cache; choose from {', '.join(DTYPES)}")
     return KVCache(shape, serving.batch, serving.context, DTYPES[serving.kv_dtype], serving.device)
 
 
@@ -138,10 +141,7 @@ def _clock(serving: Serving) -> Clock:
         torch.cuda.synchronize()
         return time.perf_counter()
 
-    if serving.device == "cuda":
-        return synchronized
-    # A thread's own clock leaves out the time for which other programs had its core.
-    return time.thread_time if serving.threads == 1 else time.perf_counter
+    return synchronized if serving.device == "cuda" else partial(cpu_clock, serving.threads)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -11,6 +11,7 @@ from nas.arguments import checked
 from nas.errors import BadInput, about, unknown
 from nas.plugins.knobs import Knob, Value, as_knob, conform
 from nas.plugins.pickling import describe_failure
+from nas.plugins.runtimes import Runtime
 from nas.shape import Layer, Shape
 
 Count = Literal["total", "non_embedding", "active"]
@@ -27,6 +28,7 @@ class Budget:
     """A cap on parameters, and the other constraints that the spec gives a space.
 
     `model` holds the Shape fields that are never searched, and `knobs` the knobs that the spec sets.
+    A shape must run in all of `runtimes`, and should have sizes that divide by their `multiples`.
     """
 
     params: int
@@ -37,6 +39,7 @@ class Budget:
     tensor_parallel: int = 1
     baseline: Shape | None = None
     knobs: Mapping[str, Knob] = field(default_factory=dict)
+    runtimes: Sequence[Runtime] = field(default=(), repr=False)  # a repr may be part of a fingerprint
 
     @property
     def least(self) -> float:
@@ -64,6 +67,9 @@ class Budget:
         devices = self.tensor_parallel
         if devices > 1 and not all(layer.divides_by(devices) for layer in shape.layers):
             return f"its heads, KV heads or d_ff do not divide by tensor_parallel = {self.tensor_parallel}"
+        for runtime in self.runtimes:
+            if reason := runtime.objection(shape):
+                return f"{runtime.serving.runtime} cannot run it: {reason}"
         return None
 
 

@@ -10,7 +10,7 @@ from nas.errors import about
 from nas.shape.layer import MAX_LAYERS, check_size
 from nas.shape.presets import PRESETS
 from nas.shape.shape import Shape
-from nas.units import dtype_bytes, format_count
+from nas.units import cache_value_bytes, dtype_bytes, format_count
 
 _NARROW, _WIDE = 50, 300
 _THUMB = "rule of thumb from production models"
@@ -88,7 +88,7 @@ def explain(
     kv_dtype = kv_dtype or dtype
     weight_size = dtype_bytes(dtype)
     with about("kv_dtype"):
-        dtype_bytes(kv_dtype)
+        cache_value_bytes(kv_dtype)
 
     def costs(model: Shape) -> tuple[int, int, int]:
         return model.params.total, model.flops_per_token(context), model.kv_bytes(context, batch, kv_dtype)

@@ -1,5 +1,6 @@
 """One architecture, layer by layer, and its exact counts, which are sums over the layers' parts."""
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
@@ -13,7 +14,7 @@ from nas.hashing import digest
 from nas.shape.families import STOCK_FAMILIES
 from nas.shape.layer import MAX_LAYERS, Layer, check_size, without_defaults
 from nas.shape.parts.base import Site
-from nas.units import dtype_bytes
+from nas.units import cache_value_bytes, dtype_bytes
 
 Family = Literal["llama", "gpt2"]
 Resize = Literal["carry", "pad"]
@@ -204,7 +205,7 @@ class Shape:
         values = 0
         for layer in self.layers:
             values += layer.attention.cache_values_per_token * layer.attention.cached_tokens(context)
-        return values * batch * dtype_bytes(dtype)
+        return math.ceil(values * batch * cache_value_bytes(dtype))
 
     @checked
     def weight_bytes_read(self, batch: int = 1, dtype: str = "bfloat16") -> float:

@@ -1,7 +1,7 @@
 """The spec's keys, defaults and checks. A key left at None is worked out when the search is planned."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
@@ -26,7 +26,7 @@ from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Serving
 from nas.shape.layer import MAX_SIZE
 from nas.shape.shape import Family
 from nas.spec.values import plain_values
-from nas.units import parse_count, parse_duration, parse_fraction, parse_quantity
+from nas.units import DTYPE_BYTES, parse_count, parse_duration, parse_fraction, parse_quantity
 
 MAX_PARAMS = 10**13
 MAX_TRIALS = 100_000
@@ -208,26 +208,36 @@ class LadderSpec(Section):
 
 
 class ServingSpec(Section):
-    """A profile takes the keys that it leaves out from `[serving]`, except `timings`."""
+    """Where and how the finished model will run: `[serving]`, or a profile."""
 
     device: Device | None = None
     dtype: Dtype | None = None
-    kv_dtype: KVDtype | None = None
+    kv_dtype: Annotated[KVDtype, BeforeValidator(_lower)] | None = None
     batch: Size | None = None
     context: Size | None = None
     runtime: Text | None = None
+    quant: Annotated[Text, BeforeValidator(_lower)] | None = None
     threads: Annotated[Size, Field(le=1024)] | None = None
+    gpu_layers: Whole | None = None
     memory: Bytes | None = None
     node: Text | None = None
     timings: Text | None = None
 
-    def resolve(self, gpu: bool) -> Serving:
-        """The settings in full, on a machine with or without a GPU."""
+    def for_profile(self, profile: "ServingSpec") -> "ServingSpec":
+        """With the profile's keys. It inherits neither `timings` nor another runtime's own settings."""
+        dropped = ["timings"]
+        if profile.runtime not in (None, self.runtime or Serving.runtime):
+            dropped += ["quant", "gpu_layers", *([] if self.kv_dtype in DTYPE_BYTES else ["kv_dtype"])]
+        return self.model_copy(update=dict.fromkeys(dropped) | profile.given())
+
+    def resolve(self, gpu: bool, defaults: Callable[[dict[str, Any]], Mapping[str, Any]] = dict) -> Serving:
+        """The settings in full, on a machine with or without a GPU. `defaults` gives the runtime's own."""
         given = {
             key: value for key, value in self.given().items() if key not in ("memory", "node", "timings")
         }
         if given.get("device", "auto") == "auto":
             given["device"] = "cuda" if gpu else "cpu"
+        given = {**defaults(given), **given}
         given.setdefault("dtype", "bfloat16" if given["device"] == "cuda" else "float32")
         given.setdefault("kv_dtype", given["dtype"])
         return Serving(**given)

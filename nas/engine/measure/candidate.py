@@ -41,13 +41,14 @@ class LiveCandidate:
         self.options = copy.deepcopy(request.objective.options)
 
     def prepare(self) -> None:
-        """Build what the objective needs now, so that this does not count against its timeout."""
+        """Build what the objective needs now, so that this does not count against its timeout.
+
+        The model of another runtime than PyTorch's is built when it is used, as loading it may hang too.
+        """
         needs = self._objective.needs
         if self._objective.runtime:
             self._check_runtime()
-        if needs == "model" and not self._objective.load_runtime().uses_pytorch:
-            getattr(self, needs)
-        elif needs != "shape":
+        if needs != "shape" and (needs != "model" or self._objective.load_runtime().uses_pytorch):
             import torch
 
             torch.set_num_threads(self.proxy.threads if needs == "trained" else self.serving.threads)
@@ -67,6 +68,8 @@ class LiveCandidate:
 
     def close(self) -> None:
         self._stack.close()
+        if self._objective.runtime and (self.serving.device == "cuda" or self.serving.gpu_layers):
+            release_reference()  # another runtime may hold a GPU that PyTorch knows nothing of
 
     def keep_for_twins(self) -> None:
         """An objective that read the target is called for each twin, so even a short rung's weights stay."""
@@ -201,8 +204,13 @@ def _reference_model(runtime: Runtime, shape: Shape) -> Any:
     return runtime.prepare(shape)
 
 
+def release_reference() -> None:
+    """Drop the reference model, and with it any file, process or GPU memory that it holds."""
+    _reference_model.cache_clear()
+
+
 def release_memory() -> None:
     """Free the GPU's memory between measurements, as another worker may use the device next."""
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
-        _reference_model.cache_clear()
+        release_reference()
         torch.cuda.empty_cache()

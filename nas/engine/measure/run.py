@@ -14,7 +14,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
 
-from nas.engine.measure.candidate import LiveCandidate, release_memory
+from nas.engine.measure.candidate import LiveCandidate, release_memory, release_reference
 from nas.engine.measure.proxy_run import with_proxy
 from nas.engine.measure.request import BoundObjective, Request, open_plugin, within
 from nas.errors import Infeasible, NasError, NotHere
@@ -137,11 +137,14 @@ def _checked(result: object, objective: BoundObjective) -> Outcome:
 
 def serve(connection: Connection) -> None:
     """The sandbox's process."""
-    while True:
-        outcome: Outcome | NasError
-        try:
-            outcome = measure(connection.recv(), on_ready=lambda: connection.send(None))
-        except NasError as error:
-            outcome = error
-        release_memory()
-        connection.send(outcome)
+    try:
+        while True:
+            outcome: Outcome | NasError
+            try:
+                outcome = measure(connection.recv(), on_ready=lambda: connection.send(None))
+            except NasError as error:
+                outcome = error
+            release_memory()
+            connection.send(outcome)
+    finally:
+        release_reference()  # the process ends without running finalizers

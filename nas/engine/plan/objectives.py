@@ -9,11 +9,19 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from nas.engine.fidelity import Fidelity
-from nas.engine.measure.request import BoundObjective, RunContext, shared_runtime, within
+from nas.engine.measure.request import BoundObjective, RunContext, within
 from nas.engine.measure.stand_in import allowance
 from nas.engine.plan.resources import Pool, is_timing, node_resource, resources_for
-from nas.errors import BadInput, about, unknown
-from nas.metric_names import RESERVED_PROFILE, MetricName, step_profile
+from nas.engine.plan.serving import (
+    make_runtime,
+    require_installed,
+    require_known_runtime,
+    resolve_serving,
+    serving_of,
+    with_runtime,
+)
+from nas.errors import BadInput, unknown
+from nas.metric_names import MetricName, step_profile
 from nas.plugins import Objective
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.metric import Cost, Metric
@@ -43,25 +51,6 @@ def cost_of(objective: Objective) -> Cost:
 
 def built_in_names(role: Role) -> list[MetricName]:
     return [MetricName(name) for name, plugin in built_ins("objective").items() if plugin.role == role]
-
-
-def serving_of(spec: Spec, profile: str | None) -> ServingSpec:
-    if profile is None:
-        return spec.serving
-    if RESERVED_PROFILE.fullmatch(profile):
-        raise BadInput(f"@{profile} comes from a search's [ladder], and can be named only in queries")
-    if profile not in spec.profile:
-        raise BadInput(f"{unknown('profile', profile, spec.profile)}; define it as [profile.{profile}]")
-    return spec.serving.model_copy(update={"timings": None} | spec.profile[profile].given())
-
-
-def require_known_runtime(spec: Spec, registry: Registry, profile: str | None) -> None:
-    """Timings that come from a file need no runtime on this machine."""
-    serving = serving_of(spec, profile)
-    if serving.runtime and not serving.timings:
-        table = f"profile.{profile}" if profile and spec.profile[profile].runtime else "serving"
-        with about(f"{table}.runtime"):
-            registry.find("runtime", serving.runtime)
 
 
 class ObjectiveBinder:
@@ -95,6 +84,13 @@ class ObjectiveBinder:
                     f"objective.{name}: to predict the loss at full size, it must train for the tokens that "
                     'it is given (fidelity = true) and have goal = "min"; or set proxy.plan = "none"'
                 )
+
+    def require_runtimes(self, folder: Path) -> None:
+        """Refuse a runtime that must run here and is not installed."""
+        for name, objective in self.declared.items():
+            table = serving_of(self._spec, name.profile)
+            if objective.runtime_method and objective.needs == "model" and not table.timings:
+                require_installed(table, self._registry, self._pool, folder)
 
     def bind(
         self, name: MetricName, serving_spec: ServingSpec, context: RunContext, rungs: Sequence[Fidelity]
@@ -208,9 +204,8 @@ class ObjectiveBinder:
             )
         from_file = cost == "timed" and serving_spec.timings is not None
         auto = serving_spec.device in (None, "auto") and not from_file
-        serving = serving_spec.resolve(
-            gpu=auto and pool.has_gpus(node_resource(serving_spec.node), str(name))
-        )
+        gpu = auto and pool.has_gpus(node_resource(serving_spec.node), str(name))
+        serving = resolve_serving(serving_spec, self._registry, gpu)
 
         resources: Mapping[str, float] = {}
         hardware: dict[str, str] = {}
@@ -220,7 +215,8 @@ class ObjectiveBinder:
                 str(name), objective, spec.run, proxy, serving, serving_spec.node, device, pool
             )
         max_bytes = None
-        if objective.stand_in and resources:
+        # A stand-in has fewer layers, so `gpu_layers` would put too large a share of them on the GPU.
+        if objective.stand_in and resources and serving.gpu_layers is None:
             memory = pool.least_memory(resources, serving.device, str(name))
             max_bytes = serving_spec.memory or allowance(memory, serving)
 
@@ -228,7 +224,10 @@ class ObjectiveBinder:
         runtime = None
         if objective.runtime_method and not from_file:
             found_runtime = self._registry.find("runtime", serving.runtime)
-            conditions = _with_runtime(conditions, objective, found_runtime, serving, context)
+            made = make_runtime(serving, self._registry, context.folder)
+            conditions = with_runtime(
+                conditions, objective, found_runtime, made, context.reference, context.folder
+            )
             runtime = self._registry.pack(found_runtime, found_runtime.plugin)
 
         repeats = spec.proxy.seeds if objective.expensive else TIMED_REPEATS
@@ -345,27 +344,3 @@ def _conditions(
     if objective.options:
         conditions["options"] = objective.options
     return conditions
-
-
-def _with_runtime(
-    conditions: dict[str, Any], objective: Objective, found: Found, serving: Serving, context: RunContext
-) -> dict[str, Any]:
-    """The conditions with the runtime's version. Raises BadInput if it cannot serve the objective."""
-    with within(context.folder), about(f"runtime {serving.runtime}"):
-        try:
-            runtime = shared_runtime(found.plugin, serving)
-            version, objection = str(runtime.version()), runtime.objection(context.reference)
-        except BadInput:
-            raise
-        except Exception as error:
-            raise BadInput(describe_failure(error)) from error
-        if not hasattr(runtime, str(objective.runtime_method)):
-            raise BadInput(f"it cannot measure {objective.name}; remove that objective")
-        if objection and objective.needs == "model":
-            raise BadInput(f"it cannot run the reference shape: {objection}; set a baseline that it can run")
-    if not runtime.uses_pytorch:
-        conditions = {key: value for key, value in conditions.items() if key != "torch"}
-    if not found.built_in:
-        return conditions | {"runtime_version": version, "runtime_code": code_fingerprint(found.plugin)}
-    # PyTorch's version is among a timing's conditions already, and it changes no size.
-    return conditions if runtime.uses_pytorch else conditions | {"runtime_version": version}

@@ -20,10 +20,11 @@ from nas.engine.plan.full_size import (
     sample_shapes,
     without_gap,
 )
-from nas.engine.plan.objectives import ObjectiveBinder, require_known_runtime, serving_of
+from nas.engine.plan.objectives import ObjectiveBinder
 from nas.engine.plan.planner import Planner, is_automatic, max_repeats
 from nas.engine.plan.proxy_plan import ProxyPlan
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
+from nas.engine.plan.serving import require_known_runtime, serving_of, space_runtimes
 from nas.engine.plan.space import SearchSpace, make_space
 from nas.engine.plan.timings import Timings, read_timings, with_timed_device
 from nas.engine.plan.workers import Workers
@@ -192,6 +193,8 @@ def make_plan(
     measured_names = without_gap(spec, registry, names)
     gap = gap_name() if measured_names != names else None
     binder = _make_binder(spec, registry, pool, measured_names, gap, searching=only is None)
+    binder.require_runtimes(folder)
+    runtimes = [] if reference else space_runtimes(spec, registry, pool, folder, strict=only is None)
     law = folder / expand_home(spec.prior.law) if spec.prior.law and only is None else None
     prior = load_prior(law, spec.prior.published)
     expensive = any(objective.expensive for objective in binder.declared.values())
@@ -202,7 +205,7 @@ def make_plan(
             corpus = _load_corpus(spec.data, folder, notify)
         vocab = corpus.vocab
     if reference is None:
-        space = make_space(spec, folder, registry, vocab or BYTE_VOCAB)
+        space = make_space(spec, folder, registry, vocab or BYTE_VOCAB, runtimes)
     else:
         space = SearchSpace.around(reference)
     if pool.address:

@@ -257,7 +257,8 @@ def _tensor_memory(objective: BoundObjective, context: RunContext, pool: Pool) -
         if objective.allowance:
             shape, largest = stand_in(shape, runtime, objective.allowance), min(largest, objective.allowance)
         reference = served_bytes(shape, runtime)
-        kind, least, usual = serving.device, 2 * reference, reference + max(largest, reference)
+        kind = serving.device if serving.gpu_layers is None else "cpu"
+        least, usual = 2 * reference, reference + max(largest, reference)
     else:
         return 0
     for node in pool.nodes_with(objective.resources, objective.name):

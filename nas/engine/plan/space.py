@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 from nas.engine.measure.request import within
 from nas.errors import BadInput, about, unknown
-from nas.plugins import Budget, Knob, Range, Space
+from nas.plugins import Budget, Knob, Range, Runtime, Space
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.knobs import as_knob
 from nas.plugins.pickling import PickledPlugin, describe_failure
@@ -55,7 +55,9 @@ class SearchSpace:
         return cls(PickledPlugin.pack(None), budget, {}, None, reference, {}, listed=True, default_trials=1)
 
 
-def make_space(spec: Spec, folder: Path, registry: Registry, vocab: int) -> SearchSpace:
+def make_space(
+    spec: Spec, folder: Path, registry: Registry, vocab: int, runtimes: Sequence[Runtime] = ()
+) -> SearchSpace:
     with about("space.kind"):
         found = registry.find("space", spec.space.kind)
     arguments = inspect.signature(found.plugin).parameters
@@ -70,12 +72,19 @@ def make_space(spec: Spec, folder: Path, registry: Registry, vocab: int) -> Sear
         named = dict(getattr(space, "named", {})) if listed else {}
     knob_names = {key for key in spec.space.rest if key not in options}
     budget = _budget(spec, _stated_baseline(spec, folder, named), vocab, knob_names, listed)
+    if not listed:  # a listed shape that a runtime refuses is a trial, which says why it is infeasible
+        budget = replace(budget, runtimes=runtimes)
     with _running_space(spec, folder):
         knobs = resolve_knobs(space, budget)
         budget = replace(budget, knobs={name: knobs[name] for name in budget.knobs})
         first = next(draws(space, budget, seed=0), None)
         if first is None:
-            raise BadInput(_no_shape_message(spec, space, budget))
+            raise BadInput(_runtime_message(spec, space, budget) or _no_shape_message(spec, space, budget))
+        if listed:  # the reference, unless there is a baseline
+            served = replace(budget, runtimes=runtimes)
+            first = next(
+                (draw for draw in draws(space, budget, seed=0) if not served.objection(draw.shape)), first
+            )
         for name, knob in knobs.items():  # a bad value is refused now, not when it is first drawn
             for value in (knob.low, knob.high) if isinstance(knob, Range) else knob.options:
                 build_valid(space, first.values | {name: value}, budget)
@@ -160,6 +169,17 @@ def _budget(spec: Spec, baseline: Shape | None, vocab: int, knob_names: set[str]
         baseline=baseline,
         knobs=knobs,
     )
+
+
+def _runtime_message(spec: Spec, space: Space, budget: Budget) -> str | None:
+    """Set if the space has shapes, but none for the runtimes."""
+    draw = next(draws(space, replace(budget, runtimes=()), seed=0), None)
+    if draw is None:
+        return None
+    problem = f"serving.runtime: the {spec.space.kind} space has no shape that suits it"
+    if reason := budget.objection(draw.shape):
+        return f"{problem} ({reason}); change the space or the runtime"
+    return f"{problem} at this budget; set space.multiple to round sizes less, or widen budget.tolerance"
 
 
 def _no_shape_message(spec: Spec, space: Space, budget: Budget) -> str:

@@ -99,10 +99,12 @@ def write_timings(
 
 
 def with_timed_device(path: Path, serving: ServingSpec) -> ServingSpec:
-    """Fill in the device and dtypes that the spec leaves open with those that the file was timed with."""
+    """Fill in the device and number formats that the spec leaves open, from the file."""
     timed = next(iter(_read(path).objectives.values()), _Setup(version={}, conditions={})).conditions
     given = {key: value for key, value in serving.given().items() if value != "auto"}
-    return validate(ServingSpec, {key: timed.get(key) for key in ("device", "dtype", "kv_dtype")} | given)
+    return validate(
+        ServingSpec, {key: timed.get(key) for key in ("device", "dtype", "kv_dtype", "quant")} | given
+    )
 
 
 def read_timings(path: Path, objective: BoundObjective) -> Timings:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from nas.engine.measure.stand_in import STACK_BYTES, allowance
-from nas.engine.plan.objectives import ObjectiveBinder, cost_of, serving_of
+from nas.engine.plan.objectives import ObjectiveBinder, cost_of
 from nas.engine.plan.resources import TRAINING_BYTES, Pool, node_resource, training_workers
+from nas.engine.plan.serving import serving_of
 from nas.engine.plan.speed import measured_slowdown, timing_seconds
 from nas.shape import Shape
 from nas.spec import Spec

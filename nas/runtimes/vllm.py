@@ -1,0 +1,170 @@
+"""The `vllm` runtime: an engine with dummy weights, in a process of vLLM's own environment."""
+
+import json
+import os
+import shutil
+import subprocess
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from nas.data.cache import cache_dir, scratch_folder
+from nas.errors import BadInput
+from nas.formats.weights import round_up
+from nas.plugins import Runtime
+from nas.settings import Serving
+from nas.shape import Shape, hf_config
+from nas.timer import Phase, Step
+from nas.units import DTYPE_BYTES
+
+# Only the environment names the program, so a spec that is submitted to a service cannot.
+PYTHON_VARIABLE = "NAS_VLLM_PYTHON"
+_WORKER = Path(__file__).with_name("vllm_worker.py")
+_MIN_CONTEXT = 128
+_BLOCK_TOKENS = {"cpu": 128, "cuda": 16}
+_CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
+# By default, vLLM reports its usage, and finds its own address by way of a public one.
+_OFFLINE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+_CACHE_VARIABLES = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_LOG_LINES = 30
+_INSTALL = (
+    "run: python3 -m venv vllm-env && vllm-env/bin/pip install vllm && "
+    f"export {PYTHON_VARIABLE}=$PWD/vllm-env/bin/python"
+)
+
+
+def _python() -> str:
+    """The variable's, or else the one beside the `vllm` command."""
+    if named := os.environ.get(PYTHON_VARIABLE):
+        return named
+    if command := shutil.which("vllm"):
+        return str(Path(command).resolve().with_name("python"))
+    raise BadInput(f"vLLM is not installed; {_INSTALL}")
+
+
+@cache
+def _version(python: str) -> str:
+    try:
+        done = subprocess.run(
+            [python, "-P", _WORKER], capture_output=True, text=True, timeout=60, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BadInput(f"cannot run {python}: {error}; check {PYTHON_VARIABLE}") from None
+    if done.returncode or not done.stdout.strip():
+        raise BadInput(f"{python} has no vLLM; {_INSTALL}")
+    return done.stdout.strip()
+
+
+class VLLM(Runtime):
+    """Serves the shapes that stock model classes hold, from an environment of its own."""
+
+    quants = ("fp8",)
+    multiples = (64, 32)
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"dtype": "bfloat16"}
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        if serving.kv_dtype not in (serving.dtype, "float8"):
+            raise BadInput(f"its cache is in the model's dtype, {serving.dtype}, or in float8")
+        self._elapsed = 0.0
+
+    def version(self) -> str:
+        if self.serving.context < _MIN_CONTEXT:
+            raise BadInput(f"it is timed at a context of {_MIN_CONTEXT} or more")
+        version = _version(_python())
+        if self.serving.quant and self.serving.device == "cpu":
+            raise BadInput(f"{self.serving.quant} needs a GPU; remove quant")
+        return version
+
+    def objection(self, shape: Shape) -> str | None:
+        if not shape.stock:
+            return "it needs a stock model class, so all layers must be alike"
+        if self.serving.device == "cpu" and shape.layers[0].head_dim not in _CPU_HEAD_SIZES:
+            return f"on a CPU, the head size must be one of {', '.join(map(str, _CPU_HEAD_SIZES))}"
+        return None
+
+    def weight_bytes(self, shape: Shape) -> int:
+        """fp8 leaves the embeddings and the norms in the dtype."""
+        params = shape.params
+        narrow = params.attention + params.feed_forward if self.serving.quant else 0
+        return narrow + (params.total - narrow) * DTYPE_BYTES[self.serving.dtype]
+
+    def prepare(self, shape: Shape) -> "Engine":
+        serving = self.serving
+        # A prompt is read whole even under a window, and vLLM keeps one block to itself.
+        tokens = serving.batch * round_up(serving.context + 1, _BLOCK_TOKENS[serving.device])
+        room = (tokens + 2 * _BLOCK_TOKENS[serving.device]) * shape.kv_values_per_token
+        options = {
+            "dtype": serving.dtype,
+            "quantization": serving.quant,
+            "kv_cache_dtype": "fp8" if serving.kv_dtype == "float8" else "auto",
+            "kv_cache_memory_bytes": room * DTYPE_BYTES[serving.kv_dtype],
+            "gpu_memory_utilization": 0.4,  # only checked at the start; the reference needs room too
+            "max_model_len": serving.context,
+            "max_num_seqs": serving.batch,
+        }
+        return Engine(shape, serving, options)
+
+    def step(self, model: "Engine", phase: Phase) -> Step:
+        def run() -> None:
+            self._elapsed += model.seconds(phase)
+
+        return run
+
+    def clock(self) -> float:
+        """The time that the engines measured themselves, without the messages to and from them."""
+        return self._elapsed
+
+
+class Engine:
+    """A running `vllm_worker.py`. Its process and its folder end with this object."""
+
+    def __init__(self, shape: Shape, serving: Serving, options: Mapping[str, Any]) -> None:
+        self.shape = shape
+        with ExitStack() as stack:
+            folder = stack.enter_context(scratch_folder(cache_dir() / "scratch"))
+            (folder / "config.json").write_text(json.dumps(hf_config(shape, serving.context)))
+            environment = os.environ | _OFFLINE | dict.fromkeys(_CACHE_VARIABLES, str(folder / "cache"))
+            # In one process, an engine is idle during the other's turn. Its subprocesses would poll.
+            environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(serving.threads)}
+            environment["TMPDIR"] = str(folder)
+            environment.pop("PYTHONPATH", None)
+            self._log = folder / "log"
+            self._process = stack.enter_context(
+                subprocess.Popen(
+                    [_python(), "-P", _WORKER, json.dumps({"model": str(folder), **options}), serving.device],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=stack.enter_context(self._log.open("w")),
+                    bufsize=0,
+                    env=environment,
+                )
+            )
+            stack.callback(self._process.kill)
+            self._reply()
+            weakref.finalize(self, stack.pop_all().close)
+
+    def seconds(self, phase: Phase) -> float:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # the missing reply then says why
+            self._process.stdin.write(f"{phase}\n".encode())
+        return self._reply()
+
+    def _reply(self) -> float:
+        assert self._process.stdout is not None
+        if line := self._process.stdout.readline():
+            return float(line)
+        lines = self._log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES:] or ["no message"]
+        kind = MemoryError if "out of memory" in lines[-1].lower() else RuntimeError
+        raise kind("\n".join([f"vLLM ended with status {self._process.wait()}: {lines[-1]}", *lines]))
