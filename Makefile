@@ -31,5 +31,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(PIP) --editable '.[dev]'
+	@echo "Installing the test tools, and compiling llama.cpp; this takes a few minutes more."
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PIP) --editable '.[dev]'
 	touch $@

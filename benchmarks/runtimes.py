@@ -80,7 +80,9 @@ def timed(runtime: nas.Runtime, shape: nas.Shape, reference: object) -> tuple[fl
 
 def shapes(runtime: nas.Runtime, chosen: list[tuple[int, ...]], arguments: argparse.Namespace) -> None:
     reference = runtime.prepare(shape_of(*SIZES[0]))
-    passes = [[timed(runtime, shape_of(*sizes), reference) for sizes in chosen] for _ in range(arguments.repeats)]
+    passes = [
+        [timed(runtime, shape_of(*sizes), reference) for sizes in chosen] for _ in range(arguments.repeats)
+    ]
     row("Shape", "Ratio", "Furthest repeat", "ms", "Longest to prepare and time", "MiB")
     for sizes, repeats in zip(chosen, zip(*passes, strict=True), strict=True):
         ratios, times, seconds = zip(*repeats, strict=True)

@@ -14,7 +14,9 @@ COPY constraints.txt .
 RUN pip install --no-cache-dir -c constraints.txt --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
     && pip install --no-cache-dir -c constraints.txt torch
 COPY . .
-RUN pip install --no-cache-dir -c constraints.txt ".[postgres,transformers]" && rm -rf build
+# llama-cpp compiles llama.cpp for the processor that builds the image, so it is not among the defaults.
+ARG EXTRAS=onnx,postgres,transformers
+RUN pip install --no-cache-dir -c constraints.txt ".[$EXTRAS]" && rm -rf build
 
 # Ray asks cloud metadata addresses what it runs on, unless its home folder holds a cluster config.
 RUN useradd --create-home --uid 10001 nas \

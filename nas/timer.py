@@ -5,9 +5,11 @@ turns hardly moves. So each round times both, and the result is the median of th
 """
 
 import gc
+import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median, quantiles
 from typing import Literal
@@ -15,6 +17,7 @@ from typing import Literal
 Phase = Literal["decode", "prefill"]
 Step = Callable[[], object]
 Clock = Callable[[], float]
+Round = tuple[float, float]  # the model's seconds, and the reference's
 
 SECONDS = 0.3
 WARM_UP_STEPS = 3
@@ -28,6 +31,8 @@ _LONG_STEP_SECONDS = 0.02
 _PATIENCE, _STANDARD_ERROR = 4, 0.005
 # It is not extended once it has taken this many times the requested length, as a large model's may.
 _LONG_TIMING = 20
+# A timing in blocks has this many. Each has this many rounds, if they fit in _PATIENCE times the length.
+_BLOCKS, _BLOCK_ROUNDS = 8, 30
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,64 @@ def cpu_clock(threads: int) -> float:
 
 def time_in_turns(step: Step, reference: Step, clock: Clock, seconds: float) -> Timing:
     """Alternate between the two steps for at least `seconds`, with garbage collection off."""
+    steps, order = [step, reference], random.Random(0)
+    rounds: list[Round] = []
+    spent = 0.0
+    with _no_collection():
+        count = _turn_steps(steps, clock, WARM_UP_STEPS)
+        for stretch in range(1, _PATIENCE + 1):
+            while len(rounds) < GROUPS * stretch or spent < seconds * stretch:
+                spent += _add_round(rounds, steps, clock, count, order)
+            low, middle, high = quantiles([ours / theirs for ours, theirs in rounds], n=4)
+            # The standard error of a median is about the interquartile range over the root of the count.
+            precise = (high - low) / middle / len(rounds) ** 0.5 < _STANDARD_ERROR
+            if precise or not seconds or spent > _LONG_TIMING * seconds:
+                break
+    return _summary(rounds)
+
+
+def time_in_blocks(make_steps: Callable[[], list[Step]], clock: Clock, seconds: float) -> Timing:
+    """Turns for steps that are bound by memory. `make_steps` gives the model's and the reference's.
+
+    Their ratio moves by several percent with where a cache lies in memory, so each block of rounds has new
+    steps. It moves more while other programs load the memory, so only the faster half of the rounds counts.
+    """
+    order, count, total = random.Random(0), 0, 0.0
+    rounds: list[Round] = []
+    for block in range(_BLOCKS):
+        if block >= GROUPS and total >= _BLOCKS * _PATIENCE * seconds:
+            break
+        steps, spent, first = make_steps(), 0.0, len(rounds)
+        with _no_collection():
+            count = count or _turn_steps(steps, clock, 1)
+            while len(rounds) == first or spent < (
+                seconds * _PATIENCE if len(rounds) - first < _BLOCK_ROUNDS else seconds / _BLOCKS
+            ):
+                spent += _add_round(rounds, steps, clock, count, order)
+        total += spent
+        del steps  # before the next block's caches are made
+    by_speed = sorted(range(len(rounds)), key=lambda at: math.prod(rounds[at]))
+    return _summary([rounds[at] for at in sorted(by_speed[: max(GROUPS, len(rounds) // 2)])])
+
+
+def blocks_seconds(step: float) -> float:
+    """About how long `time_in_blocks` takes by default, for steps of so many seconds."""
+    block = min(SECONDS * _PATIENCE, 2 * step * _BLOCK_ROUNDS * _TURN_STEPS)
+    return max(SECONDS, _BLOCKS * block, 2 * step * (GROUPS + 1))
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        rounds = _rounds([step, reference], clock, seconds)
+        yield
     finally:
         if collecting:
             gc.enable()
 
+
+def _summary(rounds: list[Round]) -> Timing:
     ratios = [ours / theirs for ours, theirs in rounds]
     reference_ms = 1000 * median(theirs for _, theirs in rounds)
     edges = [len(ratios) * group // GROUPS for group in range(GROUPS + 1)]
@@ -68,24 +123,20 @@ def time_in_turns(step: Step, reference: Step, clock: Clock, seconds: float) -> 
     return Timing(reference_ms * median(ratios), samples, reference_ms, len(rounds))
 
 
-def _rounds(steps: list[Step], clock: Clock, seconds: float) -> list[tuple[float, float]]:
-    """Both models' times in each round. A turn counts its fastest step, as an interruption only adds time."""
-    slowest = max(min(_turn(step, clock, WARM_UP_STEPS)) for step in steps)
-    count = _TURN_STEPS if slowest < _LONG_STEP_SECONDS else 1
-    order = random.Random(0)  # turns in a fixed order can synchronise with the system's time slices
-    rounds: list[tuple[float, float]] = []
-    spent = 0.0
-    for stretch in range(1, _PATIENCE + 1):
-        while len(rounds) < GROUPS * stretch or spent < seconds * stretch:
-            turns = {index: _turn(steps[index], clock, count) for index in order.sample([0, 1], 2)}
-            rounds.append((min(turns[0]), min(turns[1])))
-            spent += sum(turns[0]) + sum(turns[1])
-        low, middle, high = quantiles([ours / theirs for ours, theirs in rounds], n=4)
-        # The standard error of a median is about its sample's interquartile range over the root of its size.
-        precise = (high - low) / middle / len(rounds) ** 0.5 < _STANDARD_ERROR
-        if precise or not seconds or spent > _LONG_TIMING * seconds:
-            break
-    return rounds
+def _turn_steps(steps: list[Step], clock: Clock, warm_up: int) -> int:
+    """Warm up, and return how many steps a turn should have."""
+    slowest = max(min(_turn(step, clock, warm_up)) for step in steps)
+    return _TURN_STEPS if slowest < _LONG_STEP_SECONDS else 1
+
+
+def _add_round(
+    rounds: list[Round], steps: list[Step], clock: Clock, count: int, order: random.Random
+) -> float:
+    """Returns the seconds that it took. A turn counts its fastest step, as an interruption only adds time."""
+    # Turns in a fixed order can synchronise with the system's time slices.
+    turns = {index: _turn(steps[index], clock, count) for index in order.sample([0, 1], 2)}
+    rounds.append((min(turns[0]), min(turns[1])))
+    return sum(turns[0]) + sum(turns[1])
 
 
 def _turn(step: Step, clock: Clock, count: int) -> list[float]:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for name in ("NAS_DB", "NAS_SERVER", "NAS_TOKEN", "NAS_RAY", "NAS_RAY_WAIT", "NAS_CHECKPOINTS"):
     os.environ.pop(name, None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -4,6 +4,7 @@ import os
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ import typer
 import nas
 from nas.cli.options import Db, Format, FormatOption, Quant, RuntimeName, Server, count_option
 from nas.cli.output import console, print_csv, print_json, print_table
-from nas.errors import BadInput
+from nas.errors import BadInput, about
 from nas.shape import PRESETS, SCHEDULES, Explanation, Shape, Sizing, explain, load_shape
 from nas.shape.layer import check_size
 from nas.shape.summary import size_range
@@ -87,7 +88,11 @@ def shape(
         explained = nas.load_runtime(runtime, dtype=dtype, quant=quant, **settings).explain
     elif quant is not None:
         raise BadInput("--quant needs --runtime; `nas runtimes` lists the quantisations of each")
-    named = [(source, explained(_load(source, db, server))) for source in sources or ()]
+    named = []
+    for source in sources or ():
+        loaded = _load(source, db, server)
+        with about(source) if runtime else nullcontext():
+            named.append((source, explained(loaded)))
     if sizing is not None:
         name = f"{sizing.depth} x {sizing.width} {sizing.schedule}"
         named.append((name, explained(sizing.shape(), uniform=sizing.uniform())))

@@ -92,6 +92,10 @@ class Runtime(ABC):
     def step(self, model: Any, phase: Phase) -> Step:
         """A function, called many times, that does `decode` (one token, with a full cache) or `prefill`."""
 
+    def timing_seconds(self, shape: Shape) -> float | None:
+        """Roughly how long preparing and timing the shape takes, for plans. None assumes PyTorch's time."""
+        return None
+
     def clock(self) -> float:
         """The time in seconds, read before and after each step. Wait here for any asynchronous device."""
         return perf_counter()

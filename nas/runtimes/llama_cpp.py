@@ -19,10 +19,10 @@ from nas.formats.gguf_file import EXTRA, write_gguf
 from nas.formats.gguf_layout import BLOCKS, QUANTS, stored_bytes
 from nas.formats.weights import round_up
 from nas.hardware import machine
-from nas.plugins import Runtime
+from nas.runtimes.native import NativeRuntime
 from nas.settings import Serving
 from nas.shape import Shape
-from nas.timer import Phase, Step, cpu_clock
+from nas.timer import Phase, Step
 from nas.units import format_quantity
 
 _FLOAT_QUANTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -72,7 +72,7 @@ def _build() -> list[str]:
     return list(dict.fromkeys(re.findall(r"(\w+) (?::|= 1\b)", info)))
 
 
-class LlamaCpp(Runtime):
+class LlamaCpp(NativeRuntime):
     """Serves a quantised GGUF file. It runs shapes of one width, dense or with experts."""
 
     quants = tuple(QUANTS)
@@ -96,10 +96,14 @@ class LlamaCpp(Runtime):
         block = BLOCKS[QUANTS[self.quant]][0]
         self.multiples = [size for size in (256, 32) if size <= block]
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu_layers != 0
+
     def version(self) -> str:
         library = _library()
         require_extra("gguf", EXTRA)
-        if self.gpu_layers and not library.llama_supports_gpu_offload():
+        if self.on_gpu and not library.llama_supports_gpu_offload():
             raise BadInput(
                 'this build finds no GPU. Set device = "cpu" and no gpu_layers, or build it for one: '
                 f"CMAKE_ARGS=-DGGML_CUDA=on {_REBUILD}"
@@ -174,9 +178,6 @@ class LlamaCpp(Runtime):
             random.integers(model.shape.vocab, size=(batch, length - start)), start
         ).argmax(1)
 
-    def clock(self) -> float:
-        return super().clock() if self.gpu_layers else cpu_clock(self.serving.threads)
-
 
 class Model:
     """The weights. The file may be deleted once they are loaded."""
@@ -204,7 +205,7 @@ class Context:
         params.n_seq_max = serving.batch
         params.n_threads = params.n_threads_batch = serving.threads
         params.type_k = params.type_v = require_extra("gguf", EXTRA).GGMLQuantizationType[runtime.cache_type]
-        params.op_offload = computes and bool(runtime.gpu_layers)
+        params.op_offload = computes and runtime.on_gpu
         if not computes:  # ask to see the first operation, and then cancel the rest
             params.cb_eval = library.ggml_backend_sched_eval_callback(lambda tensor, ask, data: ask)
         self._model, self._params = model, params  # C holds no reference to either

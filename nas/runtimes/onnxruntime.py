@@ -11,10 +11,10 @@ from nas.data.cache import cache_dir, scratch_folder
 from nas.errors import BadInput, require_extra
 from nas.formats.onnx_file import EXTRA, write_onnx
 from nas.formats.onnx_graph import BLOCK, FLOATS, HEAD_MULTIPLE, QUANTS, Graph, cache_names, cached_head_dim
-from nas.plugins import Runtime
+from nas.runtimes.native import NativeRuntime
 from nas.settings import Serving
 from nas.shape import Shape
-from nas.timer import Phase, Step, cpu_clock
+from nas.timer import Phase, Step
 from nas.units import DTYPE_BYTES
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -36,7 +36,7 @@ class Model(NamedTuple):
     session: Any
 
 
-class OnnxRuntime(Runtime):
+class OnnxRuntime(NativeRuntime):
     """Serves an ONNX graph, with float or block-quantised weights. It runs every shape."""
 
     quants = tuple(QUANTS)
@@ -113,15 +113,13 @@ class OnnxRuntime(Runtime):
         binding, random = model.session.io_binding(), np.random.default_rng(0)
         held = []  # a binding does not keep its arrays alive
         for index, layer in enumerate(model.shape.layers):
-            one_head = random.standard_normal((context, cached_head_dim(layer))).astype(self.serving.dtype)
+            size = (batch, layer.kv_heads, context, cached_head_dim(layer))
             for past, present in zip(
                 cache_names(index, "past_key_values"), cache_names(index, "present"), strict=True
             ):
-                held.append(
-                    library().OrtValue.ortvalue_from_numpy(
-                        np.tile(one_head, (batch, layer.kv_heads, 1, 1)), device
-                    )
-                )
+                # The pages of np.zeros would all be one page of memory until they are written.
+                zeros = np.full(size, 0, self.serving.dtype)
+                held.append(library().OrtValue.ortvalue_from_numpy(zeros, device))
                 binding.bind_ortvalue_input(past, held[-1])
                 binding.bind_ortvalue_output(present, held[-1])
         mask = np.ones((batch, context), np.int64)
@@ -137,6 +135,3 @@ class OnnxRuntime(Runtime):
             return logits.argmax(-1)
 
         return run
-
-    def clock(self) -> float:
-        return cpu_clock(self.serving.threads) if self.serving.device == "cpu" else super().clock()

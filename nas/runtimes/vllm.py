@@ -35,6 +35,7 @@ _OFFLINE = {
 }
 _CACHE_VARIABLES = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _LOG_LINES = 30
+_START_SECONDS = 150  # most of it is compiling
 _INSTALL = (
     "run: python3 -m venv vllm-env && vllm-env/bin/pip install vllm && "
     f"export {PYTHON_VARIABLE}=$PWD/vllm-env/bin/python"
@@ -121,6 +122,9 @@ class VLLM(Runtime):
             self._elapsed += model.seconds(phase)
 
         return run
+
+    def timing_seconds(self, shape: Shape) -> float:
+        return _START_SECONDS
 
     def clock(self) -> float:
         """The time that the engines measured themselves, without the messages to and from them."""

@@ -76,7 +76,7 @@ def calls(search):
     owners = {
         nas: "search resume dry_run time_shapes load searches delete list_objectives list_spaces Shape Layer "
         "load_shape explain objective Objective Serving Proxy space Budget Range Choice runtime fit predict "
-        "advise",
+        "advise list_runtimes load_runtime",
         nas.shape: "Sizing from_hf_config hf_config scheduled_widths",
         nas.testing: "candidate check_objective check_space",
         nas.export: "write_model Card Row",
@@ -90,7 +90,7 @@ def calls(search):
         SHAPE: "flops_per_token kv_bytes weight_bytes_read",
         layer: "cached_tokens sharded",
         budget: "shape size objection",
-        runtime: "weight_bytes cache_bytes",
+        runtime: "weight_bytes cache_bytes explain",
         model: "forward hidden",
     }
     functions = [getattr(owner, name) for owner, names in owners.items() for name in names.split()]

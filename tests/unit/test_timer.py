@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from nas.timer import GROUPS, time_in_turns
+from nas.timer import GROUPS, SECONDS, blocks_seconds, time_in_blocks, time_in_turns
 
 
 class Machine:
@@ -38,3 +38,23 @@ def test_a_noisy_machine_is_timed_for_longer(noise, seconds):
     machine = Machine(lambda length, *_: length * (1 + noise * rng.random()))
     time_in_turns(machine.step(0.03), machine.step(0.03), machine.clock, seconds=1)
     assert seconds <= machine.now < seconds + 0.5
+
+
+def test_blocks_average_over_placements_and_leave_out_a_busy_spell():
+    """Each new step is up to 4% off. For the first 4 s, a neighbour slows the two unequally."""
+    machine = Machine(lambda seconds, now, _: seconds * (1 if now > 4 else 2 if seconds > 0.03 else 1.4))
+    placements = itertools.cycle([1.04, 0.96, 1.0, 1.02, 0.98])
+
+    def make_steps():
+        return [machine.step(0.04 * next(placements)), machine.step(0.021)]
+
+    timing = time_in_blocks(make_steps, machine.clock, SECONDS)
+    assert timing.ratio == pytest.approx(40 / 21, rel=0.021) and timing.reference == pytest.approx(21)
+    assert max(timing.samples) > 1.03 * min(timing.samples) and gc.isenabled()
+
+
+@pytest.mark.parametrize("step", [1e-5, 1e-3, 0.025, 0.5, 8])
+def test_the_length_of_a_timing_in_blocks_is_known_beforehand(step):
+    machine = Machine(lambda seconds, *_: seconds)
+    timing = time_in_blocks(lambda: [machine.step(step)] * 2, machine.clock, SECONDS)
+    assert machine.now == pytest.approx(blocks_seconds(step), rel=0.2) and len(timing.samples) == GROUPS

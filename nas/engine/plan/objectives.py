@@ -14,15 +14,15 @@ from nas.engine.measure.stand_in import allowance
 from nas.engine.plan.resources import Pool, is_timing, node_resource, resources_for
 from nas.engine.plan.serving import (
     make_runtime,
-    require_installed,
     require_known_runtime,
     resolve_serving,
+    runtime_of,
     serving_of,
     with_runtime,
 )
 from nas.errors import BadInput, unknown
 from nas.metric_names import MetricName, step_profile
-from nas.plugins import Objective
+from nas.plugins import Objective, Runtime
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.metric import Cost, Metric
 from nas.plugins.objectives import Role
@@ -85,12 +85,14 @@ class ObjectiveBinder:
                     'it is given (fidelity = true) and have goal = "min"; or set proxy.plan = "none"'
                 )
 
-    def require_runtimes(self, folder: Path) -> None:
-        """Refuse a runtime that must run here and is not installed."""
-        for name, objective in self.declared.items():
-            table = serving_of(self._spec, name.profile)
-            if objective.runtime_method and objective.needs == "model" and not table.timings:
-                require_installed(table, self._registry, self._pool, folder)
+    def timing_runtimes(self, folder: Path) -> dict[MetricName, Runtime]:
+        """For each objective that runs a model in its runtime here, that runtime."""
+        tables = {name: serving_of(self._spec, name.profile) for name in self.declared}
+        return {
+            name: runtime_of(tables[name], self._registry, self._pool, folder)
+            for name, objective in self.declared.items()
+            if objective.runtime_method and objective.needs == "model" and not tables[name].timings
+        }
 
     def bind(
         self, name: MetricName, serving_spec: ServingSpec, context: RunContext, rungs: Sequence[Fidelity]

@@ -24,7 +24,7 @@ from nas.engine.plan.objectives import ObjectiveBinder
 from nas.engine.plan.planner import Planner, is_automatic, max_repeats
 from nas.engine.plan.proxy_plan import ProxyPlan
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
-from nas.engine.plan.serving import require_known_runtime, serving_of, space_runtimes
+from nas.engine.plan.serving import require_installed, require_known_runtime, serving_of, space_runtimes
 from nas.engine.plan.space import SearchSpace, make_space
 from nas.engine.plan.timings import Timings, read_timings, with_timed_device
 from nas.engine.plan.workers import Workers
@@ -193,7 +193,9 @@ def make_plan(
     measured_names = without_gap(spec, registry, names)
     gap = gap_name() if measured_names != names else None
     binder = _make_binder(spec, registry, pool, measured_names, gap, searching=only is None)
-    binder.require_runtimes(folder)
+    timing_runtimes = binder.timing_runtimes(folder)
+    for runtime in timing_runtimes.values():
+        require_installed(runtime, folder)
     runtimes = [] if reference else space_runtimes(spec, registry, pool, folder, strict=only is None)
     law = folder / expand_home(spec.prior.law) if spec.prior.law and only is None else None
     prior = load_prior(law, spec.prior.published)
@@ -224,7 +226,7 @@ def make_plan(
     samples = None
     if not inputs and only is None and trains and is_automatic(spec, space.reference, gap is not None):
         samples = sample_shapes(space, folder)
-        workers = Workers.of(spec, binder, space.reference, device, pool)
+        workers = Workers.of(spec, binder, space.reference, device, pool, timing_runtimes)
         planner = Planner(spec, space, samples, corpus, vocab, workers, rung_count, gap is not None)
         inputs = {"proxy_plan": planner.plan().to_dict()}
 

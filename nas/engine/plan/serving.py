@@ -67,7 +67,7 @@ def make_runtime(serving: Serving, registry: Registry, folder: Path) -> Runtime:
         return shared_runtime(plugin, serving)
 
 
-def _runtime_of(table: ServingSpec, registry: Registry, pool: Pool, folder: Path) -> Runtime:
+def runtime_of(table: ServingSpec, registry: Registry, pool: Pool, folder: Path) -> Runtime:
     if table.timings:
         table = with_timed_device(folder / table.timings, table)
     # The device changes nothing that PyTorch's runtimes are asked here, so no cluster is contacted for them.
@@ -76,8 +76,7 @@ def _runtime_of(table: ServingSpec, registry: Registry, pool: Pool, folder: Path
     return make_runtime(resolve_serving(table, registry, gpu), registry, folder)
 
 
-def require_installed(table: ServingSpec, registry: Registry, pool: Pool, folder: Path) -> None:
-    runtime = _runtime_of(table, registry, pool, folder)
+def require_installed(runtime: Runtime, folder: Path) -> None:
     with _running(runtime.serving, folder):
         runtime.version()
 
@@ -92,7 +91,7 @@ def space_runtimes(spec: Spec, registry: Registry, pool: Pool, folder: Path, str
     for profile in dict.fromkeys([None, *(MetricName.parse(name).profile for name in names)]):
         table = serving_of(spec, profile)
         with suppress(*([] if strict and not table.timings else [BadInput])):
-            runtimes.append(_runtime_of(table, registry, pool, folder))
+            runtimes.append(runtime_of(table, registry, pool, folder))
     return runtimes
 
 

@@ -1,12 +1,15 @@
 """What the planner knows of the workers that will train and time a search's shapes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nas.engine.measure.stand_in import STACK_BYTES, allowance
+from nas.engine.measure.stand_in import STACK_BYTES, allowance, stand_in
 from nas.engine.plan.objectives import ObjectiveBinder, cost_of
 from nas.engine.plan.resources import TRAINING_BYTES, Pool, node_resource, training_workers
 from nas.engine.plan.serving import serving_of
 from nas.engine.plan.speed import measured_slowdown, timing_seconds
+from nas.metric_names import MetricName
+from nas.plugins import Runtime
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.units import dtype_bytes
@@ -36,7 +39,15 @@ class Workers:
     own_trainer: bool = False
 
     @classmethod
-    def of(cls, spec: Spec, binder: ObjectiveBinder, reference: Shape, device: str, pool: Pool) -> "Workers":
+    def of(
+        cls,
+        spec: Spec,
+        binder: ObjectiveBinder,
+        reference: Shape,
+        device: str,
+        pool: Pool,
+        runtimes: Mapping[MetricName, Runtime],
+    ) -> "Workers":
         """Nothing is known beforehand of a user's own trainer, and only this machine's speed is measured."""
         slowdown, most_params = 1.0, None
         own_trainer = not any(objective.needs == "trained" for objective in binder.declared.values())
@@ -48,12 +59,13 @@ class Workers:
             if not pool.address:
                 slowdown = measured_slowdown(device, spec.run.cpus_per_trial)
         count = training_workers(spec.run, device, pool)
-        return cls(
-            device, count, slowdown, most_params or None, _timing(spec, binder, reference, pool), own_trainer
-        )
+        timing = _timing(spec, binder, reference, pool, runtimes)
+        return cls(device, count, slowdown, most_params or None, timing, own_trainer)
 
 
-def _timing(spec: Spec, binder: ObjectiveBinder, reference: Shape, pool: Pool) -> float:
+def _timing(
+    spec: Spec, binder: ObjectiveBinder, reference: Shape, pool: Pool, runtimes: Mapping[MetricName, Runtime]
+) -> float:
     """Of a command, or of a plug-in that builds no model, nothing is known."""
     seconds = 0.0
     for name, objective in binder.declared.items():
@@ -64,6 +76,7 @@ def _timing(spec: Spec, binder: ObjectiveBinder, reference: Shape, pool: Pool) -
         serving = table.resolve(gpu=table.device in (None, "auto") and pool.has_gpus(node, str(name)))
         size = reference.params.total * dtype_bytes(serving.dtype)
         size += reference.kv_bytes(serving.context, serving.batch, serving.kv_dtype)
+        timed = reference
         if objective.stand_in:
             memory = max(
                 found.devices[serving.device].memory if serving.device in found.devices else 0
@@ -71,5 +84,7 @@ def _timing(spec: Spec, binder: ObjectiveBinder, reference: Shape, pool: Pool) -
             )
             if size > (allowed := table.memory or allowance(memory, serving)):
                 size = min(allowed, STACK_BYTES) if serving.device == "cpu" else allowed
-        seconds += timing_seconds(size, serving.device)
+                timed = stand_in(reference, runtimes[name], allowed) if name in runtimes else reference
+        own = runtimes[name].timing_seconds(timed) if name in runtimes else None
+        seconds += own or timing_seconds(size, serving.device)
     return seconds
