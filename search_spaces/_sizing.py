@@ -67,7 +67,7 @@ def _runtime_multiple(budget: Budget) -> int:
         return all(isinstance(size, str) or size % multiple == 0 for size in knob.options)
 
     def suits(multiple: int) -> bool:
-        stated = (budget.knobs[name] for name in ("width", "d_ff") if name in budget.knobs)
+        stated = (budget.knobs[name] for name in ("width", "d_ff", "multiple") if name in budget.knobs)
         wide_enough = _usual_aspect(budget) * usual_depth(budget) >= 2 * multiple
         return wide_enough and all(allows(knob, multiple) for knob in stated)
 

@@ -14,7 +14,9 @@ from nas.settings import ExportFormat
 
 def export(
     name: Name,
-    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or a new NAME.gguf.")],
+    to: Annotated[
+        Path, typer.Option(metavar="DIR", help="A new or empty folder, or with --as gguf a new file.")
+    ],
     trial: TrialId = None,
     weights: Annotated[bool, typer.Option("--weights", help="The trained proxy's, not fresh ones.")] = False,
     config_only: Annotated[bool, typer.Option("--config-only", help="Write no weights.")] = False,

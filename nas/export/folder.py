@@ -21,7 +21,7 @@ from nas.export import tensors
 from nas.export.card import Card, render
 from nas.export.served import Gguf, Onnx, ServedFile
 from nas.export.tokenizer import TokenizerFiles, tokenizer_files
-from nas.settings import ExportFormat
+from nas.settings import EXPORT_FORMATS, ExportFormat
 from nas.shape import Shape, hf_config
 from nas.shape.families.custom import MODELING_MODULE
 from nas.shape.layer import check_size
@@ -104,6 +104,11 @@ def _write_hf(
     config = hf_config(shape, context) | tokenizer.ids
     kind, values, origin = _weights(shape, weights, config_only)
     notes = (origin, *_model_notes(shape, tokenizer), *tokenizer.notes)
+    if (suffix := folder.suffix.lower()[1:]) in EXPORT_FORMATS.values():
+        notes = (
+            f"Despite its name, this is a Hugging Face folder; --as {suffix} writes that format.",
+            *notes,
+        )
     with _staged(folder) as stage:
         _write_json(stage / "config.json", config)
         _write_card(stage, render(card, shape, notes, has_weights=values is not None))

@@ -11,6 +11,7 @@ from nas.errors import BadInput
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
+_UTF8_BYTES = range(0x80, 0xC0)  # those that continue a character
 _SPACE, _ZERO_BYTE = "\u2581", "\u0100"
 
 # llama.cpp reads no pattern from the file. It knows the ways to split text into words by name.
@@ -38,10 +39,13 @@ def gguf_tokenizer(
     data = json.loads(tokenizer.to_str())  # in the library's current form
     model = data["model"]
     byte_level = '"ByteLevel"' in json.dumps(data["pre_tokenizer"])
-    if model["type"] != "BPE" or not (byte_level or model["byte_fallback"]):
+    has_bytes = model.get("byte_fallback") and all(
+        f"<0x{byte:02X}>" in model["vocab"] for byte in _UTF8_BYTES
+    )
+    if model["type"] != "BPE" or not (byte_level or has_bytes):
         raise BadInput(
-            f"a GGUF export needs a BPE tokenizer that is byte-level or falls back to bytes, and this is a "
-            f"{model['type']} one that is neither; choose another with --tokenizer"
+            f"a GGUF export needs a BPE tokenizer with a token for every byte, and this {model['type']} "
+            "tokenizer is not one; choose another with --tokenizer"
         )
     # A placeholder takes about the room of a real token with its merge, so the file has its final size.
     tokens, types = [f"<|unused_token_{id:07}|>" for id in range(vocab)], [_UNUSED] * vocab
@@ -59,6 +63,9 @@ def gguf_tokenizer(
     keys, notes = (
         _byte_level(tokenizer, model) if byte_level else (_sentencepiece(tokenizer, model, tokens), [])
     )
+    normal = tokenizer.normalizer.normalize_str(_PROBE) if tokenizer.normalizer else _PROBE
+    if normal.replace(_SPACE, " ").strip() != _PROBE.strip():
+        notes.append("llama.cpp does not normalise text as this tokenizer does, so do that to prompts first.")
     ids = {name: tokenizer.token_to_id(special[role]) for role, name in _ROLES.items() if special.get(role)}
     if "eos" not in ids:  # llama.cpp would take an ordinary token
         ids["eos"] = tokenizer.token_to_id(_ZERO_BYTE if byte_level else "<0x00>") or 0

@@ -54,6 +54,7 @@ class Gguf:
         self.notes = [
             f"The file is {self._quant}, for a context of up to {shape.positions or context:,} tokens."
         ]
+        self.notes += gguf_layout.fallback_notes(shape, self._quant)
         self._metadata: Mapping[str, Any] = {}
         if tokenizer.json is not None and tokenizer.config is not None:
             self._metadata, notes = gguf_tokenizer(tokenizer.json, tokenizer.config, shape.vocab)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nas.formats.weights import round_up
 from nas.shape import Layer, Shape
+from nas.units import format_quantity
 
 # Each type's values and bytes per block. A row holds whole blocks.
 BLOCKS = {
@@ -92,12 +93,12 @@ def architecture(shape: Shape) -> str:
 
 def tensors(shape: Shape, quant: str) -> Iterator[tuple[Tensor, str]]:
     """Each tensor, with the type that llama-quantize gives it."""
-    for tensor, wanted in wanted_types(shape, quant):
+    for tensor, wanted in _wanted_types(shape, quant):
         options = (wanted, _FALLBACKS.get(wanted, wanted), "F16")
         yield tensor, next(option for option in options if tensor.size[-1] % BLOCKS[option][0] == 0)
 
 
-def wanted_types(shape: Shape, quant: str) -> Iterator[tuple[Tensor, str]]:
+def _wanted_types(shape: Shape, quant: str) -> Iterator[tuple[Tensor, str]]:
     """Each tensor, with the type that it has if its rows hold whole blocks."""
     usual, width, arch = QUANTS[quant], shape.d_model, architecture(shape)
     output = "Q6_K" if usual.startswith(("Q4", "Q5")) else usual
@@ -192,3 +193,23 @@ def file_bytes(shape: Shape, quant: str) -> int:
         size += 24 + len(tensor.name) + 8 * len(tensor.size)  # its entry in the file's index
         size += round_up(stored_bytes(math.prod(tensor.size), kind), _ALIGNMENT)
     return size
+
+
+def fallback_notes(shape: Shape, quant: str) -> Iterator[str]:
+    """What is lost to rows that do not hold whole blocks, if anything."""
+    layouts = zip(tensors(shape, quant), _wanted_types(shape, quant), strict=True)
+    fallen = [(tensor, kind, wanted) for (tensor, kind), (_, wanted) in layouts if kind != wanted]
+    if not fallen:
+        return
+    values, wasted = 0, 0
+    for tensor, kind, wanted in fallen:
+        count = math.prod(tensor.size)
+        values, wasted = values + count, wasted + stored_bytes(count, kind) - stored_bytes(count, wanted)
+    rows = " and ".join(f"{length:,}" for length in sorted({tensor.size[-1] for tensor, _, _ in fallen})[:3])
+    block = max(BLOCKS[wanted][0] for _, _, wanted in fallen)
+    types = ", ".join(sorted({kind for _, kind, _ in fallen}))
+    yield (
+        f"Rows of {rows} weights are not multiples of {block}, so {values / shape.params.total:.0%} of the "
+        f"weights fall back to wider types ({types}). That wastes {format_quantity(wasted, 'bytes')}, "
+        f"{wasted / file_bytes(shape, quant):.0%} of the file, and slows decoding, which reads every byte."
+    )

@@ -54,6 +54,10 @@ class Runtime(ABC):
         """Why it cannot run the shape, or None if it can."""
         return None
 
+    def _require(self, shape: Shape) -> None:
+        if reason := self.objection(shape):
+            raise BadInput(f"{self.serving.runtime} cannot run this shape: {reason}")
+
     @checked
     def weight_bytes(self, shape: Shape) -> int:
         """The size of the weights. It is asked for hundreds of shapes, so it must not build a model."""
@@ -71,9 +75,8 @@ class Runtime(ABC):
     @checked
     def explain(self, shape: Shape, uniform: Shape | None = None) -> Explanation:
         """As `nas.explain`, with this runtime's sizes and notes. Raises BadInput if it objects."""
+        self._require(shape)
         serving = self.serving
-        if reason := self.objection(shape):
-            raise BadInput(f"{serving.runtime} cannot run this shape: {reason}")
         settings = {name: getattr(serving, name) for name in ("context", "batch", "dtype", "kv_dtype")}
         plain = explain(shape, uniform=uniform, **settings)
         return replace(

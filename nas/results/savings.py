@@ -56,7 +56,12 @@ def _at_full_size(ours: Trial, theirs: Trial, definitions: Definitions) -> FullS
     name, gap = _gap(ours, theirs, definitions)
     conditions = definitions[name]["conditions"]
     found = savings_at_full_size(
-        ours.shape, theirs.shape, gap, conditions["tokens"], _serving(definitions, conditions)
+        ours.shape,
+        theirs.shape,
+        gap,
+        conditions["tokens"],
+        _serving(definitions, conditions),
+        _caches(ours, theirs, definitions),
     )
     if conditions.get("prior") in (None, Prior.default().fingerprint):
         return found
@@ -90,6 +95,15 @@ def _serving(definitions: Definitions, predicted_at: Mapping[str, Any]) -> Servi
         if metric["role"] == "size" and (metric["kind"] == "step" or not MetricName.parse(name).profile):
             settings |= metric["conditions"]
     return Serving(**{key: settings[key] for key in ("context", "batch", "kv_dtype") if key in settings})
+
+
+def _caches(ours: Trial, theirs: Trial, definitions: Definitions) -> tuple[float, float] | None:
+    """The sizes that the search's runtime gave, as it may pad a cache."""
+    for name, metric in definitions.items():
+        is_cache = (metric["role"], metric["unit"], MetricName.parse(name).profile) == ("size", "bytes", None)
+        if is_cache and name in ours.metrics and name in theirs.metrics:
+            return ours.metrics[name].value, theirs.metrics[name].value
+    return None
 
 
 def _on_ladder(

@@ -1,7 +1,6 @@
 """The `llama.cpp` runtime: a GGUF file with random weights, run through llama-cpp-python's C bindings."""
 
 import ctypes
-import math
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +22,6 @@ from nas.runtimes.native import NativeRuntime
 from nas.settings import Serving
 from nas.shape import Shape
 from nas.timer import Phase, Step
-from nas.units import format_quantity
 
 _FLOAT_QUANTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _MAX_SEQUENCES = 256
@@ -128,7 +126,7 @@ class LlamaCpp(NativeRuntime):
         block = BLOCKS[self.cache_type][0]
         if shape.layers[0].head_dim % block:
             return f"a {self.serving.kv_dtype} cache needs a head size that divides by {block}"
-        return gguf_layout.objection(shape, self.serving.context)
+        return gguf_layout.objection(shape, self.serving.context) or super().objection(shape)
 
     def weight_bytes(self, shape: Shape) -> int:
         return gguf_layout.file_bytes(shape, self.quant)
@@ -138,32 +136,12 @@ class LlamaCpp(NativeRuntime):
         return stored_bytes(tokens * shape.kv_values_per_token, self.cache_type)
 
     def notes(self, shape: Shape) -> Iterator[str]:
-        wasted, values = 0.0, 0
-        lengths: dict[int, int] = {}
-        types: dict[str, None] = {}
-        layouts = zip(
-            gguf_layout.tensors(shape, self.quant), gguf_layout.wanted_types(shape, self.quant), strict=True
-        )
-        for (tensor, kind), (_, wanted) in layouts:
-            if kind != wanted:
-                count, (block, size) = math.prod(tensor.size), BLOCKS[wanted]
-                wasted += stored_bytes(count, kind) - count * size / block
-                values += count
-                lengths[tensor.size[-1]] = max(block, lengths.get(tensor.size[-1], 0))
-                types[kind] = None
-        if wasted:
-            rows = " and ".join(f"{length:,}" for length in sorted(lengths)[:3])
-            share, lost = values / shape.params.total, wasted / self.weight_bytes(shape)
-            yield (
-                f"Rows of {rows} weights are not multiples of {max(lengths.values())}, so {share:.0%} of the "
-                f"weights fall back to wider types ({', '.join(types)}). That wastes "
-                f"{format_quantity(wasted, 'bytes')}, {lost:.0%} of the file, and slows decoding, which "
-                "reads every byte."
-            )
+        yield from gguf_layout.fallback_notes(shape, self.quant)
         if (room := round_up(self.serving.context, _CONTEXT_MULTIPLE)) > self.serving.context:
             yield f"The cache is rounded up to {room:,} tokens per sequence."
 
     def prepare(self, shape: Shape) -> "Model":
+        self._require(shape)
         with scratch_folder(cache_dir() / "scratch") as folder:
             write_gguf(folder / "model.gguf", shape, self.quant, self.serving.context)
             return Model(shape, folder / "model.gguf", self.gpu_layers)
@@ -208,11 +186,12 @@ class Context:
         params.op_offload = computes and runtime.on_gpu
         if not computes:  # ask to see the first operation, and then cancel the rest
             params.cb_eval = library.ggml_backend_sched_eval_callback(lambda tensor, ask, data: ask)
-        self._model, self._params = model, params  # C holds no reference to either
+        self._vocab, self._params = model.shape.vocab, params  # C holds no reference to the callback
         self._handle = library.llama_init_from_model(model.handle, params)
         if not self._handle:
             raise _failure("create a context")
-        weakref.finalize(self, library.llama_free, self._handle)
+        # The finalizer holds the model, which llama.cpp still reads while it frees a context.
+        weakref.finalize(self, lambda handle, _: library.llama_free(handle), self._handle, model)
 
     @classmethod
     def filled(cls, model: Model, runtime: LlamaCpp, length: int) -> "Context":
@@ -242,7 +221,7 @@ class Context:
                 tokens_BT[:, first : first + chunk], start + first, wants_logits=first + chunk >= count
             )
         logits = library.llama_get_logits(self._handle)  # which waits for a GPU
-        return np.ctypeslib.as_array(logits, (batch, self._model.shape.vocab))
+        return np.ctypeslib.as_array(logits, (batch, self._vocab))
 
     def _decode(self, tokens_BT: NDArray[Any], start: int, wants_logits: bool) -> None:
         library, last = _library(), tokens_BT.shape[1] - 1

@@ -17,6 +17,13 @@ class NativeRuntime(Runtime):
     def on_gpu(self) -> bool:
         return self.serving.device == "cuda"
 
+    def objection(self, shape: Shape) -> str | None:
+        if 0 < shape.positions < self.serving.context:
+            return (
+                f"it has learned {shape.positions:,} positions, and the context is {self.serving.context:,}"
+            )
+        return None
+
     def clock(self) -> float:
         """A step waits for its logits, so a GPU needs no synchronising."""
         return super().clock() if self.on_gpu else cpu_clock(self.serving.threads)

@@ -44,13 +44,18 @@ class OnnxRuntime(NativeRuntime):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {"quant": "float", "dtype": "float16" if given["device"] == "cuda" else "float32"}
+        dtype = "float16" if given["device"] == "cuda" else "float32"
+        kv_dtype = given["dtype"] if given.get("dtype") in FLOATS else dtype
+        return {"quant": "float", "dtype": dtype, "kv_dtype": kv_dtype}
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
+        if serving.dtype not in FLOATS:
+            raise BadInput(f"it has no dtype {serving.dtype}; choose from {', '.join(FLOATS)}")
         if serving.kv_dtype != serving.dtype:
             raise BadInput(
-                f"its cache has the model's dtype; make dtype and kv_dtype both {' or '.join(FLOATS)}"
+                f"its cache has the model's dtype, {serving.dtype}, and kv_dtype is {serving.kv_dtype}; set "
+                "them alike, also in a profile, which inherits both from [serving]"
             )
         self.quant = serving.quant or "float"
         self.multiples = [BLOCK] if QUANTS[self.quant] else []
@@ -94,6 +99,7 @@ class OnnxRuntime(NativeRuntime):
         return Graph(shape, self.quant, self.serving.dtype, self.serving.context, last_only=True)
 
     def prepare(self, shape: Shape) -> Model:
+        self._require(shape)
         options = library().SessionOptions()
         options.intra_op_num_threads = self.serving.threads
         # Idle threads would otherwise spin, and take cores from the other model's turn.

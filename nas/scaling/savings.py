@@ -78,9 +78,17 @@ class Savings:
 
 
 def savings_at_full_size(
-    shape: Shape, reference: Shape, gap: tuple[float, float, float], tokens: int, serving: Serving
+    shape: Shape,
+    reference: Shape,
+    gap: tuple[float, float, float],
+    tokens: int,
+    serving: Serving,
+    caches: tuple[float, float] | None = None,
 ) -> FullSizeSavings:
-    """Return what `shape` saves over `reference`, once it is scaled up or down to close its `gap`."""
+    """Return what `shape` saves over `reference`, once it is scaled up or down to close its `gap`.
+
+    `caches` are the bytes of the two KV caches, if a runtime stores them in its own way.
+    """
     factors = LossEstimator(reference, tokens, serving.context).size_to_match(shape, np.array(gap))
     if math.isnan(factors[0]):
         raise BadInput(
@@ -92,26 +100,31 @@ def savings_at_full_size(
         warnings.append(f"The intervals are cut off at a change of size by {MOST_FACTOR} times.")
         factors = np.where(np.isnan(factors), float(MOST_FACTOR) ** np.sign(gap), factors)
     factor, least, most = factors.tolist()
-    ours, cheapest, dearest = (_scaled_costs(shape, size, serving) for size in (factor, least, most))
+    our_cache, their_cache = caches or (
+        model.kv_bytes(serving.context, serving.batch, serving.kv_dtype) for model in (shape, reference)
+    )
+    ours, cheapest, dearest = (
+        _scaled_costs(shape, size, serving.context, our_cache) for size in (factor, least, most)
+    )
     costs = {
         name: Saving(
             1 - ours[name] / cost, 1 - dearest[name] / cost, 1 - cheapest[name] / cost, ours[name], cost
         )
-        for name, cost in _scaled_costs(reference, 1, serving).items()
+        for name, cost in _scaled_costs(reference, 1, serving.context, their_cache).items()
     }
     return FullSizeSavings(tokens, gap, (factor, least, most), costs, warnings)
 
 
-def _scaled_costs(shape: Shape, factor: float, serving: Serving) -> dict[str, float]:
+def _scaled_costs(shape: Shape, factor: float, context: int, cache: float) -> dict[str, float]:
     """The costs with `factor` times the non-embedding parameters, by the unrounded rule for proxies."""
-    wider, context = factor**WIDTH_POWER, serving.context
+    wider = factor**WIDTH_POWER
     cached = wider * factor**DEPTH_POWER
     unembedding = 2 * shape.d_model * shape.vocab
     matrices = shape.flops_per_token(0) - unembedding
     attending = shape.flops_per_token(context) - shape.flops_per_token(0)
     return {
         "flops": matrices * factor + attending * cached + unembedding * wider,
-        "kv_cache": shape.kv_bytes(context, serving.batch, serving.kv_dtype) * cached,
+        "kv_cache": cache * cached,
         "params": shape.params.non_embedding * factor + shape.params.embedding * wider,
     }
 

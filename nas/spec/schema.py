@@ -216,7 +216,7 @@ class ServingSpec(Section):
     batch: Size | None = None
     context: Size | None = None
     runtime: Text | None = None
-    quant: Annotated[Text, BeforeValidator(_lower)] | None = None
+    quant: Annotated[str, Field(max_length=100), BeforeValidator(_lower)] | None = None
     threads: Annotated[Size, Field(le=1024)] | None = None
     gpu_layers: Whole | None = None
     memory: Bytes | None = None
@@ -225,10 +225,14 @@ class ServingSpec(Section):
 
     def for_profile(self, profile: "ServingSpec") -> "ServingSpec":
         """With the profile's keys. It inherits neither `timings` nor another runtime's own settings."""
-        dropped = ["timings"]
+        base = self
         if profile.runtime not in (None, self.runtime or Serving.runtime):
-            dropped += ["quant", "gpu_layers", *([] if self.kv_dtype in DTYPE_BYTES else ["kv_dtype"])]
-        return self.model_copy(update=dict.fromkeys(dropped) | profile.given())
+            base = self.unquantised().model_copy(update={"gpu_layers": None})
+        return base.model_copy(update={"timings": None} | profile.given())
+
+    def unquantised(self) -> "ServingSpec":
+        kv_dtype = self.kv_dtype if self.kv_dtype in DTYPE_BYTES else None
+        return self.model_copy(update={"quant": None, "kv_dtype": kv_dtype})
 
     def resolve(self, gpu: bool, defaults: Callable[[dict[str, Any]], Mapping[str, Any]] = dict) -> Serving:
         """The settings in full, on a machine with or without a GPU. `defaults` gives the runtime's own."""

@@ -132,6 +132,8 @@ def test_a_missing_runtime_is_refused_before_the_corpus_is_read(
         (LLAMA | {"batch": 257}, "at most 256 sequences"),
         (ONNX | {"gpu_layers": 2}, "remove gpu_layers"),
         (ONNX | {"kv_dtype": "float16"}, "its cache has the model's dtype"),
+        (ONNX | {"dtype": "bfloat16"}, "it has no dtype bfloat16"),
+        (ONNX | {"quant": ""}, "unknown quantisation ''"),
         ({"runtime": "/bin/sh"}, "unknown runtime"),
         ({"runtime": "vllm", "python": "/bin/sh"}, "unknown key"),
         pytest.param(
@@ -150,6 +152,23 @@ def test_settings_that_a_runtime_lacks_are_exit_2(serving, message, inline):
 def test_peak_memory_is_refused(serving, inline):
     with pytest.raises(nas.BadInput, match="cannot measure peak_memory"):
         nas.search(spec(serving, track=["peak_memory"]), progress=False)
+
+
+def test_a_ladders_costs_are_unquantised_and_savings_use_the_runtimes_cache(inline):
+    table = {
+        "objectives": ["loss_gap", "kv_cache"],
+        "budget": {"params": "1M", "tokens": "1B"},
+        "space": {"head_dim": 32},
+        "proxy": {"params": "30k", "tokens": 2048, "seeds": 1},
+        "ladder": {"params": ["30k", "60k"], "tokens": [2048], "runners_up": 0},
+        "run": {"trials": 2},
+        "serving": LLAMA | {"kv_dtype": "q8_0", "context": 100},
+    }
+    search = nas.search(table, progress=False)
+    baseline, other = sorted(search.trials(), key=lambda trial: not trial.baseline)
+    step, full = baseline.metrics["kv_cache@step1"], baseline.metrics["kv_cache"]
+    assert (step.conditions["kv_dtype"], full.conditions["kv_dtype"]) == ("float16", "q8_0")
+    assert search.savings(other.id).full_size.costs["kv_cache"].reference == full.value
 
 
 FAULTY = """
@@ -187,8 +206,8 @@ def test_nas_shape_gives_the_runtimes_sizes(here):
     found = cli_json(
         "shape", "smollm2-135m", "--runtime", "llama.cpp", "--quant", "q4_k_m", "--context", 2048
     )
-    # llama-quantize gives SmolLM2-135M-Instruct a file of 105,454,144 bytes.
-    assert found["weight_bytes"] == pytest.approx(105_454_144, rel=0.001) and found["kv_bytes"] == 45 * 2**20
+    # llama-quantize gives SmolLM2-135M-Instruct a file of 105,454,112 bytes.
+    assert found["weight_bytes"] == pytest.approx(105_454_112, rel=0.001) and found["kv_bytes"] == 45 * 2**20
     assert found["conditions"]["quant"] == "q4_k_m" and "fall back" in found["notes"][0]["text"]
     assert "needs --runtime" in cli("shape", "gpt2", "--quant", "q4_0").stderr
 

@@ -127,7 +127,8 @@ class ObjectiveBinder:
         costs: dict[MetricName, Objective],
         seeds: int,
     ) -> list[BoundObjective]:
-        steps = []
+        # A proxy's rows seldom hold whole blocks, so quantised costs would show only that.
+        steps, serving = [], self._spec.serving.unquantised()
         for number, fidelities in enumerate(sizes, 1):
             shrinking = fidelities[0].shrinking
             assert shrinking is not None
@@ -135,7 +136,7 @@ class ObjectiveBinder:
             for name, objective in (quality | costs).items():
                 own = fidelities if objective.expensive else untrained
                 step_name = name._replace(profile=step_profile(number))
-                step = self._bind(step_name, objective, self._spec.serving, context, own)
+                step = self._bind(step_name, objective, serving, context, own)
                 metric = replace(step.metric, kind="step", repeats=seeds)
                 if name not in quality:
                     conditions = metric.conditions | {"shrinking": [shrinking.factor, shrinking.vocab]}

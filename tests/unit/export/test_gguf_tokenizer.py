@@ -120,3 +120,12 @@ def test_an_unknown_split_is_noted_and_another_kind_of_tokenizer_is_refused(tmp_
     assert any("give some texts other tokens" in note for note in notes)
     with pytest.raises(nas.BadInput, match=r"WordPiece .* choose another with --tokenizer"):
         exported(Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1})), tmp_path / "other")
+
+
+def test_a_normaliser_is_noted_and_a_fallback_without_byte_tokens_is_refused(tmp_path):
+    tokenizer = byte_level(splitter("qwen2"))
+    tokenizer.normalizer = normalizers.NFC()
+    assert any("does not normalise" in note for note in exported(tokenizer, tmp_path / "a")[1])
+    assert not any("does not normalise" in note for note in exported(sentencepiece(True), tmp_path / "b")[1])
+    with pytest.raises(nas.BadInput, match="a token for every byte"):
+        exported(Tokenizer(models.BPE({"a": 0, "b": 1}, [], byte_fallback=True)), tmp_path / "c")

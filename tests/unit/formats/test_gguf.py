@@ -168,3 +168,9 @@ def test_a_file_that_exists_is_kept(tmp_path):
     with pytest.raises(nas.BadInput, match="already exists"):
         export(uniform(), tmp_path / "model.gguf")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_an_export_says_when_it_is_not_what_its_name_suggests(tmp_path):
+    fallen = export(uniform(width=48, d_ff=48), tmp_path / "a.gguf", quant="q4_k_m")
+    assert any("fall back to wider types (F16)" in note for note in fallen.notes)
+    assert "--as gguf" in write_model(uniform(), tmp_path / "b.gguf").notes[0]

@@ -191,3 +191,25 @@ def test_explain_refuses_what_the_runtime_cannot_run():
         nas.load_runtime("llama.cpp").explain(varying())
     windowed = replace(uniform(), layers=(Layer(32, 64, 2, window=8),))
     assert nas.load_runtime("onnxruntime", context=80).explain(windowed).kv_bytes == 80 * 64 * 4
+
+
+@pytest.mark.parametrize("name", ["llama.cpp", "onnxruntime"])
+def test_too_few_learned_positions_are_refused_before_they_are_read(name):
+    with pytest.raises(nas.BadInput, match="learned 24 positions, and the context is 25"):
+        nas.load_runtime(name, context=25).prepare(uniform(family="gpt2", positions=24))
+
+
+def test_a_context_in_a_reference_cycle_is_freed_before_its_model(monkeypatch):
+    gc.collect()
+    freed = []
+    for name in ("llama_free", "llama_model_free"):
+        free = getattr(llama_cpp, name)
+        monkeypatch.setattr(
+            llama_cpp, name, lambda handle, free=free, name=name: (freed.append(name), free(handle))
+        )
+    runtime = nas.load_runtime("llama.cpp", context=16)
+    cycle = [runtime.step(runtime.prepare(uniform()), "prefill")]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert freed == ["llama_free", "llama_model_free"]

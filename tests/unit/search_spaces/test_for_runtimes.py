@@ -59,3 +59,8 @@ def test_per_layer_d_ff_is_proposed_for_llama_cpp_and_not_for_vllm(here):
 def test_a_space_with_nothing_for_the_runtime_says_why(here):
     with pytest.raises(nas.BadInput, match=r"serving.runtime: .*llama.cpp cannot run it: .* varying widths"):
         drawn(here, **SMOLLM, serving=LLAMA, space={"schedule": "hourglass"})
+
+
+def test_the_specs_own_multiple_keeps_the_baselines_kv_ratio(here):
+    shapes = drawn(here, **SMOLLM, serving=LLAMA, space={"multiple": 64})
+    assert {shape.layers[0].attention.kv_ratio for shape in shapes} == {3}
