@@ -55,7 +55,7 @@ def _python() -> str:
 def _version(python: str) -> str:
     try:
         done = subprocess.run(
-            [python, "-P", _WORKER], capture_output=True, text=True, timeout=60, check=False
+            [python, "-I", _WORKER], capture_output=True, text=True, timeout=60, check=False
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BadInput(f"cannot run {python}: {error}; check {PYTHON_VARIABLE}") from None
@@ -143,11 +143,10 @@ class Engine:
             # In one process, an engine is idle during the other's turn. Its subprocesses would poll.
             environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(serving.threads)}
             environment["TMPDIR"] = str(folder)
-            environment.pop("PYTHONPATH", None)
             self._log = folder / "log"
             self._process = stack.enter_context(
                 subprocess.Popen(
-                    [_python(), "-P", _WORKER, json.dumps({"model": str(folder), **options}), serving.device],
+                    [_python(), "-I", _WORKER, json.dumps({"model": str(folder), **options}), serving.device],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stack.enter_context(self._log.open("w")),

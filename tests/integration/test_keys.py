@@ -15,7 +15,7 @@ def add_settings(monkeypatch, **values):
 
     @dataclass(frozen=True, repr=False)
     class Serving(nas.Serving):
-        quant: str | None = None
+        sparsity: str | None = None
 
     @dataclass(frozen=True, repr=False)
     class Proxy(nas.Proxy):
@@ -25,7 +25,7 @@ def add_settings(monkeypatch, **values):
             vars(self)["dropout"] = values.get("dropout", 0.0)
 
     monkeypatch.setattr(
-        "nas.spec.schema.Serving", lambda **given: Serving(**given, quant=values.get("quant"))
+        "nas.spec.schema.Serving", lambda **given: Serving(**given, sparsity=values.get("sparsity"))
     )
     monkeypatch.setattr("nas.engine.plan.plan.Proxy", Proxy)
     return Serving, Proxy
@@ -45,7 +45,7 @@ def test_a_new_field_at_its_default_changes_no_key(inline, monkeypatch):
 
 @pytest.mark.parametrize(
     ("values", "words"),
-    [({"quant": "q4_0"}, "quant was not set, and is q4_0"), ({"dropout": 0.1}, "dropout was not set")],
+    [({"sparsity": "2:4"}, "sparsity was not set, and is 2:4"), ({"dropout": 0.1}, "dropout was not set")],
 )
 def test_a_new_field_with_another_value_is_in_the_key(inline, monkeypatch, values, words):
     nas.search(toy_spec(**SPEC, run={"trials": 2}), progress=False)
@@ -60,6 +60,6 @@ def test_a_timings_file_serves_until_a_new_field_is_set(inline, monkeypatch):
     spec["serving"] = {"context": 8, "timings": "timings.json"}
     add_settings(monkeypatch)
     assert nas.search(spec, progress=False).front()
-    add_settings(monkeypatch, quant="q4_0")
-    with pytest.raises(nas.BadInput, match="timed with quant = None, and the spec has q4_0"):
+    add_settings(monkeypatch, sparsity="2:4")
+    with pytest.raises(nas.BadInput, match="timed with sparsity = None, and the spec has 2:4"):
         nas.search(spec, progress=False)

@@ -168,7 +168,7 @@ def test_a_ladders_costs_are_unquantised_and_savings_use_the_runtimes_cache(inli
     baseline, other = sorted(search.trials(), key=lambda trial: not trial.baseline)
     step, full = baseline.metrics["kv_cache@step1"], baseline.metrics["kv_cache"]
     assert (step.conditions["kv_dtype"], full.conditions["kv_dtype"]) == ("float16", "q8_0")
-    assert search.savings(other.id).full_size.costs["kv_cache"].reference == full.value
+    assert search.savings(other.id).full_size.costs["kv_cache"].reference_cost == full.value
 
 
 FAULTY = """
