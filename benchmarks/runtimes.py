@@ -16,6 +16,7 @@ import os
 import subprocess
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, median
 
@@ -71,6 +72,10 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def furthest(ratios: Sequence[float]) -> str:
+    return f"{max(abs(ratio / mean(ratios) - 1) for ratio in ratios):.1%}"
+
+
 def timed(runtime: nas.Runtime, shape: nas.Shape, reference: object) -> tuple[float, float, float]:
     """The ratio, the milliseconds, and the seconds that preparing and timing took."""
     start = time.perf_counter()
@@ -86,9 +91,8 @@ def shapes(runtime: nas.Runtime, chosen: list[tuple[int, ...]], arguments: argpa
     row("Shape", "Ratio", "Furthest repeat", "ms", "Longest to prepare and time", "MiB")
     for sizes, repeats in zip(chosen, zip(*passes, strict=True), strict=True):
         ratios, times, seconds = zip(*repeats, strict=True)
-        furthest = max(abs(ratio / mean(ratios) - 1) for ratio in ratios)
         size = runtime.weight_bytes(shape_of(*sizes)) / 2**20
-        cells = f"{mean(ratios):.3f}", f"{furthest:.1%}", f"{median(times):.1f}", f"{max(seconds):.1f} s"
+        cells = f"{mean(ratios):.3f}", furthest(ratios), f"{median(times):.1f}", f"{max(seconds):.1f} s"
         row(label(sizes), *cells, f"{size:.0f}")
 
 
@@ -132,11 +136,25 @@ def tool(runtime: nas.Runtime, chosen: list[tuple[int, ...]], arguments: argpars
             for number, (sizes, export) in enumerate(zip(chosen, exports, strict=True)):
                 ours[number].append(timed(runtime, shape_of(*sizes), reference))
                 theirs[number].append(tool_ms(arguments.program, serving, export.file or export.folder))
-    row("Shape", "Our ratio", "The tool's", "Difference", "Our ms", "The tool's ms, in each repeat")
+    row(
+        "Shape",
+        "Our ratio",
+        "Furthest repeat",
+        "The tool's",
+        "Difference",
+        "Our ms",
+        "The tool's ms, in each repeat",
+    )
     for sizes, timings, times in zip(chosen, ours, theirs, strict=True):
         ratio, ms, _ = map(median, zip(*timings, strict=True))
-        other = median(times) / median(theirs[0])
-        cells = f"{ratio:.3f}", f"{other:.3f}", f"{ratio / other - 1:+.1%}", f"{ms:.1f}"
+        other = min(times) / min(theirs[0])  # its runs take no turns, so the least disturbed ones count
+        cells = (
+            f"{ratio:.3f}",
+            furthest([timing[0] for timing in timings]),
+            f"{other:.3f}",
+            f"{ratio / other - 1:+.1%}",
+            f"{ms:.1f}",
+        )
         row(label(sizes), *cells, " ".join(f"{time:.1f}" for time in times))
 
 
@@ -156,10 +174,9 @@ def hourglass(name: str, settings: dict[str, object], repeats: int) -> None:
                     runtime.cache_bytes(shape) / runtime.cache_bytes(uniform),
                     mean(ratios),
                 )
-                furthest = max(abs(ratio / mean(ratios) - 1) for ratio in ratios)
                 kind = "16 heads" if "heads" in heads else "heads of 64"
                 cells = (f"{change - 1:+.1%}" for change in changes)
-                row(f"{depth} x {width}, {kind}", context, *cells, f"{furthest:.1%}")
+                row(f"{depth} x {width}, {kind}", context, *cells, furthest(ratios))
 
 
 def main() -> None:

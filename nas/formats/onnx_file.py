@@ -38,8 +38,12 @@ def write_onnx(path: Path, graph: Graph, weights: Weights | None = None) -> None
             onnx.numpy_helper.from_array(array.astype("f4" if array.dtype.kind == "f" else "i8"), name)
         )
     with path.with_name(data_name).open("wb") as file:
-        for weight in graph.weights:
-            arrays = _encode(weight, weights(weight.name), graph.bits) if weights else _random(weight, graph)
+        for number, weight in enumerate(graph.weights):
+            arrays = (
+                _encode(weight, weights(weight.name), graph.bits)
+                if weights
+                else _random(weight, graph, number)
+            )
             for (name, size, dtype), array in zip(graph.stored(weight), arrays, strict=True):
                 data = np.ascontiguousarray(array, dtype)
                 tensor = onnx.TensorProto(name=name, dims=size, data_location=onnx.TensorProto.EXTERNAL)
@@ -101,12 +105,16 @@ def _quantize(values: Floats, bits: int) -> list[NDArray[Any]]:
     return [codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4, scales]
 
 
-def _random(weight: Weight, graph: Graph) -> list[NDArray[Any]]:
+def _random(weight: Weight, graph: Graph, number: int) -> list[NDArray[Any]]:
+    """Each weight starts elsewhere in the sample.
+
+    ONNX Runtime keeps one copy of equal tensors, which would then stay in the processor's cache.
+    """
     if len(weight.size) == 1:
         return [np.full(weight.size, weight.name.endswith("weight"))]
     samples = _sample(graph.bits if weight.form == "blocks" else 0)
     sizes = (math.prod(size) for _, size, _ in graph.stored(weight))
-    return list(map(np.resize, samples, sizes))
+    return [np.resize(np.roll(sample, number), size) for sample, size in zip(samples, sizes, strict=True)]
 
 
 @cache

@@ -119,13 +119,13 @@ class OnnxRuntime(NativeRuntime):
         binding, random = model.session.io_binding(), np.random.default_rng(0)
         held = []  # a binding does not keep its arrays alive
         for index, layer in enumerate(model.shape.layers):
-            size = (batch, layer.kv_heads, context, cached_head_dim(layer))
+            zeros = np.zeros((batch, layer.kv_heads, context, cached_head_dim(layer)), self.serving.dtype)
             for past, present in zip(
                 cache_names(index, "past_key_values"), cache_names(index, "present"), strict=True
             ):
-                # The pages of np.zeros would all be one page of memory until they are written.
-                zeros = np.full(size, 0, self.serving.dtype)
-                held.append(library().OrtValue.ortvalue_from_numpy(zeros, device))
+                # In ONNX Runtime's own memory, as NumPy asks for huge pages.
+                held.append(library().OrtValue.ortvalue_from_shape_and_type(zeros.shape, zeros.dtype, device))
+                held[-1].update_inplace(zeros)
                 binding.bind_ortvalue_input(past, held[-1])
                 binding.bind_ortvalue_output(present, held[-1])
         mask = np.ones((batch, context), np.int64)

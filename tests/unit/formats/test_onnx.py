@@ -11,7 +11,8 @@ from shapes import random_shape, uniform, varying
 
 import nas
 from nas.export import folder, write_model
-from nas.formats.onnx_graph import QUANTS
+from nas.formats.onnx_file import write_onnx
+from nas.formats.onnx_graph import QUANTS, Graph
 from nas.shape import Layer, Shape
 
 ROUTED = Shape(vocab=50, d_model=40, layers=(Layer(40, 70, 2, experts=3, active_experts=3),) * 2, tied=True)
@@ -78,3 +79,12 @@ def test_options_that_do_not_fit_are_refused(options, message, tmp_path):
     with pytest.raises(nas.BadInput, match=message):
         write_model(uniform(), tmp_path / "model", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+def test_no_two_random_matrices_are_equal(quant, tmp_path):
+    """ONNX Runtime would share them, and equal layers would be timed as if they fitted in a cache."""
+    write_onnx(tmp_path / "model.onnx", Graph(uniform(depth=12), quant, "float32", 16))
+    tensors = onnx.load(tmp_path / "model.onnx").graph.initializer
+    matrices = [tensor.raw_data for tensor in tensors if len(tensor.dims) > 1]
+    assert len(set(matrices)) == len(matrices) >= 50
