@@ -14,6 +14,7 @@ import argparse
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -38,23 +39,26 @@ SIZES = [
     (12, 512, 2, 5504),
 ]
 DECODED = 32
+# ONNX Runtime's wheels have no benchmark for decoding, so this is the loop of its generation library.
 GENAI = """
 import sys, time, statistics, onnxruntime_genai as og
-folder, context, decoded, threads = sys.argv[1], *map(int, sys.argv[2:])
-config = og.Config(folder)
-config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": %d}}}}' % threads)
-model = og.Model(config)
-params = og.GeneratorParams(model)
-params.set_search_options(min_length=context)
-generator = og.Generator(model, params)
-generator.append_tokens(list(range(1, context - decoded)))
-generator.generate_next_token()
-times = []
+(context, decoded, threads), generators = map(int, sys.argv[1:4]), []
+for folder in sys.argv[4:]:
+    config = og.Config(folder)
+    config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": %d}}}}' % threads)
+    model = og.Model(config)
+    params = og.GeneratorParams(model)
+    params.set_search_options(min_length=context)
+    generators.append(og.Generator(model, params))
+    generators[-1].append_tokens(list(range(1, context - decoded)))
+    generators[-1].generate_next_token()
+times = [[] for _ in generators]
 for _ in range(decoded - 1):
-    start = time.perf_counter()
-    generator.generate_next_token()
-    times.append(time.perf_counter() - start)
-print(1000 * statistics.median(times))
+    for generator, own in zip(generators, times):
+        start = time.perf_counter()
+        generator.generate_next_token()
+        own.append(time.perf_counter() - start)
+print(*(1000 * statistics.median(own) for own in times))
 """
 
 
@@ -96,30 +100,38 @@ def shapes(runtime: nas.Runtime, chosen: list[tuple[int, ...]], arguments: argpa
         row(label(sizes), *cells, f"{size:.0f}")
 
 
-def tool_ms(program: str, serving: nas.Serving, path: Path) -> float:
-    """The milliseconds per decoded token at the end of the context, by the runtime's own program."""
+def tool_ms(program: str, serving: nas.Serving, paths: list[Path]) -> list[float]:
+    """Each model's milliseconds per decoded token at the end of the context, by the runtime's own program."""
 
     def run(*words: object) -> str:
         private = {"ORT_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         threads = {"OMP_NUM_THREADS": str(serving.threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         command, environment = [program, *map(str, words)], os.environ | private | threads
-        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(done.stdout + done.stderr)
+        return done.stdout
 
-    context = serving.context
-    if serving.runtime == "llama.cpp":
+    def llama_bench(path: Path) -> float:
         flags = "-p", 0, "-n", DECODED, "-d", context - DECODED, "-t", serving.threads, "-o", "json"
         return median(json.loads(run("-m", path, *flags))[0]["samples_ns"]) / DECODED / 1e6
+
+    def vllm_bench(path: Path) -> float:
+        """It times whole requests, so decoding is the difference between two lengths."""
+        totals, decoded, result = [], 4 * DECODED, path / "latency.json"
+        for length in (1, 1 + decoded):
+            engine = "--load-format", "dummy", "--dtype", serving.dtype, "--kv-cache-memory-bytes", 2**30
+            lengths = "--input-len", context - decoded - 1, "--output-len", length, "--batch-size", 1
+            repeats = "--num-iters-warmup", 1, "--num-iters", 5, "--output-json", result
+            run("bench", "latency", "--model", path, "--skip-tokenizer-init", *engine, *lengths, *repeats)
+            totals.append(min(json.loads(result.read_text())["latencies"]))
+        return 1000 * (totals[1] - totals[0]) / decoded
+
+    context = serving.context
     if serving.runtime == "onnxruntime":
-        return float(run("-c", GENAI, path.parent, context, DECODED, serving.threads))
-    # vLLM's tool times whole requests, so decoding is the difference between two lengths.
-    totals, decoded, result = [], 4 * DECODED, path / "latency.json"
-    for length in (1, 1 + decoded):
-        engine = "--load-format", "dummy", "--dtype", serving.dtype, "--kv-cache-memory-bytes", 2**30
-        lengths = "--input-len", context - decoded - 1, "--output-len", length, "--batch-size", 1
-        repeats = "--num-iters-warmup", 1, "--num-iters", 7, "--output-json", result
-        run("bench", "latency", "--model", path, "--skip-tokenizer-init", *engine, *lengths, *repeats)
-        totals.append(median(json.loads(result.read_text())["latencies"]))
-    return 1000 * (totals[1] - totals[0]) / decoded
+        printed = run("-c", GENAI, context, DECODED, serving.threads, *(path.parent for path in paths))
+        return list(map(float, printed.split()))
+    return list(map(llama_bench if serving.runtime == "llama.cpp" else vllm_bench, paths))
 
 
 def tool(runtime: nas.Runtime, chosen: list[tuple[int, ...]], arguments: argparse.Namespace) -> None:
@@ -131,31 +143,25 @@ def tool(runtime: nas.Runtime, chosen: list[tuple[int, ...]], arguments: argpars
             write_model(shape_of(*sizes), Path(folder, str(number)), context=serving.context, **options)
             for number, sizes in enumerate(chosen)
         ]
-        ours, theirs = [[] for _ in chosen], [[] for _ in chosen]
+        ours, theirs = [], []
         for _ in range(arguments.repeats):
-            for number, (sizes, export) in enumerate(zip(chosen, exports, strict=True)):
-                ours[number].append(timed(runtime, shape_of(*sizes), reference))
-                theirs[number].append(tool_ms(arguments.program, serving, export.file or export.folder))
-    row(
-        "Shape",
-        "Our ratio",
-        "Furthest repeat",
-        "The tool's",
-        "Difference",
-        "Our ms",
-        "The tool's ms, in each repeat",
-    )
-    for sizes, timings, times in zip(chosen, ours, theirs, strict=True):
-        ratio, ms, _ = map(median, zip(*timings, strict=True))
-        other = min(times) / min(theirs[0])  # its runs take no turns, so the least disturbed ones count
+            theirs.append(tool_ms(arguments.program, serving, [done.file or done.folder for done in exports]))
+            ours.append([timed(runtime, shape_of(*sizes), reference) for sizes in chosen])
+    row("Shape", "Our ratio", "Furthest repeat", "The tool's", "Difference", "Our ms", "The tool's ms")
+    for number, sizes in enumerate(chosen):
+        ratios, our_times, _ = zip(*(repeat[number] for repeat in ours), strict=True)
+        times = [repeat[number] for repeat in theirs]
+        if serving.runtime == "onnxruntime":  # its models take turns
+            other = median(repeat[number] / repeat[0] for repeat in theirs)
+        else:  # the least disturbed runs count
+            other = min(times) / min(repeat[0] for repeat in theirs)
         cells = (
-            f"{ratio:.3f}",
-            furthest([timing[0] for timing in timings]),
+            f"{median(ratios):.3f}",
+            furthest(ratios),
             f"{other:.3f}",
-            f"{ratio / other - 1:+.1%}",
-            f"{ms:.1f}",
+            f"{median(ratios) / other - 1:+.1%}",
         )
-        row(label(sizes), *cells, " ".join(f"{time:.1f}" for time in times))
+        row(label(sizes), *cells, f"{median(our_times):.1f}", " ".join(f"{ms:.1f}" for ms in times))
 
 
 def hourglass(name: str, settings: dict[str, object], repeats: int) -> None:
