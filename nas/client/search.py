@@ -246,10 +246,8 @@ class Search:
             for name, metric in chosen.metrics.items()
         ]
         own = self._backend.tokenizer(self.name)
-        tokenizer_json, special_tokens = (
-            own["tokenizer"],
-            own.get("special_tokens"),
-        )  # an older service sends none
+        tokenizer_json = own["tokenizer"]
+        special_tokens = own.get("special_tokens")  # an older service sends none
         if tokenizer is not None:
             with about("tokenizer"):
                 trained_with = tokenizer_json if weights else None

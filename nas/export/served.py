@@ -46,10 +46,8 @@ class Gguf:
                 f"llama.cpp cannot run this shape: {reason}. ONNX holds every shape: try --as onnx"
             )
         require_extra("gguf", gguf_file.EXTRA)
-        self.model_type, self.size = (
-            gguf_layout.architecture(shape),
-            gguf_layout.file_bytes(shape, self._quant),
-        )
+        self.model_type = gguf_layout.architecture(shape)
+        self.size = gguf_layout.file_bytes(shape, self._quant)
         self.files: dict[str, Any] = {}
         self.notes = [
             f"The file is {self._quant}, for a context of up to {shape.positions or context:,} tokens."
@@ -99,7 +97,7 @@ for _ in range(8):
 
 
 def _genai_config(shape: Shape, context: int, ids: Mapping[str, int]) -> dict[str, Any]:
-    """For ONNX Runtime GenAI, which needs an end token. Where there is none, it is the zero byte's."""
+    """For ONNX Runtime GenAI, which needs an end token. Where there is none, it is token 0."""
     layer, context, end = shape.layers[0], shape.positions or context, ids.get("eos_token_id", 0)
     decoder = {
         "filename": Onnx.name,
