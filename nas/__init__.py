@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from nas import text as text
     from nas import training as training
     from nas import units as units
+    from nas.advice.advise import advise as advise
+    from nas.advice.types import Advice as Advice
+    from nas.advice.types import Suggestion as Suggestion
     from nas.client.api import delete as delete
     from nas.client.api import dry_run as dry_run
     from nas.client.api import list_objectives as list_objectives
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
     from nas.client.api import search as search
     from nas.client.api import searches as searches
     from nas.client.api import time_shapes as time_shapes
+    from nas.client.hardware import calibrate as calibrate
+    from nas.client.hardware import list_hardware as list_hardware
+    from nas.client.hardware import load_cost_model as load_cost_model
     from nas.client.search import Search as Search
     from nas.engine.events import Progress as Progress
     from nas.errors import BadInput as BadInput
@@ -38,6 +44,10 @@ if TYPE_CHECKING:
     from nas.errors import StillRunning as StillRunning
     from nas.errors import Taken as Taken
     from nas.errors import Unreachable as Unreachable
+    from nas.hardware.cost_model import CostModel as CostModel
+    from nas.hardware.figures import Figure as Figure
+    from nas.hardware.figures import Prediction as Prediction
+    from nas.hardware.roofline import Roofline as Roofline
     from nas.pareto.estimate import Difference as Difference
     from nas.pareto.estimate import Estimate as Estimate
     from nas.plugins import Budget as Budget
@@ -62,9 +72,6 @@ if TYPE_CHECKING:
     from nas.scaling import Savings as Savings
     from nas.scaling import fit as fit
     from nas.scaling import predict as predict
-    from nas.scaling.advice import Advice as Advice
-    from nas.scaling.advice import Suggestion as Suggestion
-    from nas.scaling.advice import advise as advise
     from nas.settings import Proxy as Proxy
     from nas.settings import Serving as Serving
     from nas.shape import Layer as Layer

@@ -13,6 +13,7 @@ RecipeName = Literal["muon", "adamw"]
 Basis = Literal["tokens", "flops", "time"]
 ExportFormat = Literal["hf", "gguf", "onnx"]
 
+MAX_DEVICES = 1024
 # The format that each of these runtimes loads.
 EXPORT_FORMATS = {"llama.cpp": "gguf", "onnxruntime": "onnx"}
 # The runtimes that serve `nas.model`'s own Decoder.
@@ -34,7 +35,11 @@ class _Settings:
 @checked
 @dataclass(frozen=True, repr=False)
 class Serving(_Settings):
-    """Where and how the finished model will run. `quant` is the runtime's own name for a quantisation."""
+    """Where and how the finished model will run. `quant` is the runtime's own name for a quantisation.
+
+    With `hardware`, timings are predicted for so many `devices` of that name, in `pipeline` stages, at a
+    `price` for one device-hour.
+    """
 
     _ALWAYS_IN_KEY = ("device", "dtype", "kv_dtype", "batch", "context", "runtime", "threads")
 
@@ -47,6 +52,10 @@ class Serving(_Settings):
     threads: int = 1
     quant: str | None = None
     gpu_layers: int | None = None
+    hardware: str | None = None
+    devices: int = 1
+    pipeline: int | None = None
+    price: float | None = None
 
 
 @checked

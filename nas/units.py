@@ -9,7 +9,7 @@ from fractions import Fraction
 from nas.arguments import checked, plain
 from nas.errors import BadInput, brief, unknown
 
-__all__ = ["DTYPE_BYTES", "format_quantity", "parse_count", "parse_quantity"]
+__all__ = ["DTYPE_BYTES", "format_quantity", "parse_count", "parse_quantity", "parse_rate"]
 
 _NUMBER = re.compile(
     r"""\s*(?P<number>[+-]?
@@ -119,6 +119,15 @@ def parse_quantity(value: object, unit: str) -> float:
         if suffix == "%":
             return float(number / 100)
     raise BadInput(f"{value!r} cannot be converted to {unit or 'a plain number'}")
+
+
+@checked
+def parse_rate(value: object) -> float:
+    """Bytes per second, from `50GB/s` or `50GB`."""
+    text = str(value).strip().removesuffix("/s")
+    if text.endswith("b"):
+        raise BadInput(f"{value!r} could mean bits; give bytes a second, like 50GB/s")
+    return parse_quantity(text, "bytes")
 
 
 def format_count(count: float) -> str:

@@ -2,7 +2,12 @@ import nas
 
 
 @nas.objective(
-    unit="bytes", needs="model", runtime_method="peak_memory", options={}, metrics={"activations": "bytes"}
+    unit="bytes",
+    needs="model",
+    runtime_method="peak_memory",
+    prediction="memory",
+    options={},
+    metrics={"activations": "bytes"},
 )
 def peak_memory(candidate: nas.Candidate) -> nas.Measurement:
     """The most memory that tensors hold while the target reads a full prompt into its KV cache."""

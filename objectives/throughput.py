@@ -3,7 +3,7 @@ import nas
 from ._timing import TIMED, timed
 
 
-@nas.objective(unit="tokens/s", goal="max", **TIMED)
+@nas.objective(unit="tokens/s", goal="max", prediction="throughput", **TIMED)
 def throughput(candidate: nas.Candidate) -> nas.Measurement:
     """Tokens decoded a second over the whole batch, with the KV cache full."""
     step = timed(candidate, "decode")

@@ -197,8 +197,12 @@ class _Layout:
         )
 
     def shape(self, d_model: int, widths: Sequence[int], ff_ratio: float) -> Shape:
-        layers, last = [], max(len(widths) - 1, 1)
+        layers: list[Layer] = []
+        last = max(len(widths) - 1, 1)
         for index, width in enumerate(widths):
+            if layers and self.ff_taper == 1 and width == layers[-1].width:
+                layers.append(layers[-1])
+                continue
             taper = self.ff_taper ** (index / last - 0.5) if len(widths) > 1 else 1
             d_ff = self.d_ff(ff_ratio * taper * width)
             if max(width, d_ff) > MAX_SIZE:

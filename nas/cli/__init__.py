@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from nas.cli import export, plugins, queries, scaling, search, serve, shape
+from nas.cli import advise, export, hardware, plugins, queries, scaling, search, serve, shape
 from nas.cli.output import guarded_streams
 from nas.errors import BadInput, NasError, explain_bad_path, shortened
 
@@ -90,10 +90,12 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "shape": shape.shape,
     "fit": scaling.fit,
     "predict": scaling.predict,
-    "advise": scaling.advise,
+    "advise": advise.advise,
     "objectives": plugins.objectives,
     "spaces": plugins.spaces,
     "runtimes": plugins.runtimes,
+    "hardware": hardware.hardware,
+    "calibrate": hardware.calibrate,
     "serve": serve.serve,
     "worker": serve.worker,
 }

@@ -60,6 +60,14 @@ RuntimeName = Annotated[
 Quant = Annotated[
     str | None, typer.Option("--quant", metavar="q4_k_m", help="The runtime's own name for a quantisation.")
 ]
+HardwareName = Annotated[
+    str | None,
+    typer.Option(
+        "--hardware", metavar="h100", help="Predict timings for a name of `nas hardware`, or a file."
+    ),
+]
+Devices = Annotated[int | None, count_option("How many of that hardware serve one model.", show_default="1")]
+Price = Annotated[str | None, typer.Option(metavar="2.5", help="Of one device for an hour, in any currency.")]
 Plugins = Annotated[
     list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A plug-in file. Repeatable.")
 ]

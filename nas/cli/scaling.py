@@ -1,6 +1,5 @@
-"""Commands that fit scaling laws, predict from them, and advise on shapes."""
+"""Commands that fit scaling laws, and predict from them."""
 
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,15 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Server, Where, count_option, parse_pairs
-from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table
-from nas.errors import BadInput, NotFound, command_line
-from nas.output import OutputKind
-from nas.pareto.gap import format_gap, format_tokens_needed
-from nas.units import DTYPE_BYTES, format_count, format_quantity
+from nas.cli.options import Db, Format, FormatOption, Server, parse_pairs
+from nas.cli.output import print_data, print_notes, print_table
+from nas.errors import BadInput, NotFound
+from nas.units import format_count
 
 if TYPE_CHECKING:
-    from nas import Advice, Search, Suggestion
+    from nas import Search
 
 _MOST_WARNINGS = 10
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
@@ -135,121 +132,3 @@ def _print_predictions(found: list[dict[str, Any]]) -> None:
             cells.append(f"{row['observed']:.4f}")
         rows.append(cells)
     print_table(header, rows, right=range(2 + len(label), len(header)))
-
-
-def _knob(text: str) -> Any:
-    return typer.Option(help=text, show_default="the baseline's, or that of the prior's runs")
-
-
-def advise(
-    budget: Annotated[
-        str | None,
-        typer.Option(
-            metavar="COUNT", help="The cap on total parameters, such as 1B.", show_default="the baseline's"
-        ),
-    ] = None,
-    where: Where = None,
-    baseline: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A preset or a config.json to compare with.")
-    ] = None,
-    law: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="From `nas fit`.", show_default="the published runs")
-    ] = None,
-    tokens: Annotated[
-        str | None,
-        typer.Option(
-            metavar="COUNT", help="Of training.", show_default="20 a parameter, within the prior's range"
-        ),
-    ] = None,
-    tolerance: Annotated[str, typer.Option(help="How far below the budget a shape may be.")] = "10%",
-    vocab: Annotated[str | None, _knob("Tokens in the vocabulary.")] = None,
-    tied: Annotated[
-        bool | None,
-        typer.Option(
-            "--tied/--untied",
-            help="Share the embedding with the unembedding.",
-            show_default="as the baseline, or untied",
-        ),
-    ] = None,
-    head_dim: Annotated[str | None, _knob("Head size.")] = None,
-    kv_ratio: Annotated[str | None, _knob("Query heads to a KV head.")] = None,
-    ff_ratio: Annotated[str | None, _knob("d_ff over width, such as 3.5 or 8/3.")] = None,
-    context: Annotated[str, typer.Option(metavar="COUNT", help="Tokens attended to and cached.")] = "1024",
-    batch: Annotated[int, count_option("Sequences in the KV cache.")] = 1,
-    kv_dtype: Annotated[str, typer.Option(help=f"{', '.join(DTYPE_BYTES)}.")] = "bfloat16",
-    to: Annotated[Path | None, typer.Option(metavar="SPEC.toml", help="Save the spec as a new file.")] = None,
-    format: FormatOption = Format.table,
-) -> None:
-    """Suggest depths and widths for a budget or a baseline from published runs, without training."""
-    advice = nas.advise(
-        budget,
-        where,
-        baseline=baseline,
-        law=law,
-        tokens=tokens,
-        tolerance=tolerance,
-        vocab=vocab,
-        tied=tied,
-        head_dim=head_dim,
-        kv_ratio=kv_ratio,
-        ff_ratio=ff_ratio,
-        context=context,
-        batch=batch,
-        kv_dtype=kv_dtype,
-    )
-    if to is not None:
-        OutputKind("a spec").write(to, advice.spec)
-    if format is Format.json:
-        print_json(advice.to_dict())
-    elif format is Format.csv:
-        print_csv([suggestion.to_row() for suggestion in advice.rows])
-        print_notes(advice.warnings, sys.stderr)
-    else:
-        _print_advice(advice)
-        command = command_line("search", str(to or "SPEC.toml"))
-        print(f"\nTo measure these on your text and device: {command}", end="")
-        print("" if to else f", with this spec (--to saves it).\n\n{advice.spec.rstrip()}")
-
-
-def _print_advice(advice: "Advice") -> None:
-    given, count = advice.conditions, len(advice.front)
-    print(
-        f"Predicted front for {format_count(given['budget'])} parameters and {format_count(given['tokens'])} "
-        f"tokens: {count} {'shapes' if count > 1 else 'shape'}\n"
-    )
-    header = ["Layers x width", "params\nexact", "loss_gap\npredicted", "To close the gap"]
-    header += ["kv_cache\nexact", "flops\nexact", "" if advice.baseline else "Nearest preset"]
-    print_table(header, (_advice_row(row, advice) for row in advice.rows), right=[1, 2, 4, 5])
-    knobs = {**advice.fixed, "ff_ratio": round(advice.fixed["ff_ratio"], 3)}
-    fixed = (f"{name} {json.dumps(value)}" for name, value in knobs.items())
-    ranges = (
-        f"{name} {format_count(least)} to {format_count(most)}"
-        for name, (least, most) in advice.prior["range"].items()
-    )
-    print(
-        f"\nloss_gap is the loss in % above that of {given['baseline'] or 'the best shape'}, trained alike, "
-        "with a 90% interval.\n"
-        f"Costs are at context {given['context']:,} and batch {given['batch']:,}, with a {given['kv_dtype']} "
-        "cache. Latency is not predicted; it grows with depth.\n"
-        f"Held fixed: {', '.join(fixed)}.\n"
-        f"The runs behind the prediction cover {', '.join(ranges)}."
-    )
-    if advice.prior["credit"]:
-        print(advice.prior["credit"])
-    print_notes(advice.warnings)
-
-
-def _advice_row(row: "Suggestion", advice: "Advice") -> list[str]:
-    gap = [
-        format_gap(row.gap.value, row.gap.low, row.gap.high),
-        format_tokens_needed(row.gap.value, row.extra_tokens),
-    ]
-    if row.baseline:
-        gap = ["baseline", ""]
-    elif advice.baseline is None and row is advice.front[0]:
-        gap = ["best", ""]
-    remark = row.nearest.partition(" ")[0]
-    if advice.baseline is not None:
-        remark = "" if row in advice.front else "for comparison"
-    sizes = [f"{row.shape.depth} x {row.shape.d_model}", format_count(row.shape.params.total)]
-    return [*sizes, *gap, format_quantity(row.kv_cache, "bytes"), format_count(row.flops), remark]

@@ -11,6 +11,7 @@ from nas.cli.options import (
     Db,
     Format,
     FormatOption,
+    HardwareName,
     Name,
     Plugins,
     Quant,
@@ -56,6 +57,7 @@ def search(
     batch: Annotated[int | None, count_option("The batch that the model is served at.")] = None,
     runtime: RuntimeName = None,
     quant: Quant = None,
+    hardware: HardwareName = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the space, memory and time, and stop.")
     ] = False,
@@ -78,6 +80,7 @@ def search(
         "batch": batch,
         "runtime": runtime,
         "quant": quant,
+        "hardware": hardware,
     }
     if dry_run:
         _print_dry_run(nas.dry_run(spec, **overrides, db=db, server=server), format)

@@ -12,7 +12,19 @@ from typing import Annotated, Any
 import typer
 
 import nas
-from nas.cli.options import Db, Format, FormatOption, Quant, RuntimeName, Server, count_option
+from nas.cli.hardware import prediction_cells
+from nas.cli.options import (
+    Db,
+    Devices,
+    Format,
+    FormatOption,
+    HardwareName,
+    Price,
+    Quant,
+    RuntimeName,
+    Server,
+    count_option,
+)
 from nas.cli.output import console, print_csv, print_json, print_table
 from nas.errors import BadInput, about
 from nas.shape import PRESETS, SCHEDULES, Explanation, Shape, Sizing, explain, load_shape
@@ -69,11 +81,18 @@ def shape(
     kv_dtype: Annotated[str | None, typer.Option(help="Of the KV cache.", show_default="--dtype")] = None,
     runtime: RuntimeName = None,
     quant: Quant = None,
+    hardware: HardwareName = None,
+    devices: Devices = None,
+    pipeline: Annotated[int | None, _count("Pipeline stages among the devices.", "the fewest")] = None,
+    price: Price = None,
+    tokens: Annotated[
+        int | None, _count("Of the real training run, for its GPU-hours.", "20 a parameter")
+    ] = None,
     db: Db = None,
     server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Explain shapes side by side: parameters, FLOPs, memory, and what published work says of them."""
+    """Explain shapes side by side: their size, predicted speed, and what published work says."""
     given = locals()  # each flag that builds a shape has the name of a field of Sizing
     flags = {name: value for name, value in given.items() if name in _SIZING_FIELDS and value is not None}
     sizing = _sizing(flags, context)
@@ -84,26 +103,43 @@ def shape(
     explained: Callable[..., Explanation] = partial(
         explain, dtype="bfloat16" if dtype is None else dtype, **settings
     )
-    if runtime is not None:
+    cluster: dict[str, Any] = {"devices": devices, "pipeline": pipeline, "price": price}
+    model = None
+    if hardware is not None:
+        model = nas.load_cost_model(
+            hardware, runtime=runtime, dtype=dtype, quant=quant, **settings, **cluster
+        )
+        explained = model.runtime.explain
+    elif unused := [name for name, value in (cluster | {"tokens": tokens}).items() if value is not None]:
+        raise BadInput(f"--{unused[0]} needs --hardware; `nas hardware` lists the names")
+    elif runtime is not None:
         explained = nas.load_runtime(runtime, dtype=dtype, quant=quant, **settings).explain
     elif quant is not None:
         raise BadInput("--quant needs --runtime; `nas runtimes` lists the quantisations of each")
     named = []
     for source in sources or ():
         loaded = _load(source, db, server)
-        with about(source) if runtime else nullcontext():
+        with about(source) if runtime or hardware else nullcontext():
             named.append((source, explained(loaded)))
     if sizing is not None:
         name = f"{sizing.depth} x {sizing.width} {sizing.schedule}"
         named.append((name, explained(sizing.shape(), uniform=sizing.uniform())))
+    served = [model.predict(result.shape, tokens) if model else None for _, result in named]
+    rows = list(zip(named, served, strict=True))
 
     if format is Format.json:
-        objects = [{"name": name, **result.to_dict()} for name, result in named]
+        objects = [
+            {"name": name, **result.to_dict(), **({"serving": found.to_dict()} if found else {})}
+            for (name, result), found in rows
+        ]
         print_json(objects if len(objects) > 1 else objects[0])
     elif format is Format.csv:
-        print_csv([_record(name, result) for name, result in named])
+        print_csv([_record(*row) | (found.to_row() if found else {}) for row, found in rows])
     else:
-        _print_tables(named)
+        _print_tables(named, [prediction_cells(found) if found else {} for found in served])
+        if model is not None:
+            where = f"{model.serving.devices} x {model.hardware.name}"
+            print(f"Predictions are for {where}, with 90% intervals. {model.note}")
         _print_notes(named)
 
 
@@ -194,8 +230,10 @@ def _picture(widths: Sequence[int]) -> str:
     return "".join(bars[(len(bars) * width - 1) // max(widths)] for width in shown)
 
 
-def _print_tables(named: _Named) -> None:
-    columns = [{"": name} | _column(result) for name, result in named]
+def _print_tables(named: _Named, served: Sequence[dict[str, str]]) -> None:
+    columns = [
+        {"": name} | _column(result) | more for (name, result), more in zip(named, served, strict=True)
+    ]
     rows = [row for row in columns[0] if row and any(column[row] for column in columns)]
     for group in _fitting(columns, console().width - max(map(len, rows))):
         header, *cells = ([row, *(column[row] for column in group)] for row in ("", *rows))

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from nas.client.backend import Backend, Resumption
 from nas.client.progress import Watcher, wait_for, watching
 from nas.client.search import Search, objective_name, summaries_of
 from nas.errors import BadInput, about
+from nas.hardware.devices import known_hardware
 from nas.pareto.where import parse_conditions
 from nas.plugins import Budget, Runtime
 from nas.plugins.gap import GAP_FIELDS, GAP_UNIT, GAP_VERSION, gap_name
@@ -42,13 +43,14 @@ def search(
     batch: int | str | None = None,
     runtime: str | None = None,
     quant: str | None = None,
+    hardware: PathLike | None = None,
     fresh: bool = False,
     detach: bool = False,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
 ) -> Search:
-    """Run a search to its end, and return it. The arguments from `name` to `quant` override the spec.
+    """Run a search to its end, and return it. The arguments from `name` to `hardware` override the spec.
 
     `tokens` is the length of the real run. With it, a spec that names no objectives compares the loss at
     full size with the baseline's. `where` adds limits. Those from `context` on are serving settings.
@@ -59,7 +61,8 @@ def search(
     """
     backend = connect(db, server)
     stated, folder = _read(spec)
-    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, context, batch, runtime, quant)
+    serving = context, batch, runtime, quant, hardware
+    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, *serving)
     stated = _with_flag(flags.applied_to(stated, backend), "--name", "name", name)
     with watching(progress) as notify:
         name, queued = backend.start(stated, folder, fresh, notify, detach)
@@ -106,6 +109,7 @@ def dry_run(
     batch: int | str | None = None,
     runtime: str | None = None,
     quant: str | None = None,
+    hardware: PathLike | None = None,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
@@ -113,7 +117,8 @@ def dry_run(
     """Check a spec, and estimate its space, memory and time. Nothing is stored."""
     backend = connect(db, server)
     stated, folder = _read(spec)
-    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, context, batch, runtime, quant)
+    serving = context, batch, runtime, quant, hardware
+    flags = _Flags(budget, data, trials, baseline, tokens, compute, where, *serving)
     with watching(progress) as notify:
         return backend.dry_run(flags.applied_to(stated, backend), folder, notify)
 
@@ -164,7 +169,7 @@ def list_objectives(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
             "summary": _first_paragraph(objective.function),
         }
 
-    entries = _list_plugins("objective", plugins, describe)
+    entries = _list_plugins("objective", Registry.of(plugins, Path()), describe)
     if all(entry["name"] != gap_name() for entry in entries):
         entries.append(_describe_gap())
     return sorted(entries, key=lambda entry: entry["name"])
@@ -204,15 +209,16 @@ def list_spaces(budget: int | str = "100k", plugins: Sequence[PathLike] = ()) ->
                 knobs[name] = "follows from the rest" if knob.optional else str(knob)
         return {"knobs": knobs, "options": list(options), "summary": _first_paragraph(space)}
 
-    return _list_plugins("space", plugins, describe)
+    return _list_plugins("space", Registry.of(plugins, Path()), describe)
 
 
 @checked
 def list_runtimes(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
     """Each runtime's quantisations and cache types, and its version here or else why it cannot run."""
+    registry = Registry.of(plugins, Path())
     entries = _list_plugins(
         "runtime",
-        plugins,
+        registry,
         lambda cls: {
             "quants": list(cls.quants),
             "kv_dtypes": list(cls.kv_dtypes),
@@ -221,7 +227,7 @@ def list_runtimes(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
     )
     for entry in entries:
         try:
-            runtime = load_runtime(entry["name"], plugins=plugins)
+            runtime = _load_runtime(registry, entry["name"], {})
             entry |= {"installed": True, "version": str(runtime.version()), "notes": list(runtime.warnings)}
         except Exception as error:  # one broken runtime must not hide the rest
             entry |= {"installed": False, "version": None, "notes": [str(error)]}
@@ -231,16 +237,19 @@ def list_runtimes(plugins: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
 @checked
 def load_runtime(name: str, *, plugins: Sequence[PathLike] = (), **serving: Any) -> Runtime:
     """A runtime with these keys of `[serving]`, to size, explain or time shapes without a search."""
-    from nas.engine.plan.serving import make_runtime, resolve_serving
+    return _load_runtime(Registry.of(plugins, Path()), name, serving)
 
-    registry, table = Registry.of(plugins, Path()), validate(ServingSpec, serving | {"runtime": name})
+
+def _load_runtime(registry: Registry, name: str, serving: Mapping[str, Any]) -> Runtime:
+    from nas.engine.plan.serving import make_runtime, on_hardware, resolve_serving
+
+    table, _ = on_hardware(validate(ServingSpec, {**serving, "runtime": name}), registry, Path())
     return make_runtime(resolve_serving(table, registry, gpu=False), registry, Path())
 
 
 def _list_plugins(
-    kind: Kind, files: Sequence[PathLike], describe: Callable[[Any], dict[str, Any]]
+    kind: Kind, registry: Registry, describe: Callable[[Any], dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    registry = Registry.of(files, Path())
     entries: list[dict[str, Any]] = []
     for name in registry.names(kind):
         try:
@@ -297,6 +306,7 @@ class _Flags(NamedTuple):
     batch: int | str | None
     runtime: str | None
     quant: str | None
+    hardware: PathLike | None
 
     def applied_to(self, spec: Spec, backend: Backend) -> Spec:
         if self.tokens is not None and "objectives" not in spec.model_fields_set:
@@ -308,7 +318,7 @@ class _Flags(NamedTuple):
             ("--budget", "budget.params", self.budget),
             ("--data", "data.path", None if self.data is None else backend.path(self.data)),
             ("--trials", "run.trials", self.trials),
-            ("--baseline", "baseline", self.baseline and _preset_or_path(self.baseline, backend)),
+            ("--baseline", "baseline", self.baseline and _name_or_path(self.baseline, PRESETS, backend)),
             ("--tokens", "budget.tokens", self.tokens),
             ("--compute", "run.compute", self.compute),
             ("--where", "limits", limits if self.where else None),
@@ -316,17 +326,22 @@ class _Flags(NamedTuple):
             ("--batch", "serving.batch", self.batch),
             ("--runtime", "serving.runtime", self.runtime),
             ("--quant", "serving.quant", self.quant),
+            (
+                "--hardware",
+                "serving.hardware",
+                self.hardware and _name_or_path(self.hardware, known_hardware(), backend),
+            ),
         ):
             spec = _with_flag(spec, flag, key, value)
         return spec
 
 
-def _preset_or_path(baseline: PathLike, backend: Backend) -> str:
-    """A file is the caller's, and is not looked for beside the spec. A preset's name wins over a file's."""
-    text = os.fspath(baseline)
-    is_preset = isinstance(baseline, str) and text.strip().lower() in PRESETS
+def _name_or_path(source: PathLike, names: Container[str], backend: Backend) -> str:
+    """A file is the caller's, and is not looked for beside the spec. A known name wins over a file's."""
+    text = os.fspath(source)
+    is_known = isinstance(source, str) and text.strip().lower() in names
     is_file = os.path.exists(expand_home(text))  # noqa: PTH110 (Path's raises for a name that is too long)
-    return backend.path(text) if is_file and not is_preset else text
+    return backend.path(text) if is_file and not is_known else text
 
 
 def _with_flag(spec: Spec, flag: str, key: str, value: object) -> Spec:

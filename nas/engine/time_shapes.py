@@ -23,7 +23,6 @@ from nas.plugins.registry import Registry
 from nas.spec.schema import RunSpec, Spec
 
 PASSES = 2
-_THIS_DEVICE = {"timings": None, "node": None}
 
 
 def time_sample(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Notify) -> int:
@@ -32,8 +31,8 @@ def time_sample(spec: Spec, folder: Path, profile: str | None, count: int, to: P
     TIMINGS_FILE.check(to, inputs=[folder / path for path in read if path])
     spec = spec.model_copy(
         update={
-            "serving": spec.serving.model_copy(update=_THIS_DEVICE),
-            "profile": {name: table.model_copy(update=_THIS_DEVICE) for name, table in spec.profile.items()},
+            "serving": spec.serving.measured_here(),
+            "profile": {name: table.measured_here() for name, table in spec.profile.items()},
             "run": RunSpec(),  # the spec's are the pool's settings, not this device's
         }
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from nas.formats.weights import round_up
@@ -184,15 +185,38 @@ def stored_bytes(values: int, kind: str) -> int:
     return values // count * size
 
 
-def file_bytes(shape: Shape, quant: str) -> int:
-    """With a tokenizer of the usual size for the vocabulary."""
-    size = (
+class _Sizes(NamedTuple):
+    file: int
+    layers: int
+    unembedding: int
+
+
+@lru_cache(maxsize=1024)  # the cost model asks for each shape many times
+def _sizes(shape: Shape, quant: str) -> _Sizes:
+    file = (
         _HEADER_BYTES + _BYTE_TOKEN_BYTES * min(shape.vocab, 256) + _TOKEN_BYTES * max(shape.vocab - 256, 0)
     )
+    layers = unembedding = 0
     for tensor, kind in tensors(shape, quant):
-        size += 24 + len(tensor.name) + 8 * len(tensor.size)  # its entry in the file's index
-        size += round_up(stored_bytes(math.prod(tensor.size), kind), _ALIGNMENT)
-    return size
+        size = stored_bytes(math.prod(tensor.size), kind)
+        file += 24 + len(tensor.name) + 8 * len(tensor.size)  # its entry in the file's index
+        file += round_up(size, _ALIGNMENT)
+        if tensor.name.startswith("blk."):
+            layers += size
+        elif tensor.source in ("embedding.weight", "head.weight"):  # the head comes last, if there is one
+            unembedding = size
+    return _Sizes(file, layers, unembedding)
+
+
+def file_bytes(shape: Shape, quant: str) -> int:
+    """With a tokenizer of the usual size for the vocabulary."""
+    return _sizes(shape, quant).file
+
+
+def bytes_per_weight(shape: Shape, quant: str) -> tuple[float, float]:
+    """In the layers, and in the unembedding."""
+    sizes = _sizes(shape, quant)
+    return sizes.layers / shape.params.non_embedding, sizes.unembedding / shape.vocab / shape.d_model
 
 
 def fallback_notes(shape: Shape, quant: str) -> Iterator[str]:

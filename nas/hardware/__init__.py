@@ -1,1 +1,1 @@
-"""The devices that models are trained and timed on."""
+"""This machine, and the cost model of other devices."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from nas.arguments import check_fields
 from nas.errors import BadInput
+from nas.hardware.figures import Figure
 from nas.metric_names import Source
 from nas.plugins.runtimes import Runtime
 from nas.settings import Proxy, Serving
@@ -15,11 +16,13 @@ from nas.shape import Shape
 
 if TYPE_CHECKING:
     from nas.data import Corpus
+    from nas.hardware.cost_model import CostModel
     from nas.model import Decoder
 
 Goal = Literal["min", "max"]
 Needs = Literal["shape", "model", "export", "trained"]
 Role = Literal["quality", "timing", "size"]
+Predicted = Literal["latency", "prefill", "throughput", "memory", "cost"]
 
 
 class Candidate(Protocol):
@@ -55,6 +58,10 @@ class Candidate(Protocol):
     @property
     def runtime(self) -> Runtime:
         """With `runtime_method`: the serving runtime. `model` and `reference` are then its own models."""
+
+    @property
+    def cost_model(self) -> "CostModel":
+        """With `serving.hardware`: what predicts time, memory and cost on it."""
 
     @property
     def proxy(self) -> Proxy:
@@ -113,7 +120,7 @@ class Measurement:
     warnings: Sequence[str] = ()
 
 
-Function = Callable[[Candidate], float | Measurement]
+Function = Callable[[Candidate], float | Measurement | Figure]
 
 
 @dataclass(frozen=True)
@@ -142,6 +149,7 @@ class Objective:
     check: Callable[[Mapping[str, Any]], Sequence[str] | None] | None = None
     role: Role | None = None
     runtime_method: str | None = None
+    prediction: Predicted | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.inputs, str):
@@ -155,10 +163,10 @@ class Objective:
         vars(self)["expensive"] = self.expensive or self.needs == "trained"
         if self.fidelity and not self.expensive:
             raise BadInput(f"{self.name}: only an expensive objective sees rungs; set expensive too")
-        if self.runtime_method and not self.serving:
+        if (self.runtime_method or self.prediction) and not self.serving:
             raise BadInput(f"{self.name}: the runtime is a serving setting; remove serving=False")
 
-    def __call__(self, candidate: Candidate) -> float | Measurement:
+    def __call__(self, candidate: Candidate) -> float | Measurement | Figure:
         return self.function(candidate)
 
     @property

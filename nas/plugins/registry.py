@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import Distribution, EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from nas.arguments import checked
 from nas.errors import BadInput, unknown
 from nas.metric_names import Source
-from nas.plugins.objectives import Function, Goal, Needs, Objective, Role
+from nas.plugins.objectives import Function, Goal, Needs, Objective, Predicted, Role
 from nas.plugins.pickling import Address, PickledPlugin, SourceFile
 from nas.plugins.runtimes import Runtime
 from nas.text import expand_home
@@ -62,6 +62,7 @@ def objective(
     check: Callable[[Mapping[str, Any]], Sequence[str] | None] = ...,
     role: Role = ...,
     runtime_method: str = ...,
+    prediction: Predicted = ...,
 ) -> Callable[[Function], Objective]: ...
 @checked
 def objective(function: Function | None = None, /, *, name: str | None = None, **fields: Any) -> Any:
@@ -93,6 +94,8 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
             it measures at each size. An objective with a built-in one's name has that one's role.
         runtime_method: The method of `candidate.runtime` that it calls. A runtime without that method is
             refused, a shape that the runtime cannot run is infeasible, and values are tied to its version.
+        prediction: The method of `nas.CostModel` that gives its value under `serving.hardware`, where the
+            function is not called. Elsewhere, that method screens shapes before they are measured.
     """
 
     def decorate(function: Function) -> Objective:
@@ -162,7 +165,12 @@ def _installed(kind: Kind) -> dict[str, EntryPoint]:
 
 
 def _origin(point: EntryPoint) -> str:
-    return point.dist.name if point.dist is not None else point.module
+    return _name_of(point.dist) if point.dist is not None else point.module
+
+
+@cache
+def _name_of(distribution: Distribution) -> str:
+    return distribution.name  # which parses its whole metadata each time
 
 
 def built_ins(kind: Kind) -> dict[str, Any]:

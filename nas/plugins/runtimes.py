@@ -24,7 +24,8 @@ class Runtime(ABC):
         warnings: Shown with its timings.
         multiples: What widths and d_ff should divide by, the best first. Spaces take the first that suits.
         quants, kv_dtypes: The values that `serving.quant` and `serving.kv_dtype` may have.
-        splits_layers: It obeys `serving.gpu_layers`.
+        splits_layers: It obeys `serving.gpu_layers`, and splits a model over devices by layers alone.
+        platforms: Those of the hardware that it runs on, if not all.
         uses_pytorch: PyTorch's threads and seed are set for it, and its version is stored with timings.
     """
 
@@ -34,6 +35,7 @@ class Runtime(ABC):
     quants: ClassVar[Sequence[str]] = ()
     kv_dtypes: ClassVar[Sequence[str]] = tuple(DTYPE_BYTES)
     splits_layers: ClassVar[bool] = False
+    platforms: ClassVar[Sequence[str]] = ()
     uses_pytorch: ClassVar[bool] = False
 
     @classmethod
@@ -62,6 +64,12 @@ class Runtime(ABC):
     def weight_bytes(self, shape: Shape) -> int:
         """The size of the weights. It is asked for hundreds of shapes, so it must not build a model."""
         return shape.params.total * DTYPE_BYTES[self.serving.dtype]
+
+    @checked
+    def bytes_per_weight(self, shape: Shape) -> tuple[float, float]:
+        """The mean size of a weight in the layers, and in the unembedding, for the cost model."""
+        size = self.weight_bytes(shape) / shape.params.total
+        return size, size
 
     @checked
     def cache_bytes(self, shape: Shape) -> int:

@@ -76,6 +76,7 @@ class LlamaCpp(NativeRuntime):
     quants = tuple(QUANTS)
     kv_dtypes = ("float16", "bfloat16", "float32", "q8_0", "q4_0")
     splits_layers = True
+    platforms = ("cuda", "rocm", "metal", "cpu")
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -130,6 +131,9 @@ class LlamaCpp(NativeRuntime):
 
     def weight_bytes(self, shape: Shape) -> int:
         return gguf_layout.file_bytes(shape, self.quant)
+
+    def bytes_per_weight(self, shape: Shape) -> tuple[float, float]:
+        return gguf_layout.bytes_per_weight(shape, self.quant)
 
     def cache_bytes(self, shape: Shape) -> int:
         tokens = self.serving.batch * round_up(self.serving.context, _CONTEXT_MULTIPLE)

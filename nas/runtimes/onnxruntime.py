@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,11 @@ def library() -> Any:
 
 def _cached_values(shape: Shape) -> int:
     return sum(2 * layer.kv_heads * cached_head_dim(layer) for layer in shape.layers)
+
+
+@lru_cache(maxsize=1024)  # the cost model asks for each shape many times
+def _file_bytes(shape: Shape, quant: str, dtype: str, context: int) -> int:
+    return Graph(shape, quant, dtype, context, last_only=True).file_bytes()
 
 
 class Model(NamedTuple):
@@ -71,7 +76,12 @@ class OnnxRuntime(NativeRuntime):
         return f"{runtime.__version__} ({runtime.get_build_info().removeprefix('ORT Build Info: ')})"
 
     def weight_bytes(self, shape: Shape) -> int:
-        return self._graph(shape).file_bytes()
+        return _file_bytes(shape, self.quant, self.serving.dtype, self.serving.context)
+
+    def bytes_per_weight(self, shape: Shape) -> tuple[float, float]:
+        bits, value = QUANTS[self.quant], DTYPE_BYTES[self.serving.dtype]
+        size = bits / 8 + value / BLOCK if bits else value
+        return size, size
 
     def cache_bytes(self, shape: Shape) -> int:
         """A layer with a window still keeps every token."""

@@ -14,7 +14,7 @@ from typing import Any
 from nas.data.cache import cache_dir, scratch_folder
 from nas.errors import BadInput
 from nas.formats.weights import round_up
-from nas.plugins import Runtime
+from nas.runtimes.stock import StockRuntime
 from nas.settings import Serving
 from nas.shape import Shape, hf_config
 from nas.timer import Phase, Step
@@ -64,15 +64,10 @@ def _version(python: str) -> str:
     return done.stdout.strip()
 
 
-class VLLM(Runtime):
+class VLLM(StockRuntime):
     """Serves the shapes that stock model classes hold, from an environment of its own."""
 
-    quants = ("fp8",)
-    multiples = (64, 32)
-
-    @classmethod
-    def defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {"dtype": "bfloat16"}
+    platforms = ("cuda", "rocm", "cpu")
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
@@ -83,23 +78,17 @@ class VLLM(Runtime):
     def version(self) -> str:
         if self.serving.context < _MIN_CONTEXT:
             raise BadInput(f"it is timed at a context of {_MIN_CONTEXT} or more")
+        if self.serving.quant not in (None, "fp8"):
+            raise BadInput(f"{self.serving.quant} is only predicted; set serving.hardware, or time fp8")
         version = _version(_python())
         if self.serving.quant and self.serving.device == "cpu":
             raise BadInput(f"{self.serving.quant} needs a GPU; remove quant")
         return version
 
     def objection(self, shape: Shape) -> str | None:
-        if not shape.stock:
-            return "it needs a stock model class, so all layers must be alike"
-        if self.serving.device == "cpu" and shape.layers[0].head_dim not in _CPU_HEAD_SIZES:
+        if shape.stock and self.serving.device == "cpu" and shape.layers[0].head_dim not in _CPU_HEAD_SIZES:
             return f"on a CPU, the head size must be one of {', '.join(map(str, _CPU_HEAD_SIZES))}"
-        return None
-
-    def weight_bytes(self, shape: Shape) -> int:
-        """fp8 leaves the embeddings and the norms in the dtype."""
-        params = shape.params
-        narrow = params.attention + params.feed_forward if self.serving.quant else 0
-        return narrow + (params.total - narrow) * DTYPE_BYTES[self.serving.dtype]
+        return super().objection(shape)
 
     def prepare(self, shape: Shape) -> "Engine":
         serving = self.serving

@@ -30,9 +30,9 @@ class Criterion:
         predict: Its own model, in place of a Gaussian process, for tried shapes too. The values may have
             either sign, so their logarithm is never taken. An instant criterion of that kind needs
             `predict` too.
-        prior: Each shape's log loss, up to a constant, for a criterion that measures quality.
-            Its Gaussian process starts from that, and learns how far it holds. Make it with `loss_prior`,
-            since the published law at a proxy's own tokens misleads.
+        prior: A guess at each shape's logarithm, up to a constant, and negated if more is better. Its
+            Gaussian process starts from that, and learns how far it holds. For a quality, make it with
+            `loss_prior`, since the published law at a proxy's own tokens misleads.
     """
 
     name: str

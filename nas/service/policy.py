@@ -11,7 +11,7 @@ from nas.data.cache import cache_dir
 from nas.data.files import expand
 from nas.errors import BadInput
 from nas.plugins.registry import Registry
-from nas.spec import ObjectiveSpec, Spec, load_spec
+from nas.spec import ObjectiveSpec, ServingSpec, Spec, load_spec
 from nas.units import format_count
 
 MAX_TEXT = 1_024
@@ -78,8 +78,8 @@ class Policy:
             "data": [spec.data.path, spec.data.tokenizer],
             "prior.law": spec.prior.law,
             "space": spec.space.rest,
-            "serving": spec.serving.timings,
-            "profile": [profile.timings for profile in spec.profile.values()],
+            "serving": _files_of(spec.serving),
+            "profile": list(map(_files_of, spec.profile.values())),
         }
         named |= {f"objective.{name}": [table.inputs, table.rest] for name, table in own.items()}
         for key, value in named.items():
@@ -132,6 +132,10 @@ class Policy:
         raise BadInput(
             f"{key}: {text[:200]!r} is outside the service's data folders; give a path relative to them"
         )
+
+
+def _files_of(table: ServingSpec) -> list[str | None]:
+    return [table.timings, table.hardware, table.calibration]
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, Literal, TypeVar, get_args
 
 from nas.arguments import check_fields, checked, plain
@@ -178,11 +178,12 @@ class Shape:
         """Exact counts, without weights that could never affect the output."""
         per_norm = 2 if self.family == "gpt2" else 1  # LayerNorm has a bias
         attention, feed_forward, norms, idle = 0, 0, per_norm * self.d_model, 0
-        for layer, site in zip(self.layers, self.sites, strict=True):
-            attention += layer.attention.params(site)
-            feed_forward += layer.feed_forward.params(site)
-            norms += per_norm * (site.reads + site.width) + layer.attention.norm_params(site)
-            idle += layer.feed_forward.idle_params(site)
+        for (layer, site), run in groupby(zip(self.layers, self.sites, strict=True)):
+            count = len(list(run))
+            attention += count * layer.attention.params(site)
+            feed_forward += count * layer.feed_forward.params(site)
+            norms += count * (per_norm * (site.reads + site.width) + layer.attention.norm_params(site))
+            idle += count * layer.feed_forward.idle_params(site)
         embedding = self.d_model * (self.vocab * (1 if self.tied else 2) + self.positions)
         return Params(embedding, attention, feed_forward, norms, idle)
 

@@ -1,16 +1,18 @@
-"""Reading a spec from TOML, YAML or JSON."""
+"""Reading a spec, or a file like one, from TOML, YAML or JSON."""
 
+import json
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from nas.errors import BadInput
-from nas.spec.schema import Spec, validate
+from nas.spec.schema import S, Spec, validate
 from nas.spec.values import MAX_CHARACTERS, MAX_DEPTH
-from nas.text import read_json, read_text
+from nas.text import parse_json, read_text
 
 MAX_BYTES = 2**20
 _DEEP_KEY = re.compile(rf"""(?m)^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *\. *){{{MAX_DEPTH}}}""")
@@ -18,24 +20,49 @@ _DEEP_KEY = re.compile(rf"""(?m)^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *
 
 def load_spec(path: Path) -> Spec:
     """The spec in a file. Its paths stay as written, relative to the file's folder."""
-    readers = {".toml": _read_toml, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": read_json}
+    return load_table(Spec, path, "spec", if_empty="for the default search, name no spec")
+
+
+def load_table(section: type[S], path: Path, what: str, if_empty: str = "it should hold keys") -> S:
+    """A file that is written as a spec is. `what` it is goes into the errors."""
+    readers = {".toml": _read_toml, ".yaml": _read_yaml, ".yml": _read_yaml, ".json": _read_json}
+    text = read_text(path, MAX_BYTES)
     if path.suffix.lower() not in readers:
-        read_text(path, MAX_BYTES)  # a missing file or a folder is the more useful error
-        raise BadInput(f"{path}: a spec's name must end in .toml, .yaml or .json")
+        raise BadInput(f"{path}: a {what}'s name must end in .toml, .yaml or .json")
+    if not text.strip():
+        raise BadInput(f"{path} is empty; {if_empty}")
     try:
-        data = readers[path.suffix.lower()](path)
+        data = readers[path.suffix.lower()](path, text)
     except RecursionError:
-        raise BadInput(f"{path} is nested too deeply to be a spec") from None
+        raise BadInput(f"{path} is nested too deeply to be a {what}") from None
     try:
-        return validate(Spec, data)
+        return validate(section, data)
     except BadInput as error:
         raise BadInput("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
 
 
-def _read(path: Path) -> str:
-    if not (text := read_text(path, MAX_BYTES)).strip():
-        raise BadInput(f"{path} is empty; for the default search, name no spec")
-    return text
+def to_toml(table: Mapping[str, Any], path: str = "") -> str:
+    """For tables with bare keys. None is left out, and a knob's choices stay on one line."""
+    tables = {
+        key: value for key, value in table.items() if isinstance(value, Mapping) and "choices" not in value
+    }
+    lines = [
+        f"{key} = {_toml_value(value)}\n"
+        for key, value in table.items()
+        if key not in tables and value is not None
+    ]
+    lines += [f"\n[{path}{key}]\n{to_toml(value, f'{path}{key}.')}" for key, value in tables.items()]
+    return "".join(lines)
+
+
+def _toml_value(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"{{choices = {_toml_value(value['choices'])}}}"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _read_json(path: Path, text: str) -> Any:
+    return parse_json(text, path)
 
 
 def _paste_fix(text: str, number: int) -> str | None:
@@ -49,8 +76,7 @@ def _paste_fix(text: str, number: int) -> str | None:
     return next((fix for pattern, fix in fixes.items() if re.search(pattern, lines)), None)
 
 
-def _read_toml(path: Path) -> Any:
-    text = _read(path)
+def _read_toml(path: Path, text: str) -> Any:
     if _DEEP_KEY.search(text):  # tomllib's time and memory grow with the square of a key's parts
         raise BadInput(f"{path}: a key is nested more than {MAX_DEPTH} levels deep; flatten it")
     try:
@@ -111,8 +137,7 @@ for _tag in ("int", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 
 
-def _read_yaml(path: Path) -> Any:
-    text = _read(path)
+def _read_yaml(path: Path, text: str) -> Any:
     try:
         data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

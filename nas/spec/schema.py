@@ -22,7 +22,7 @@ from pydantic import (
 from nas.arguments import checked
 from nas.errors import BadInput, brief, unknown
 from nas.metric_names import RESERVED_PROFILE
-from nas.settings import Basis, Dtype, KVDtype, Proxy, RecipeName, Serving
+from nas.settings import MAX_DEVICES, Basis, Dtype, KVDtype, Proxy, RecipeName, Serving
 from nas.shape.layer import MAX_SIZE
 from nas.shape.shape import Family
 from nas.spec.values import plain_values
@@ -68,6 +68,10 @@ def _lower(value: object) -> object:
 
 def _text(value: object) -> object:
     return str(value) if isinstance(value, PurePath) or type(value) is int else value
+
+
+def _number(value: object) -> float:
+    return parse_quantity(value, "")
 
 
 def _listed(value: object) -> object:
@@ -222,13 +226,30 @@ class ServingSpec(Section):
     memory: Bytes | None = None
     node: Text | None = None
     timings: Text | None = None
+    hardware: Text | None = None
+    devices: Annotated[Size, Field(le=MAX_DEVICES)] | None = None
+    pipeline: Annotated[Size, Field(le=MAX_DEVICES)] | None = None
+    price: Annotated[float, BeforeValidator(_number), Field(gt=0, le=1e12)] | None = None
+    calibration: Text | None = None
 
     def for_profile(self, profile: "ServingSpec") -> "ServingSpec":
-        """With the profile's keys. It inherits neither `timings` nor another runtime's own settings."""
-        base = self
+        """With the profile's keys.
+
+        It inherits no `timings`, nor the settings of another runtime, nor those of another device.
+        """
+        base = self.model_copy(update={"timings": None})
         if profile.runtime not in (None, self.runtime or Serving.runtime):
-            base = self.unquantised().model_copy(update={"gpu_layers": None})
-        return base.model_copy(update={"timings": None} | profile.given())
+            base = base.unquantised().model_copy(update={"gpu_layers": None, "calibration": None})
+        if profile.device or profile.node or profile.timings or profile.hardware not in (None, self.hardware):
+            base = base.measured_here(None if profile.hardware else self.node)
+        if profile.hardware:
+            base = base.model_copy(update={"gpu_layers": None})
+        return base.model_copy(update=profile.given())
+
+    def measured_here(self, node: str | None = None) -> "ServingSpec":
+        """Without what ties it to another device."""
+        keys = ("timings", "hardware", "devices", "pipeline", "price", "calibration")
+        return self.model_copy(update=dict.fromkeys(keys) | {"node": node})
 
     def unquantised(self) -> "ServingSpec":
         kv_dtype = self.kv_dtype if self.kv_dtype in DTYPE_BYTES else None
@@ -236,9 +257,7 @@ class ServingSpec(Section):
 
     def resolve(self, gpu: bool, defaults: Callable[[dict[str, Any]], Mapping[str, Any]] = dict) -> Serving:
         """The settings in full, on a machine with or without a GPU. `defaults` gives the runtime's own."""
-        given = {
-            key: value for key, value in self.given().items() if key not in ("memory", "node", "timings")
-        }
+        given = self.model_dump(exclude_none=True, exclude={"memory", "node", "timings", "calibration"})
         if given.get("device", "auto") == "auto":
             given["device"] = "cuda" if gpu else "cpu"
         given = {**defaults(given), **given}

@@ -16,6 +16,7 @@ from nas.engine.measure.checkpoints import TrainedProxy, copies, load_proxy, sav
 from nas.engine.measure.request import Request, RunContext
 from nas.engine.measure.stand_in import stand_in
 from nas.errors import BadInput, Infeasible
+from nas.hardware.cost_model import CostModel
 from nas.plugins import Runtime
 from nas.settings import PYTORCH_RUNTIMES
 from nas.shape import Shape
@@ -65,6 +66,8 @@ class LiveCandidate:
             raise BadInput(f"this worker has {name} {found}, and the search uses {planned}; install that one")
         if reason := self.runtime.objection(self.shape):
             raise Infeasible(f"{name} cannot run it: {reason}")
+        if self.serving.hardware and (reason := self.cost_model.objection(self.shape)):
+            raise Infeasible(reason)
 
     def close(self) -> None:
         self._stack.close()
@@ -109,6 +112,12 @@ class LiveCandidate:
                 f"only an objective with runtime_method can use the runtime {self.serving.runtime}"
             )
         return self._objective.load_runtime()
+
+    @cached_property
+    def cost_model(self) -> CostModel:
+        if not (self.serving.hardware and self._objective.modelled):
+            raise BadInput("candidate.cost_model is only there with serving.hardware")
+        return self._objective.load_cost_model()
 
     @cached_property
     def model(self) -> Any:

@@ -14,8 +14,10 @@ from nas.data import Corpus
 from nas.engine.fidelity import Fidelity
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_file, proxy_folder, weights_file
 from nas.errors import working_folder_is_gone
+from nas.hardware.cost_model import CostModel
+from nas.hardware.devices import Hardware
 from nas.plugins.metric import Metric
-from nas.plugins.objectives import Needs
+from nas.plugins.objectives import Needs, Predicted
 from nas.plugins.pickling import PickledPlugin
 from nas.plugins.runtimes import Runtime
 from nas.runtimes.pytorch import PyTorch
@@ -79,6 +81,8 @@ class BoundObjective:
         hardware: On a cluster, the kind of device that it times, and the conditions that a node must have.
         allowance: A model of more bytes than this is timed through a stand-in.
         runtime: The class of the serving runtime, if the objective calls it.
+        modelled: The cost model's device: `serving.hardware`, or one that stands for the device that times.
+        prediction: The cost model's method that gives its value or, if it is measured, screens shapes.
     """
 
     metric: Metric
@@ -96,6 +100,8 @@ class BoundObjective:
     hardware: tuple[str, Mapping[str, str]] | None = None
     allowance: int | None = None
     runtime: PickledPlugin | None = None
+    modelled: Hardware | None = None
+    prediction: Predicted | None = None
 
     @property
     def name(self) -> str:
@@ -108,6 +114,10 @@ class BoundObjective:
     def load_runtime(self) -> Runtime:
         """The runtime that builds its models. That is PyTorch, unless it calls the serving runtime."""
         return shared_runtime(open_plugin(self.runtime) if self.runtime else PyTorch, self.serving)
+
+    def load_cost_model(self) -> CostModel:
+        assert self.modelled is not None
+        return CostModel(self.modelled, self.load_runtime())
 
 
 @lru_cache(maxsize=16)

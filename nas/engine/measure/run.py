@@ -19,6 +19,7 @@ from nas.engine.measure.proxy_run import with_proxy
 from nas.engine.measure.request import BoundObjective, Request, open_plugin, within
 from nas.errors import Infeasible, NasError, NotHere
 from nas.hardware import machine
+from nas.hardware.figures import Figure
 from nas.metric_names import Source
 from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 from nas.plugins.objectives import Measurement
@@ -45,7 +46,10 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
             candidate.prepare()
             random.seed(request.seed)
             on_ready()
-            outcome = _checked(function(candidate), request.objective)
+            if request.objective.prediction and candidate.serving.hardware:
+                outcome = _predicted(candidate, request.objective)
+            else:
+                outcome = _checked(function(candidate), request.objective)
             candidate.keep_for_twins()
     except Infeasible as error:
         outcome = Outcome("infeasible", error=_clean(str(error) or "infeasible")[:_MAX_ERROR])
@@ -103,7 +107,20 @@ def _number(value: Any, what: str) -> float:
     return float(value)
 
 
+def _predicted(candidate: LiveCandidate, objective: BoundObjective) -> Outcome:
+    model = candidate.cost_model
+    outcome = _checked(getattr(model, str(objective.prediction))(candidate.shape), objective)
+    uncalibrated = model.basis.level != "models" and objective.prediction != "memory"
+    return replace(outcome, warnings=[model.note] if uncalibrated else [])
+
+
 def _checked(result: object, objective: BoundObjective) -> Outcome:
+    if isinstance(result, Figure):
+        declared = {name: part for name, part in result.parts.items() if name in objective.metric.fields}
+        parts = {"parts": dict(result.parts)}
+        outcome = _checked(Measurement(result.value, (), "predicted", parts, declared), objective)
+        ends = [_number(end, "an end of its interval") for end in (result.low, result.high)]
+        return replace(outcome, interval=[*ends, result.own_error])
     given = result if isinstance(result, Measurement) else Measurement(_number(result, "its value"))
     if given.source not in (None, *get_args(Source)):
         raise BadResult(f"returned the source {given.source!r}; choose from {', '.join(get_args(Source))}")

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from nas.engine.measure.request import BoundObjective, within
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.plan import Plan
 from nas.errors import BadInput
+from nas.hardware.figures import Figure
 from nas.metric_names import MetricName
 from nas.pareto.estimate import NORMAL_MARGIN
 from nas.pareto.where import SHAPE_FACTS, Condition
@@ -16,6 +20,7 @@ from nas.plugins.knobs import Value
 from nas.plugins.metric import Outcome
 from nas.plugins.spaces import build_valid, draws
 from nas.sampler import Criterion, Forecast, Problem, loss_prior
+from nas.sampler.features import Array
 from nas.shape import Shape
 from nas.units import format_quantity
 
@@ -42,9 +47,25 @@ class CandidateFilter:
         self._limits = [limit for limit in plan.limits if self._is_known_in_advance(limit.name)]
         criteria = {MetricName.parse(name).base for name in plan.criteria}
         self._timings = [timings for name, timings in plan.timings.items() if name in criteria]
+        self._models = {
+            name: objective.load_cost_model()
+            for name, objective in plan.objectives.items()
+            if objective.modelled and name in criteria
+        }
+        # A listed shape is never dropped for a prediction: as a trial, it says why it is infeasible.
+        screens = {} if plan.space.listed else self._models
+        self._must_fit = {model.serving: model for model in screens.values() if model.serving.hardware}
+        self._screened = [
+            limit
+            for limit in plan.limits
+            if limit.name in screens
+            and plan.cost(limit.name) != "instant"
+            and screens[limit.name].hardware.calibration
+        ]
         self._outcomes: dict[tuple[str, str], Outcome] = {}
         self._worst: dict[str, float] = {}
         self._nearest_miss: tuple[float, str] = (math.inf, "")
+        self._smallest_misfit: tuple[float, str] = (math.inf, "")
         self._passing = self._draws()
         self._drawn, self._failures, self._seconds = 0, 0, 0.0
         self.exhausted = False
@@ -82,6 +103,8 @@ class CandidateFilter:
             return
         if miss := self._nearest_miss[1]:
             raise BadInput(f"limits: no shape of the space meets them; the nearest miss has {miss}")
+        if misfit := self._smallest_misfit[1]:
+            raise BadInput(f"devices: no shape of the space fits. Take the smallest: {misfit}")
         paths = " and ".join(str(timings.path) for timings in self._timings)
         raise BadInput(f"{paths}: no shape that was timed is in this space; run `nas time` with this spec")
 
@@ -120,7 +143,16 @@ class CandidateFilter:
             return replace(criterion, fidelity=metric.cost == "expensive", predict=predict_gap)
         is_loss = metric.role == "quality" and parsed.field is None
         prior = loss_prior(plan.prior, plan.context.proxy.context) if is_loss else None
+        if name in self._models and metric.cost != "instant":
+            prior = partial(self._log_predictions, name, 1 if goal == "min" else -1)
         return replace(criterion, fidelity=plan.objectives[parsed.base].trains, prior=prior)
+
+    def _predict(self, name: str, shape: Shape) -> Figure:
+        figure: Figure = getattr(self._models[name], str(self._plan.objectives[name].prediction))(shape)
+        return figure
+
+    def _log_predictions(self, name: str, sign: int, shapes: Sequence[Shape]) -> Array:
+        return sign * np.log([self._predict(name, shape).value for shape in shapes])
 
     def _draws(self) -> Iterator[Draw]:
         plan, misses = self._plan, 0
@@ -150,9 +182,18 @@ class CandidateFilter:
     def _admits(self, shape: Shape) -> bool:
         if any(shape.id not in timings.outcomes for timings in self._timings):
             return False
+        if not self._fits(shape):
+            return False
         for name in self._names:
             self._value(name, shape)
         distance, misses = 0.0, []
+        for limit in self._screened:
+            figure, unit = self._predict(limit.name, shape), self._plan.unit(limit.name)
+            # With twice the interval, about 1 in 2,000 of the shapes at the limit is dropped wrongly.
+            ends = (figure.value * (end / figure.value) ** 2 for end in (figure.low, figure.high))
+            if not any(limit.holds(end, unit) for end in ends) and limit.operator != "==":
+                distance += limit.shortfall(figure.value, unit)
+                misses.append(f"a predicted {limit.name} of {format_quantity(figure.value, unit)}")
         for limit in self._limits:
             gap, unit = self._plan.is_gap(limit.name), self._plan.unit(limit.name)
             value = self._best_gap(limit, shape) if gap else self._value(limit.name, shape)
@@ -162,6 +203,14 @@ class CandidateFilter:
         if misses:
             self._nearest_miss = min(self._nearest_miss, (distance, " and ".join(misses)))
         return not misses
+
+    def _fits(self, shape: Shape) -> bool:
+        for model in self._must_fit.values():
+            if reason := model.objection(shape):
+                size = model.runtime.weight_bytes(shape) + model.runtime.cache_bytes(shape)
+                self._smallest_misfit = min(self._smallest_misfit, (size, reason))
+                return False
+        return True
 
     def _best_gap(self, limit: Condition, shape: Shape) -> float:
         """The gap before this search's runs or, if some will follow, the better end of its interval."""

@@ -14,13 +14,16 @@ from nas.engine.measure.stand_in import allowance
 from nas.engine.plan.resources import Pool, is_timing, node_resource, resources_for
 from nas.engine.plan.serving import (
     make_runtime,
+    on_hardware,
     require_known_runtime,
     resolve_serving,
     runtime_of,
+    screening_hardware,
     serving_of,
     with_runtime,
 )
-from nas.errors import BadInput, unknown
+from nas.errors import BadInput, about, unknown
+from nas.hardware.cost_model import CostModel
 from nas.metric_names import MetricName, step_profile
 from nas.plugins import Objective, Runtime
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
@@ -186,10 +189,11 @@ class ObjectiveBinder:
             "metrics": fields,
             "options": _options(name, plugin, table.rest),
         }
-        serving_of(self._spec, name.profile)  # refuse an unknown profile before the corpus is read
-        if plugin.serving:
-            require_known_runtime(self._spec, self._registry, name.profile)
-        return replace(plugin, **overrides)
+        serving = serving_of(self._spec, name.profile)  # refuse an unknown profile before the corpus is read
+        if not plugin.serving:
+            return replace(plugin, **overrides)
+        require_known_runtime(self._spec, self._registry, name.profile)
+        return _as_served(name, replace(plugin, **overrides), serving)
 
     def _bind(
         self,
@@ -205,6 +209,9 @@ class ObjectiveBinder:
             raise BadInput(
                 f'proxy.equal: {name} is not the built-in trainer, so it cannot get "time"; try "flops"'
             )
+        modelled = None
+        if objective.serving:
+            serving_spec, modelled = on_hardware(serving_spec, self._registry, context.folder)
         from_file = cost == "timed" and serving_spec.timings is not None
         auto = serving_spec.device in (None, "auto") and not from_file
         gpu = auto and pool.has_gpus(node_resource(serving_spec.node), str(name))
@@ -225,13 +232,18 @@ class ObjectiveBinder:
 
         conditions = _conditions(objective, serving, serving_spec.memory, hardware, context, fidelities[-1])
         runtime = None
-        if objective.runtime_method and not from_file:
+        if (objective.runtime_method or modelled) and not from_file:
             found_runtime = self._registry.find("runtime", serving.runtime)
             made = make_runtime(serving, self._registry, context.folder)
             conditions = with_runtime(
                 conditions, objective, found_runtime, made, context.reference, context.folder
             )
             runtime = self._registry.pack(found_runtime, found_runtime.plugin)
+            if modelled:
+                conditions |= {"cost_model": CostModel(modelled, made).fingerprint}
+            elif objective.prediction and hardware and (found_runtime.built_in or serving_spec.calibration):
+                with about(f"profile.{name.profile}" if name.profile else "serving"):
+                    modelled = screening_hardware(serving_spec, serving, hardware["hardware"], context.folder)
 
         repeats = spec.proxy.seeds if objective.expensive else TIMED_REPEATS
         metric = Metric(
@@ -266,7 +278,30 @@ class ObjectiveBinder:
             hardware=(device, hardware) if pool.address and hardware else None,
             allowance=max_bytes,
             runtime=runtime,
+            modelled=modelled,
+            prediction=objective.prediction if modelled else None,
         )
+
+
+def _as_served(name: MetricName, objective: Objective, serving: ServingSpec) -> Objective:
+    """On named hardware, an objective with a prediction needs only the shape, and nothing can be timed."""
+    if serving.hardware and objective.prediction:
+        if objective.prediction == "cost" and serving.price is None:
+            raise BadInput(f"{name}: set serving.price, that of one device for an hour")
+        instant: dict[str, Any] = dict.fromkeys(
+            ("expensive", "fidelity", "noisy", "exclusive", "stand_in"), False
+        )
+        return replace(
+            objective, needs="shape", source="predicted", runtime_method=None, resources={}, **instant
+        )
+    if serving.hardware and is_timing(objective):
+        raise BadInput(
+            f"{name} is measured on a device, and cannot be predicted for {serving.hardware}; name it with a "
+            'profile that sets device = "auto"'
+        )
+    if objective.prediction and cost_of(objective) == "instant":
+        raise BadInput(f"{name} is only predicted; set serving.hardware (--hardware)")
+    return objective
 
 
 def _options(name: MetricName, objective: Objective, given: Mapping[str, Any]) -> dict[str, Any]:

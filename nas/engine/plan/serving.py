@@ -9,6 +9,8 @@ from nas.engine.measure.request import shared_runtime, within
 from nas.engine.plan.resources import Pool, node_resource
 from nas.engine.plan.timings import with_timed_device
 from nas.errors import BadInput, about, unknown
+from nas.hardware.cost_model import CostModel
+from nas.hardware.devices import TYPICAL, Hardware, known_hardware
 from nas.metric_names import RESERVED_PROFILE, MetricName
 from nas.pareto.where import measured, parse_conditions
 from nas.plugins import Objective, Runtime
@@ -19,6 +21,7 @@ from nas.plugins.runtimes import check_settings
 from nas.settings import PYTORCH_RUNTIMES, Serving
 from nas.shape import Shape
 from nas.spec import ServingSpec, Spec
+from nas.spec.hardware import load_hardware
 
 
 def serving_of(spec: Spec, profile: str | None) -> ServingSpec:
@@ -67,7 +70,59 @@ def make_runtime(serving: Serving, registry: Registry, folder: Path) -> Runtime:
         return shared_runtime(plugin, serving)
 
 
+def on_hardware(table: ServingSpec, registry: Registry, folder: Path) -> tuple[ServingSpec, Hardware | None]:
+    """The hardware that the table names, if any, and the table with what follows from it."""
+    given = table.given()
+    if table.hardware is None:
+        for key in ("devices", "pipeline", "price"):
+            if key in given and (key == "price" or given[key] > 1):
+                raise BadInput(
+                    f"{key} is only for predictions; name the hardware too (`nas hardware` lists it)"
+                )
+        return table, None
+    for key in ("timings", "node", "gpu_layers", "calibration"):
+        if key in given:
+            raise BadInput(f"{key} is for measured timings, and with hardware they are predicted; remove one")
+    if (table.devices or 1) % (table.pipeline or 1):
+        raise BadInput(f"{table.devices or 1} devices cannot form {table.pipeline} equal pipeline stages")
+    hardware = load_hardware(table.hardware, folder)
+    runtime = table.runtime or hardware.runtime
+    platforms = registry.find("runtime", runtime).plugin.platforms
+    if platforms and hardware.platform not in (None, *platforms):
+        raise BadInput(f"{runtime} does not run on {hardware.name}; its usual runtime is {hardware.runtime}")
+    usual: dict[str, Any] = {}
+    if hardware.calibration and runtime == hardware.runtime:  # what was timed, unless the table differs
+        keys = ("threads",) if table.dtype else ("threads", "quant", "dtype", "kv_dtype")
+        usual = {key: hardware.calibration.settings.get(key) for key in keys}
+    device = {"hardware": hardware.name, "runtime": runtime, "device": "cuda" if hardware.is_gpu else "cpu"}
+    return table.model_copy(update=usual | given | device), hardware
+
+
+def make_cost_model(table: ServingSpec, registry: Registry, folder: Path) -> CostModel:
+    """For a table that names hardware."""
+    table, hardware = on_hardware(table, registry, folder)
+    assert hardware is not None
+    return CostModel(hardware, make_runtime(resolve_serving(table, registry, gpu=False), registry, folder))
+
+
+def screening_hardware(table: ServingSpec, serving: Serving, device: str, folder: Path) -> Hardware:
+    """What the cost model takes the `device` that times shapes for: its calibration, or a typical device."""
+    if table.calibration is None:
+        return known_hardware()[TYPICAL[serving.device]]
+    with about("calibration"):
+        hardware = load_hardware(table.calibration, folder)
+        if hardware.calibration is None:
+            raise BadInput(f"{table.calibration} has only a data sheet; `nas calibrate` writes such a file")
+        if (hardware.runtime, hardware.calibration.device) != (serving.runtime, device):
+            raise BadInput(
+                f"{table.calibration} is of {hardware.runtime} on {hardware.calibration.device}, and shapes "
+                f"are timed in {serving.runtime} on {device}; run `nas calibrate` there"
+            )
+    return hardware
+
+
 def runtime_of(table: ServingSpec, registry: Registry, pool: Pool, folder: Path) -> Runtime:
+    table, _ = on_hardware(table, registry, folder)
     if table.timings:
         table = with_timed_device(folder / table.timings, table)
     # The device changes nothing that PyTorch's runtimes are asked here, so no cluster is contacted for them.
@@ -107,13 +162,13 @@ def with_runtime(
     if not runtime.uses_pytorch:
         conditions = {key: value for key, value in conditions.items() if key != "torch"}
     with _running(runtime.serving, folder):
-        if not hasattr(runtime, str(objective.runtime_method)):
+        if objective.runtime_method and not hasattr(runtime, objective.runtime_method):
             raise BadInput(f"it cannot measure {objective.name}; remove that objective")
         if objective.needs == "model" and (objection := runtime.objection(reference)):
             raise BadInput(f"it cannot run the reference shape: {objection}; set a baseline that it can run")
         if not found.built_in:
-            code = code_fingerprint(found.plugin)
-            return conditions | {"runtime_version": str(runtime.version()), "runtime_code": code}
+            version = {} if runtime.serving.hardware else {"runtime_version": str(runtime.version())}
+            return conditions | version | {"runtime_code": code_fingerprint(found.plugin)}
         # A built-in runtime's sizes need no library, and PyTorch's version is a condition already.
         if objective.needs == "shape" or runtime.uses_pytorch:
             return conditions

@@ -26,6 +26,10 @@ DEFAULT_PARAMS, DEFAULT_TRIALS = 100_000, 16
 _INHERITED = ("family", "vocab", "positions", "rope_base", "qkv_bias", "qk_norm")
 
 
+class NoShape(BadInput):
+    """The space has no shape that meets the budget and suits the runtimes."""
+
+
 @dataclass(frozen=True)
 class SearchSpace:
     """A space with its budget and knobs. `reference` is the baseline, or else the space's first shape.
@@ -79,7 +83,7 @@ def make_space(
         budget = replace(budget, knobs={name: knobs[name] for name in budget.knobs})
         first = next(draws(space, budget, seed=0), None)
         if first is None:
-            raise BadInput(_runtime_message(spec, space, budget) or _no_shape_message(spec, space, budget))
+            raise NoShape(_runtime_message(spec, space, budget) or _no_shape_message(spec, space, budget))
         if listed:  # the reference, unless there is a baseline
             served = replace(budget, runtimes=runtimes)
             first = next(
@@ -173,6 +177,8 @@ def _budget(spec: Spec, baseline: Shape | None, vocab: int, knob_names: set[str]
 
 def _runtime_message(spec: Spec, space: Space, budget: Budget) -> str | None:
     """Set if the space has shapes, but none for the runtimes."""
+    if all(runtime.uses_pytorch for runtime in budget.runtimes):  # which runs every shape
+        return None
     draw = next(draws(space, replace(budget, runtimes=()), seed=0), None)
     if draw is None:
         return None

@@ -52,6 +52,10 @@ class AttentionPart(Part):
     def matrix_params(self, site: Site) -> int:
         return self.head_dim * (site.reads * (self.heads + 2 * self.kv_heads) + self.heads * site.width)
 
+    def matrices(self, site: Site) -> list[tuple[int, int]]:
+        queries = self.heads * self.head_dim
+        return [(site.reads, queries + self.cache_values_per_token), (queries, site.width)]
+
     def params(self, site: Site) -> int:
         qkv_bias = (self.heads + 2 * self.kv_heads) * self.head_dim if site.gpt2 or site.qkv_bias else 0
         return self.matrix_params(site) + qkv_bias + (site.width if site.gpt2 else 0)

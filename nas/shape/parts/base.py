@@ -40,6 +40,10 @@ class Part(ABC):
         """Forward FLOPs for one token at the end of `context` tokens."""
 
     @abstractmethod
+    def matrices(self, site: Site) -> list[tuple[int, int]]:
+        """The inputs and outputs of each matrix product, fused as serving runtimes fuse them."""
+
+    @abstractmethod
     def sharded(self, devices: int) -> Sizes:
         """The sizes of the largest shard under tensor parallelism."""
 

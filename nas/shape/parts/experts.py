@@ -11,7 +11,7 @@ BALANCE_WEIGHT = 0.01  # of the load-balancing loss, in the trainer and in expor
 
 @dataclass(frozen=True)
 class ExpertsPart(FeedForwardPart):
-    """`matrix_params` are those of one expert. A proxy keeps the number of experts."""
+    """`matrices` and `matrix_params` are those of one expert. A proxy keeps the number of experts."""
 
     experts: int
     active_experts: int

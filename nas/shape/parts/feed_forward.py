@@ -14,6 +14,9 @@ class FeedForwardPart(Part):
         inputs = site.width if site.gpt2 else 2 * site.width  # SwiGLU has a gate
         return self.d_ff * (inputs + site.writes)
 
+    def matrices(self, site: Site) -> list[tuple[int, int]]:
+        return [(site.width, self.d_ff if site.gpt2 else 2 * self.d_ff), (self.d_ff, site.writes)]
+
     def params(self, site: Site) -> int:
         return self.matrix_params(site) + (self.d_ff + site.writes if site.gpt2 else 0)
 

@@ -1,0 +1,159 @@
+"""The search that advice stands in for: its space, a grid of its shapes, and its spec as TOML."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nas.engine.plan.space import SearchSpace
+from nas.plugins import Choice, Range
+from nas.plugins.spaces import build_valid
+from nas.scaling.law import Law
+from nas.shape import MAX_LAYERS, Shape
+from nas.spec.files import to_toml
+from nas.units import format_count, parse_count
+
+# Shapes are offered up to this factor beyond the aspect ratios of the runs.
+_ASPECT_SLACK = 1.5
+# The prior may be wrong, so the spec searches this factor beyond the suggested depths.
+_DEPTH_SLACK = 1.5
+# The grid has about so many depths, or with fixed knobs so many. Its values of d_ff over width are those of
+# all the experts that a token goes through.
+_DEPTHS, _DEPTHS_ALONE = 12, 60
+_DENSE_RATIOS, _ROUTED_RATIOS = (1.7, 2.7, 4.2), (1.0, 2.5)
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """What a model family keeps while depth and width change."""
+
+    vocab: int
+    tied: bool
+    head_dim: int
+    kv_ratio: int
+    ff_ratio: float
+
+    @classmethod
+    def of_law(cls, law: Law) -> "Knobs":
+        """Those of the law's own runs, with a usual Llama's values where they are unknown."""
+        known = law.architecture
+        # Attention takes 4 squared widths of a block, and SwiGLU 3 for each multiple of the width in d_ff.
+        ff_ratio = known.get("ff_ratio", round(max(known.get("block", 12) - 4, 3) / 3, 2))
+        widest = law.domain.spans["width"].most
+        head_dim = known.get("head_dim", min(max(2 ** math.floor(math.log2(widest / 8)), 8), 64))
+        vocab = round(known.get("embedding", 2 * 50_257) / 2) or 50_257
+        return cls(vocab, False, int(head_dim), int(known.get("kv_ratio", 1)), ff_ratio)
+
+    @classmethod
+    def of_shape(cls, shape: Shape) -> "Knobs":
+        """Those of its last layer, since a routed model's first may be dense."""
+        layer = shape.layers[-1]
+        return cls(
+            shape.vocab, shape.tied, layer.head_dim, layer.attention.kv_ratio, layer.d_ff / layer.width
+        )
+
+
+def space_table(
+    usual: Knobs, given: Mapping[str, Any], cap: int, baseline: Shape | None, law: Law, varied: bool
+) -> dict[str, Any]:
+    """The spec's `[space]`. Unless it is `varied`, only depth and width are searched."""
+    width = (8 * cap) ** (1 / 3)  # about that of a usual model
+    kv_ratio, head_dim = given.get("kv_ratio", usual.kv_ratio), usual.head_dim
+    while head_dim % 16 == 0 and (2 if baseline else 4) * head_dim * kv_ratio > width:
+        head_dim //= 2  # so that a small budget has several widths to choose from
+    # About 12 squared widths make a layer.
+    least, most = ((cap / 12 / aspect**2) ** (1 / 3) for aspect in reversed(aspects(law)))
+    table = {
+        "kind": "aspect",
+        "depth": [max(1, int(least / _DEPTH_SLACK)), min(max(2, math.ceil(most)), MAX_LAYERS)],
+        "head_dim": head_dim,
+        "kv_ratio": kv_ratio,
+        "ff_ratio": usual.ff_ratio,
+        "tied": usual.tied,
+    }
+    experts, active = (
+        (baseline.layers[-1].experts, baseline.layers[-1].active_experts) if baseline else (1, 1)
+    )
+    active, counts = active if experts > 1 else 2, [1]
+    if varied:
+        depth = baseline.depth * (cap / baseline.params.total) ** (1 / 3) if baseline else width / 100
+        table["depth"] = [max(1, int(depth / 3)), min(math.ceil(2.5 * depth) + 1, MAX_LAYERS)]
+        table["ff_ratio"] = [1.0, 6.0]
+        if baseline is None or baseline.family == "llama":
+            table["kv_ratio"] = _choices(_kv_ratios(kv_ratio))
+            counts = [1, experts if experts > 1 else 4 * active, 16 * active]
+    if (counts := [given["experts"]] if "experts" in given else counts) != [1]:
+        active = min(active, max(counts))
+        table |= {"kind": "moe", "schedule": "uniform", "experts": _choices(counts), "active_experts": active}
+        if varied:
+            table["ff_ratio"] = [0.25, 6.0]
+    return table | {name: value for name, value in given.items() if name in table}
+
+
+def _kv_ratios(usual: int) -> list[int]:
+    """The prior knows no cost of fewer KV heads, so it is trusted only a little way from the usual number."""
+    return [usual, 2 ** math.ceil(math.log2(usual)), 2 * usual, *([4 * usual] if usual <= 2 else [])]
+
+
+def _choices(values: Sequence[int]) -> Any:
+    distinct = sorted(set(values))
+    return {"choices": distinct} if len(distinct) > 1 else distinct[0]
+
+
+def aspects(law: Law) -> tuple[float, float]:
+    return law.domain.aspect[0] / _ASPECT_SLACK, law.domain.aspect[1] * _ASPECT_SLACK
+
+
+def grid(space: SearchSpace, law: Law) -> list[Shape]:
+    """The space's shapes on a grid of its knobs, with aspect ratios that the law's runs nearly cover."""
+    plugin, (least, most) = space.plugin.open(), aspects(law)
+    built = (build_valid(plugin, values, space.budget) for values in _grid_values(space))
+    return list(dict.fromkeys(shape for shape in built if shape and least <= shape.aspect_ratio <= most))
+
+
+def _grid_values(space: SearchSpace) -> Iterator[dict[str, Any]]:
+    knobs, ratios = space.knobs, space.knobs["ff_ratio"]
+    axes: dict[str, Sequence[Any]] = {
+        name: knob.options if isinstance(knob, Choice) else [knob.high] for name, knob in knobs.items()
+    }
+    if isinstance(depths := knobs["depth"], Range):
+        count = _DEPTHS if isinstance(ratios, Range) else _DEPTHS_ALONE
+        own = [space.baseline.depth] if space.baseline and space.baseline.depth in depths else []
+        axes["depth"] = sorted({*own, *(depths.at(step / (count - 1)) for step in range(count))})
+    if "size" in knobs and isinstance(sizes := knobs["size"], Range):
+        axes["size"] = [sizes.high, sizes.at(0.5), sizes.at(0.1)]
+    for row in itertools.product(*axes.values()):
+        values = dict(zip(axes, row, strict=True))
+        if isinstance(ratios, Range):
+            active = values["active_experts"] if values.get("experts", 1) > 1 else 1
+            wanted = _ROUTED_RATIOS if values.get("experts", 1) > 1 else _DENSE_RATIOS
+            yield from (values | {"ff_ratio": max(ratio / active, ratios.low)} for ratio in wanted)
+        else:
+            yield values
+
+
+def spec_text(table: Mapping[str, Any], front: Sequence[Shape]) -> str:
+    """The spec, with its depths drawn in around the front's."""
+    depths = [shape.depth for shape in front]
+    span = [max(int(min(depths) / _DEPTH_SLACK), 1), min(math.ceil(max(depths) * _DEPTH_SLACK), MAX_LAYERS)]
+    budget = {key: _short(value) if type(value) is int else value for key, value in table["budget"].items()}
+    text = to_toml({**table, "budget": budget, "space": table["space"] | {"depth": span}})
+    return (
+        f'{text}\n[data]\n# path = "corpus/"\n\n'
+        '[run]\n# compute = "8h"  # the proxies\' sizes and lengths follow from it\n'
+    )
+
+
+def name_or_path(source: object, names: Mapping[str, object]) -> str:
+    """A spec's relative paths start at its own folder, which is not known here."""
+    if isinstance(source, str) and source.strip().lower() in names:
+        return source.strip().lower()
+    return str(Path(str(source)).expanduser().absolute())
+
+
+def _short(count: int) -> int | str:
+    """A count with a suffix, where that is exact."""
+    short = format_count(count)
+    return short if 1000 <= count < 10**14 and parse_count(short) == count else count
