@@ -2,8 +2,8 @@
 
     python benchmarks/calibration.py llama.cpp q4_0 [--context 2048] [--passes 3]
 
-The 20 shapes have SmolLM2-135M's size and 4 to 60 layers, with seeded random KV heads and d_ff. Each is timed as
-in a search, in turns with SmolLM2-135M's shape. The roofline is given the rates that the calibration found.
+The 20 shapes have SmolLM2-135M's size and 4 to 60 layers, with seeded random KV heads and d_ff. Each is
+timed as in a search, in turns with SmolLM2-135M's shape. The roofline has the rates of the hardware file.
 """
 
 import argparse
@@ -88,9 +88,7 @@ def main() -> None:
     figures = [model.latency(shape) for shape in (BASELINE, *shapes)]
     for shape, figure, ms in zip((BASELINE, *shapes), figures, measured, strict=True):
         layer = shape.layers[0]
-        print(
-            f"{shape.depth} x {layer.width}, {layer.kv_heads}, {layer.d_ff}: {figure.value:.1f} for {ms:.1f} ms"
-        )
+        print(shape.depth, layer.width, layer.kv_heads, layer.d_ff, f"{figure.value:.1f} for {ms:.1f} ms")
     report("Cost model", np.array([figure.value for figure in figures]), measured)
     report("Roofline", np.array([roofline_ms(model, shape) for shape in (BASELINE, *shapes)]), measured)
     held = sum(figure.low <= ms <= figure.high for figure, ms in zip(figures[1:], measured[1:], strict=True))

@@ -121,7 +121,6 @@ def parse_quantity(value: object, unit: str) -> float:
     raise BadInput(f"{value!r} cannot be converted to {unit or 'a plain number'}")
 
 
-@checked
 def parse_rate(value: object) -> float:
     """Bytes per second, from `50GB/s` or `50GB`."""
     text = str(value).strip().removesuffix("/s")

@@ -29,6 +29,7 @@ TOPICS = {
     "Shapes": "Shape Layer load_shape explain",
     "Plug-ins": "objective Objective Candidate Measurement Serving Proxy space Space Budget Knob Range "
     "Choice runtime Runtime load_runtime ShapeSampler",
+    "Hardware": "list_hardware load_cost_model CostModel Prediction Figure Roofline calibrate",
     "Scaling laws": "fit predict Law advise Advice Suggestion",
     "Errors": "NasError BadInput NotFound Taken NoMatch StillRunning Busy Unreachable Infeasible",
 }
@@ -50,6 +51,9 @@ CONSTANTS = {
 INTERNAL = {
     "Search": "__init__ flags",
     "Suggestion": "to_row to_dict",
+    "CostModel": "__init__ fingerprint forward",
+    "Prediction": "to_row",
+    "Figure": "around inverted own_error",
     "Objective": "default_source",
     "Range": "whole options at draw",
     "Choice": "draw",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -15,12 +16,12 @@ from nas.advice.types import Advice, Suggestion
 from nas.advice.warnings import knob_warnings, law_inputs, law_warnings, range_warnings, token_range
 from nas.arguments import checked
 from nas.engine.plan.serving import make_cost_model
-from nas.engine.plan.space import NoShape, SearchSpace, make_space
+from nas.engine.plan.space import built_in_space
 from nas.errors import BadInput, NoMatch, about, unknown
 from nas.hardware.cost_model import TOKENS_PER_PARAMETER, CostModel
 from nas.hardware.devices import TYPICAL, known_hardware
 from nas.pareto.dominance import undominated
-from nas.plugins import Runtime
+from nas.plugins import Budget, Runtime
 from nas.plugins.gap import gap_name
 from nas.plugins.registry import Registry
 from nas.plugins.spaces import Count
@@ -33,6 +34,11 @@ from nas.shape import PRESETS, Shape, load_shape
 from nas.spec import ServingSpec, Spec, validate
 from nas.spec.schema import MAX_PARAMS
 from nas.units import DTYPE_BYTES, format_count, parse_count, parse_fraction, parse_ratio
+
+_ASSUMED_TOKENS = (
+    f"The real run is taken to have {TOKENS_PER_PARAMETER} tokens per parameter. Longer runs favour deeper "
+    "shapes, so give yours with --tokens."
+)
 
 
 @checked
@@ -104,17 +110,17 @@ def advise(
         "proxy": {"plan": "auto"},
         "serving": serving,
     }
-    space, shapes = _space(table, model, runs)
+    allowance, shapes = _space(table, model, runs, fixed_heads="head_dim" in given)
     typical = base or shapes[len(shapes) // 2]
-    length = (
-        _usual_tokens(prior, cap, typical, serving["context"])
-        if tokens is None
-        else _count("tokens", tokens, 10**16)
-    )
+    length = _count("tokens", TOKENS_PER_PARAMETER * cap if tokens is None else tokens, 10**16)
+    if tokens is None and model is None:
+        length = _usual_tokens(prior, cap, typical, serving["context"])
     table["budget"]["tokens"] = length
     estimator_around = partial(LossEstimator, tokens=length, context=serving["context"], prior=prior)
     estimator = estimator_around(typical)
-    shapes = limits.meeting([*shapes, base] if base and not space.baseline_objection else shapes, estimator)
+    if base and not replace(allowance, tolerance=1.0).objection(base):  # it may be smaller than the budget
+        shapes.append(base)
+    shapes = limits.meeting(shapes, estimator)
     if (
         base is None
     ):  # below the published sizes, the prior depends a little on the shape that it compares with
@@ -134,6 +140,7 @@ def advise(
     conditions["baseline"] = None if baseline is None else str(baseline)
     warnings = [
         *([model.note] if model else []),
+        *([_ASSUMED_TOKENS] if model and tokens is None else []),
         *knob_warnings(fixed, prior, runs),
         *(law_warnings(runs, members, length) if own_law else range_warnings(estimator)),
     ]
@@ -193,15 +200,23 @@ def _serving(
     return stated.given(), model
 
 
-def _space(table: Mapping[str, Any], model: CostModel | None, law: Law) -> tuple[SearchSpace, list[Shape]]:
-    spec = validate(Spec, {key: table[key] for key in ("baseline", "budget", "model", "space")})
-    vocab, (least, most) = table["model"]["vocab"], aspects(law)
-    try:
-        space = make_space(spec, Path(), Registry(), vocab, [cast(Runtime, model.runtime)] if model else [])
+def _space(
+    table: dict[str, Any], model: CostModel | None, law: Law, fixed_heads: bool
+) -> tuple[Budget, list[Shape]]:
+    """Unless the head size was given, the table's is halved until there are two widths to choose from."""
+    vocab, (least, most), usual = table["model"]["vocab"], aspects(law), table["space"]["head_dim"]
+    runtimes, found = [cast(Runtime, model.runtime)] if model else [], []
+    for head_dim in [usual, *(usual >> times for times in range(1, 5) if usual % (8 << times) == 0)]:
+        keys = {key: table[key] for key in ("baseline", "budget", "model")}
+        spec = validate(Spec, keys | {"space": table["space"] | {"head_dim": head_dim}})
+        space = built_in_space(spec, runtimes)
         if shapes := grid(space, law):
-            return space, shapes
-    except NoShape:
-        pass
+            found.append((len({shape.d_model for shape in shapes}) > 1, head_dim, space.budget, shapes))
+        if fixed_heads or (found and found[-1][0]):
+            break
+    if found:
+        _, table["space"]["head_dim"], budget, shapes = max(found, key=lambda option: option[:2])
+        return budget, shapes
     suited = f" suits {model.serving.runtime} and" if model else ""
     raise NoMatch(
         f"No shape with a vocabulary of {vocab:,} and a width of {least:.3g} to {most:.3g} times its depth"

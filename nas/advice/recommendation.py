@@ -8,6 +8,8 @@ from nas.pareto.gap import format_gap
 
 # With no baseline to match, so much loss is traded for a lower cost, in % of the best shape's.
 _TRADED = 0.5
+# The fastest shape with an even chance is mostly the one of which least is known, so the odds must be 2 to 1.
+_LIKELY = 2 / 3
 
 
 def recommend(
@@ -24,11 +26,18 @@ def recommend(
     matching = [row for row in front if row.gap.value <= 0 and not row.baseline]
     if allowed:
         matching = [row for row in matching if all(map(float.__le__, _costs(row), _costs(baseline)))]
-    if matching:
-        choice = min(matching, key=_costs)
+    if likely := [row for row in matching if _chance(row) >= _LIKELY]:
+        choice = min(likely, key=_costs)
         return choice, (
-            f"It is the fastest shape that is predicted to match the baseline's loss ({_chance(choice)}), "
-            f"with {_compared(choice, baseline)}."
+            f"It is the fastest shape that is likely to match the baseline's loss ({_in_words(choice)}), with "
+            f"{_compared(choice, baseline)}."
+        )
+    if matching:
+        choice = max(matching, key=_chance)
+        among = "that cost no more than the baseline" if allowed else "within the limits"
+        return choice, (
+            f"Of the shapes {among}, it has the best chance of matching the baseline's loss "
+            f"({_in_words(choice)}), with {_compared(choice, baseline)}."
         )
     if allowed:
         return (
@@ -46,9 +55,12 @@ def _costs(row: Suggestion) -> tuple[float, ...]:
     return (row.serving.latency.value, float(row.kv_cache)) if row.serving else (float(row.kv_cache),)
 
 
-def _chance(row: Suggestion) -> str:
-    chance = NormalDist(row.gap.value, max(row.gap.sd, 1e-9)).cdf(0)
-    return "over 95% likely" if chance > 0.95 else f"{chance:.0%} likely"
+def _chance(row: Suggestion) -> float:
+    return NormalDist(row.gap.value, max(row.gap.sd, 1e-9)).cdf(0)
+
+
+def _in_words(row: Suggestion) -> str:
+    return "over 95%" if _chance(row) > 0.95 else f"{_chance(row):.0%}"
 
 
 def _compared(row: Suggestion, other: Suggestion) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nas.engine.plan.space import SearchSpace
+from nas.engine.plan.space import BoundSpace
 from nas.plugins import Choice, Range
 from nas.plugins.spaces import build_valid
 from nas.scaling.law import Law
@@ -59,17 +59,13 @@ def space_table(
     usual: Knobs, given: Mapping[str, Any], cap: int, baseline: Shape | None, law: Law, varied: bool
 ) -> dict[str, Any]:
     """The spec's `[space]`. Unless it is `varied`, only depth and width are searched."""
-    width = (8 * cap) ** (1 / 3)  # about that of a usual model
-    kv_ratio, head_dim = given.get("kv_ratio", usual.kv_ratio), usual.head_dim
-    while head_dim % 16 == 0 and (2 if baseline else 4) * head_dim * kv_ratio > width:
-        head_dim //= 2  # so that a small budget has several widths to choose from
     # About 12 squared widths make a layer.
     least, most = ((cap / 12 / aspect**2) ** (1 / 3) for aspect in reversed(aspects(law)))
     table = {
         "kind": "aspect",
         "depth": [max(1, int(least / _DEPTH_SLACK)), min(max(2, math.ceil(most)), MAX_LAYERS)],
-        "head_dim": head_dim,
-        "kv_ratio": kv_ratio,
+        "head_dim": usual.head_dim,
+        "kv_ratio": usual.kv_ratio,
         "ff_ratio": usual.ff_ratio,
         "tied": usual.tied,
     }
@@ -78,11 +74,11 @@ def space_table(
     )
     active, counts = active if experts > 1 else 2, [1]
     if varied:
-        depth = baseline.depth * (cap / baseline.params.total) ** (1 / 3) if baseline else width / 100
+        depth = baseline.depth * (cap / baseline.params.total) ** (1 / 3) if baseline else cap ** (1 / 3) / 50
         table["depth"] = [max(1, int(depth / 3)), min(math.ceil(2.5 * depth) + 1, MAX_LAYERS)]
         table["ff_ratio"] = [1.0, 6.0]
         if baseline is None or baseline.family == "llama":
-            table["kv_ratio"] = _choices(_kv_ratios(kv_ratio))
+            table["kv_ratio"] = _choices(_kv_ratios(usual.kv_ratio))
             counts = [1, experts if experts > 1 else 4 * active, 16 * active]
     if (counts := [given["experts"]] if "experts" in given else counts) != [1]:
         active = min(active, max(counts))
@@ -106,21 +102,22 @@ def aspects(law: Law) -> tuple[float, float]:
     return law.domain.aspect[0] / _ASPECT_SLACK, law.domain.aspect[1] * _ASPECT_SLACK
 
 
-def grid(space: SearchSpace, law: Law) -> list[Shape]:
+def grid(space: BoundSpace, law: Law) -> list[Shape]:
     """The space's shapes on a grid of its knobs, with aspect ratios that the law's runs nearly cover."""
-    plugin, (least, most) = space.plugin.open(), aspects(law)
-    built = (build_valid(plugin, values, space.budget) for values in _grid_values(space))
+    least, most = aspects(law)
+    built = (build_valid(space.space, values, space.budget) for values in _grid_values(space))
     return list(dict.fromkeys(shape for shape in built if shape and least <= shape.aspect_ratio <= most))
 
 
-def _grid_values(space: SearchSpace) -> Iterator[dict[str, Any]]:
+def _grid_values(space: BoundSpace) -> Iterator[dict[str, Any]]:
     knobs, ratios = space.knobs, space.knobs["ff_ratio"]
     axes: dict[str, Sequence[Any]] = {
         name: knob.options if isinstance(knob, Choice) else [knob.high] for name, knob in knobs.items()
     }
     if isinstance(depths := knobs["depth"], Range):
         count = _DEPTHS if isinstance(ratios, Range) else _DEPTHS_ALONE
-        own = [space.baseline.depth] if space.baseline and space.baseline.depth in depths else []
+        baseline = space.budget.baseline
+        own = [baseline.depth] if baseline and baseline.depth in depths else []
         axes["depth"] = sorted({*own, *(depths.at(step / (count - 1)) for step in range(count))})
     if "size" in knobs and isinstance(sizes := knobs["size"], Range):
         axes["size"] = [sizes.high, sizes.at(0.5), sizes.at(0.1)]

@@ -57,9 +57,7 @@ def advise(
     ] = None,
     tokens: Annotated[
         str | None,
-        typer.Option(
-            metavar="COUNT", help="Of training.", show_default="20 a parameter, within the prior's range"
-        ),
+        typer.Option(metavar="COUNT", help="Of training.", show_default="20 a parameter"),
     ] = None,
     tolerance: Annotated[str, typer.Option(help="How far below the budget a shape may be.")] = "10%",
     vocab: Annotated[str | None, _knob("Tokens in the vocabulary.")] = None,
@@ -222,3 +220,6 @@ def _print_recommendation(advice: "Advice") -> None:
             f"\nOnly a search can settle {' and '.join(advice.unsettled)}. No published runs cover that, so "
             "loss_gap counts no cost for it, and has a wider interval."
         )
+        if advice.baseline and "kv_ratio" not in advice.fixed:
+            ratio = advice.baseline.shape.layers[-1].attention.kv_ratio
+            print(f"To keep the baseline's heads per KV head, add --kv-ratio {ratio}.")

@@ -1,8 +1,9 @@
 """`nas calibrate`: timing a dozen shapes on this device, and fitting the cost model to them."""
 
+import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median, stdev
@@ -61,8 +62,12 @@ _DESIGNS = (
     _Design(48, 4, 1, size=0.7),
     _Design(60, 3, 3),
 )
-# A prefill is slow, so it is timed on this share of the layers of three shapes, with a short prompt.
-_PREFILLED, _PREFILL_SHARE, _PROMPT = (0, 1, 12), 1 / 15, 1024
+# A prefill is slow. So short prompts show the matrices' speed, and long ones in narrow shapes attention's.
+# All are deep, since a runtime may skip most of the last layer for all but the last token.
+_PREFILLS = {
+    128: (_Design(30, 2.7, 3), _Design(24, 5, 2)),
+    1024: (_Design(20, 2, 1, size=0.04), _Design(20, 1, _ONE_KV_HEAD, size=0.06)),
+}
 # The log spread of the factor on each constant that is fitted.
 _SPREADS = {"bandwidth": 2.0, "flops": 2.0, "attention_bandwidth": 0.7, "attention_flops": 1.0, "score": 1.0}
 _SPREADS |= {"stride": 1.0, "prompt_flops": 1.0, "launch": 0.5, "layer": 1.5, "step": 1.5, "host": 1.0}
@@ -89,18 +94,18 @@ def calibrate(runtime: Runtime, around: Shape, to: Path, notify: Notify) -> dict
         import torch
 
         torch.set_num_threads(serving.threads)
-    short = type(runtime)(replace(serving, batch=1, context=min(serving.context, _PROMPT)))
-    thin = [_first_layers(shapes[index]) for index in _PREFILLED]
-    total = len(shapes) + len(thin) - 2
-    decoded, drift = _time(
-        runtime, shapes, "decode", lambda done, line: notify(Progress("Timing", done, total, line=line))
-    )
-    prefilled, _ = _time(
-        short,
-        thin,
-        "prefill",
-        lambda done, line: notify(Progress("Timing", len(shapes) - 1 + done, total, line=line)),
-    )
+    done, total = itertools.count(1), len(shapes) - 1 + len(_PREFILLS)
+
+    def report(line: str) -> None:
+        notify(Progress("Timing", next(done), total, line=line))
+
+    decoded, references = _time(runtime, shapes, "decode", report)
+    prefilled, drift = [], stdev(map(math.log, references))
+    for length, designs in _PREFILLS.items():
+        short = type(runtime)(replace(serving, batch=1, context=min(serving.context, length)))
+        prefilled += _time(short, [_shape(design, around, runtime) for design in designs], "prefill", report)[
+            0
+        ]
 
     typical = known_hardware()[TYPICAL[serving.device]]
     constants, errors = fit([*decoded, *prefilled], typical)
@@ -151,10 +156,6 @@ def _shape(design: _Design, around: Shape, runtime: Runtime) -> Shape:
     return Shape(vocab=math.ceil(design.vocab * around.vocab), d_model=width, tied=around.tied, layers=layers)
 
 
-def _first_layers(shape: Shape) -> Shape:
-    return replace(shape, layers=shape.layers[: math.ceil(_PREFILL_SHARE * shape.depth)])
-
-
 def _device(runtime: Runtime, shapes: Sequence[Shape]) -> machine.Device:
     """The device that is timed. Raises BadInput if the shapes cannot run on it."""
     serving = runtime.serving
@@ -173,21 +174,23 @@ def _device(runtime: Runtime, shapes: Sequence[Shape]) -> machine.Device:
     return device
 
 
-def _time(runtime: Runtime, shapes: Sequence[Shape], phase: Phase, report: Any) -> tuple[list[Timed], float]:
-    """Each shape's time, in turns with the first. Also the standard deviation of that one's log time."""
+def _time(
+    runtime: Runtime, shapes: Sequence[Shape], phase: Phase, report: Callable[[str], None]
+) -> tuple[list[Timed], list[float]]:
+    """Each shape's time, in turns with the first. Also that one's own times."""
     timings = []
     try:
         reference = runtime.prepare(shapes[0])
-        for done, shape in enumerate(shapes[1:], 1):
+        for shape in shapes[1:]:
             timings.append(runtime.time(runtime.prepare(shape), reference, phase))
-            report(done, f"{summary(shape)}: {phase} in {timings[-1].ms:.3g} ms")
+            report(f"{summary(shape)}: {phase} in {timings[-1].ms:.3g} ms")
     except NasError:
         raise
     except Exception as error:
         raise NasError(f"{runtime.serving.runtime} failed: {describe_failure(error)}") from error
     usual, ratios = median(timing.reference for timing in timings), [1, *(timing.ratio for timing in timings)]
     timed = [Timed(runtime, shape, phase, usual * ratio) for shape, ratio in zip(shapes, ratios, strict=True)]
-    return timed, stdev(math.log(timing.reference) for timing in timings)
+    return timed, [timing.reference for timing in timings]
 
 
 def _file_table(typical: Hardware, memory: int, calibration: Calibration) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from nas.errors import BadInput
+from nas.export.tokenizer import unlikely_token
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 _UTF8_BYTES = range(0x80, 0xC0)  # those that continue a character
-_SPACE, _ZERO_BYTE = "\u2581", "\u0100"
+_SPACE = "\u2581"
 
 # llama.cpp reads no pattern from the file. It knows the ways to split text into words by name.
 _ENDINGS = r"'s|'t|'re|'ve|'m|'ll|'d"
@@ -68,7 +69,7 @@ def gguf_tokenizer(
         notes.append("llama.cpp does not normalise text as this tokenizer does, so do that to prompts first.")
     ids = {name: tokenizer.token_to_id(special[role]) for role, name in _ROLES.items() if special.get(role)}
     if "eos" not in ids:  # llama.cpp would take an ordinary token
-        ids["eos"] = tokenizer.token_to_id(_ZERO_BYTE if byte_level else "<0x00>") or 0
+        ids["eos"] = unlikely_token(tokenizer)
         notes.append(
             f"llama.cpp needs an end token, and the tokenizer has none, so it is token {ids['eos']}."
         )

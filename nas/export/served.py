@@ -5,10 +5,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from tokenizers import Tokenizer
+
 from nas.errors import BadInput, require_extra
 from nas.export.gguf_tokenizer import gguf_tokenizer
 from nas.export.tensors import Tensors
-from nas.export.tokenizer import TokenizerFiles
+from nas.export.tokenizer import TokenizerFiles, unlikely_token
 from nas.formats import gguf_file, gguf_layout, onnx_file, onnx_graph
 from nas.formats.weights import Floats, Weights
 from nas.plugins.runtimes import check_quant
@@ -90,15 +92,16 @@ for _ in range(8):
         self.notes = [
             f"The weights are {quant}, and the activations and the cache {dtype}. It needs ONNX Runtime 1.32."
         ]
-        self.files = {"genai_config.json": _genai_config(shape, context, tokenizer.ids)}
+        self.files = {"genai_config.json": _genai_config(shape, context, tokenizer)}
 
     def write(self, path: Path, values: Tensors | None) -> None:
         onnx_file.write_onnx(path, self._graph, _by_name(values))
 
 
-def _genai_config(shape: Shape, context: int, ids: Mapping[str, int]) -> dict[str, Any]:
-    """For ONNX Runtime GenAI, which needs an end token. Where there is none, it is token 0."""
-    layer, context, end = shape.layers[0], shape.positions or context, ids.get("eos_token_id", 0)
+def _genai_config(shape: Shape, context: int, tokenizer: TokenizerFiles) -> dict[str, Any]:
+    """For ONNX Runtime GenAI, which needs an end token even where the tokenizer has none."""
+    layer, context, ids = shape.layers[0], shape.positions or context, tokenizer.ids
+    end = ids.get("eos_token_id", unlikely_token(Tokenizer.from_str(tokenizer.json)) if tokenizer.json else 0)
     decoder = {
         "filename": Onnx.name,
         "hidden_size": shape.d_model,

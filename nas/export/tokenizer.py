@@ -1,5 +1,6 @@
 """An export's tokenizer: whether it fits the model, and which of its tokens are special."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,12 @@ class TokenizerFiles:
     ids: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     json: str | None = None
+
+
+def unlikely_token(tokenizer: Tokenizer) -> int:
+    """The zero byte's id, or else 0: an end token for runtimes that need one, if the tokenizer has none."""
+    byte_level = "ByteLevel" in json.dumps(json.loads(tokenizer.to_str())["pre_tokenizer"])
+    return tokenizer.token_to_id("\u0100" if byte_level else "<0x00>") or 0
 
 
 def tokenizer_files(

@@ -168,7 +168,8 @@ class CostModel:
         ms = 1000 * (split.steady(stages) if phase == "decode" else split.drained(stages))
         shares = dict(zip(PARTS, (by_stage.sum(axis=0) / sum(stages)).tolist(), strict=True))
         errors = [basis.decode_error if phase == "decode" else basis.prefill_error]
-        errors += [error * shares[part] for part, error in _PART_ERRORS.items()]
+        unseen = _PART_ERRORS.keys() - ({"runtime"} if self._calibration else set())
+        errors += [_PART_ERRORS[part] * shares[part] for part in sorted(unseen)]
         parts = {part: ms * share for part, share in shares.items() if share}
         return Figure.around(ms, math.hypot(*errors, *self._setting_errors(shape)), "ms", **parts)
 

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from nas.arguments import checked
+
+# The methods of the cost model that give one figure.
+Predicted = Literal["latency", "prefill", "throughput", "memory", "cost"]
 
 # The half-width of a 90% interval, in standard deviations.
 _MARGIN = 1.645

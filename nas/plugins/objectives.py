@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from nas.arguments import check_fields
 from nas.errors import BadInput
-from nas.hardware.figures import Figure
+from nas.hardware.figures import Figure, Predicted
 from nas.metric_names import Source
 from nas.plugins.runtimes import Runtime
 from nas.settings import Proxy, Serving
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 Goal = Literal["min", "max"]
 Needs = Literal["shape", "model", "export", "trained"]
 Role = Literal["quality", "timing", "size"]
-Predicted = Literal["latency", "prefill", "throughput", "memory", "cost"]
 
 
 class Candidate(Protocol):

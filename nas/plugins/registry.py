@@ -15,8 +15,9 @@ from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from nas.arguments import checked
 from nas.errors import BadInput, unknown
+from nas.hardware.figures import Predicted
 from nas.metric_names import Source
-from nas.plugins.objectives import Function, Goal, Needs, Objective, Predicted, Role
+from nas.plugins.objectives import Function, Goal, Needs, Objective, Role
 from nas.plugins.pickling import Address, PickledPlugin, SourceFile
 from nas.plugins.runtimes import Runtime
 from nas.text import expand_home

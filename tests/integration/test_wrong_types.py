@@ -45,6 +45,8 @@ def calls(search):
         **dict.fromkeys(["width", "d_ff", "d_model", "vocab", "tokens", "high"], 64),
         **dict.fromkeys(["to", "path", "folder", "source"], "file"),
         "name": "x",
+        "hardware": "h100",
+        "runtime": "eager",
         "title": "x",
         "value": 1.0,
         "unit": "ms",
@@ -76,7 +78,7 @@ def calls(search):
     owners = {
         nas: "search resume dry_run time_shapes load searches delete list_objectives list_spaces Shape Layer "
         "load_shape explain objective Objective Serving Proxy space Budget Range Choice runtime fit predict "
-        "advise list_runtimes load_runtime",
+        "advise list_runtimes load_runtime list_hardware load_cost_model calibrate",
         nas.shape: "Sizing from_hf_config hf_config scheduled_widths",
         nas.testing: "candidate check_objective check_space",
         nas.export: "write_model Card Row",
@@ -90,7 +92,9 @@ def calls(search):
         SHAPE: "flops_per_token kv_bytes weight_bytes_read",
         layer: "cached_tokens sharded",
         budget: "shape size objection",
-        runtime: "weight_bytes cache_bytes explain",
+        runtime: "weight_bytes cache_bytes bytes_per_weight explain",
+        nas.load_cost_model("h100"): "latency prefill throughput cost memory objection predict",
+        nas.Roofline(1, 1, 1, 1): "step",
         model: "forward hidden",
     }
     functions = [getattr(owner, name) for owner, names in owners.items() for name in names.split()]

@@ -13,12 +13,13 @@ from typing import Any
 from nas.data import Corpus
 from nas.engine.fidelity import Fidelity
 from nas.engine.measure.checkpoints import Checkpoints, checkpoint_file, proxy_folder, weights_file
-from nas.errors import working_folder_is_gone
+from nas.errors import BadInput, working_folder_is_gone
 from nas.hardware.cost_model import CostModel
 from nas.hardware.devices import Hardware
+from nas.hardware.figures import Predicted
 from nas.plugins.metric import Metric
-from nas.plugins.objectives import Needs, Predicted
-from nas.plugins.pickling import PickledPlugin
+from nas.plugins.objectives import Needs
+from nas.plugins.pickling import PickledPlugin, describe_failure
 from nas.plugins.runtimes import Runtime
 from nas.runtimes.pytorch import PyTorch
 from nas.settings import Proxy, Serving, conditions_of
@@ -163,6 +164,18 @@ def within(folder: Path) -> Iterator[None]:
     """Run plug-in code in the spec's folder, if it is still there, with its prints on standard error."""
     with _chdir(folder) if folder.is_dir() else nullcontext(), redirect_stdout(sys.stderr):
         yield
+
+
+@contextmanager
+def running_plugin(folder: Path, prefix: str = "") -> Iterator[None]:
+    """As `within`, while a search is planned: a failure is then bad input, described after the `prefix`."""
+    with within(folder):
+        try:
+            yield
+        except BadInput:
+            raise
+        except Exception as error:
+            raise BadInput(f"{prefix}{describe_failure(error)}") from error
 
 
 def preload_torch() -> None:

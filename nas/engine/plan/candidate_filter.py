@@ -29,6 +29,8 @@ Predict = Callable[[Sequence[Shape]], Forecast]
 INITIAL_CANDIDATES = 300
 # The space counts as exhausted when the limits rule out this many shapes in a row.
 MAX_RULED_OUT = 3_000
+# Shapes of one budget take about the same memory, so far fewer show that none fits.
+_MAX_MISFITS = 300
 # An objective that has failed this often, and never given a value, counts as broken.
 FAILURES_TO_STOP = 3
 # After this long, a slow or hanging plug-in makes for fewer candidates, not for a longer wait.
@@ -66,6 +68,7 @@ class CandidateFilter:
         self._worst: dict[str, float] = {}
         self._nearest_miss: tuple[float, str] = (math.inf, "")
         self._smallest_misfit: tuple[float, str] = (math.inf, "")
+        self._any_fits = not self._must_fit
         self._passing = self._draws()
         self._drawn, self._failures, self._seconds = 0, 0, 0.0
         self.exhausted = False
@@ -163,7 +166,7 @@ class CandidateFilter:
             if self._admits(draw.shape):
                 misses = 0
                 yield draw
-            elif (misses := misses + 1) >= MAX_RULED_OUT:
+            elif (misses := misses + 1) >= (MAX_RULED_OUT if self._any_fits else _MAX_MISFITS):
                 return
 
     def _in_space(self, draw: Draw) -> bool:
@@ -210,6 +213,7 @@ class CandidateFilter:
                 size = model.runtime.weight_bytes(shape) + model.runtime.cache_bytes(shape)
                 self._smallest_misfit = min(self._smallest_misfit, (size, reason))
                 return False
+        self._any_fits = True
         return True
 
     def _best_gap(self, limit: Condition, shape: Shape) -> float:

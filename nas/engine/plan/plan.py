@@ -388,7 +388,7 @@ def _bind_objectives(
     objectives, timings = {}, {}
     for name in binder.declared:
         serving = serving_of(spec, name.profile)
-        path = context.folder / serving.timings if serving.timings else None
+        path = context.folder / serving.timings if serving.timings and not serving.hardware else None
         objective = binder.bind(name, with_timed_device(path, serving) if path else serving, context, rungs)
         if path and objective.metric.cost == "timed":
             timings[objective.name] = read_timings(path, objective)

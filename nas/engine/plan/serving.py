@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nas.engine.measure.request import shared_runtime, within
+from nas.engine.measure.request import running_plugin, shared_runtime
 from nas.engine.plan.resources import Pool, node_resource
 from nas.engine.plan.timings import with_timed_device
 from nas.errors import BadInput, about, unknown
@@ -15,7 +15,6 @@ from nas.metric_names import RESERVED_PROFILE, MetricName
 from nas.pareto.where import measured, parse_conditions
 from nas.plugins import Objective, Runtime
 from nas.plugins.fingerprint import code_fingerprint
-from nas.plugins.pickling import describe_failure
 from nas.plugins.registry import Found, Registry
 from nas.plugins.runtimes import check_settings
 from nas.settings import PYTORCH_RUNTIMES, Serving
@@ -52,14 +51,8 @@ def resolve_serving(table: ServingSpec, registry: Registry, gpu: bool) -> Servin
 
 @contextmanager
 def _running(serving: Serving, folder: Path) -> Iterator[None]:
-    """Run a runtime's code in the spec's folder, and report its failures as bad input."""
-    with within(folder), about(f"runtime {serving.runtime}"):
-        try:
-            yield
-        except BadInput:
-            raise
-        except Exception as error:
-            raise BadInput(describe_failure(error)) from error
+    with about(f"runtime {serving.runtime}"), running_plugin(folder):
+        yield
 
 
 def make_runtime(serving: Serving, registry: Registry, folder: Path) -> Runtime:

@@ -3,18 +3,17 @@
 import inspect
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from nas.engine.measure.request import within
+from nas.engine.measure.request import running_plugin, within
 from nas.errors import BadInput, about, unknown
 from nas.plugins import Budget, Knob, Range, Runtime, Space
 from nas.plugins.fingerprint import code_fingerprint, file_fingerprint
 from nas.plugins.knobs import as_knob
-from nas.plugins.pickling import PickledPlugin, describe_failure
+from nas.plugins.pickling import PickledPlugin
 from nas.plugins.registry import Registry, built_ins
 from nas.plugins.spaces import build_valid, draws, name_key, resolve_knobs
 from nas.shape import Layer, Shape, load_shape
@@ -26,8 +25,10 @@ DEFAULT_PARAMS, DEFAULT_TRIALS = 100_000, 16
 _INHERITED = ("family", "vocab", "positions", "rope_base", "qkv_bias", "qk_norm")
 
 
-class NoShape(BadInput):
-    """The space has no shape that meets the budget and suits the runtimes."""
+class BoundSpace(NamedTuple):
+    space: Space
+    budget: Budget
+    knobs: Mapping[str, Knob]
 
 
 @dataclass(frozen=True)
@@ -70,20 +71,19 @@ def make_space(
         required = argument.default is argument.empty and argument.kind is not argument.VAR_KEYWORD
         if required and name not in options:
             raise BadInput(f"the {spec.space.kind} space needs space.{name}")
-    listed = getattr(found.plugin, "sizes_itself", False)
-    with _running_space(spec, folder):
+    listed, failed = getattr(found.plugin, "sizes_itself", False), f"the {spec.space.kind} space failed: "
+    with running_plugin(folder, failed):
         space = found.plugin(**options)
         named = dict(getattr(space, "named", {})) if listed else {}
     knob_names = {key for key in spec.space.rest if key not in options}
     budget = _budget(spec, _stated_baseline(spec, folder, named), vocab, knob_names, listed)
     if not listed:  # a listed shape that a runtime refuses is a trial, which says why it is infeasible
         budget = replace(budget, runtimes=runtimes)
-    with _running_space(spec, folder):
-        knobs = resolve_knobs(space, budget)
-        budget = replace(budget, knobs={name: knobs[name] for name in budget.knobs})
+    with running_plugin(folder, failed):
+        _, budget, knobs = _bound(space, budget)
         first = next(draws(space, budget, seed=0), None)
         if first is None:
-            raise NoShape(_runtime_message(spec, space, budget) or _no_shape_message(spec, space, budget))
+            raise BadInput(_runtime_message(spec, space, budget) or _no_shape_message(spec, space, budget))
         if listed:  # the reference, unless there is a baseline
             served = replace(budget, runtimes=runtimes)
             first = next(
@@ -108,16 +108,16 @@ def make_space(
     return SearchSpace(plugin, budget, knobs, baseline, baseline or first.shape, fingerprint, listed, trials)
 
 
-@contextmanager
-def _running_space(spec: Spec, folder: Path) -> Iterator[None]:
-    """Run the space's code in the spec's folder, and report its failures as bad input."""
-    with within(folder):
-        try:
-            yield
-        except BadInput:
-            raise
-        except Exception as error:
-            raise BadInput(f"the {spec.space.kind} space failed: {describe_failure(error)}") from error
+def built_in_space(spec: Spec, runtimes: Sequence[Runtime]) -> BoundSpace:
+    """As a search of this spec has it, but with nothing drawn, so it may have no shape."""
+    space, baseline = built_ins("space")[spec.space.kind](), _stated_baseline(spec, Path(), {})
+    budget = _budget(spec, baseline, spec.model.vocab or 0, set(spec.space.rest), listed=False)
+    return _bound(space, replace(budget, runtimes=runtimes))
+
+
+def _bound(space: Space, budget: Budget) -> BoundSpace:
+    knobs = resolve_knobs(space, budget)
+    return BoundSpace(space, replace(budget, knobs={name: knobs[name] for name in budget.knobs}), knobs)
 
 
 def _trials_for_all(space: Space, budget: Budget, knobs: Mapping[str, Knob], baseline: Shape | None) -> int:

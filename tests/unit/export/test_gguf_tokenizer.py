@@ -113,6 +113,9 @@ def test_a_searchs_own_tokenizer_ends_only_at_the_zero_byte(kind, here):
     model, _ = exported(tokenizer, here)
     assert [model.token_eos()] == tokenizer.encode("\0").ids
     assert_same_tokens(tokenizer, model)
+    write_model(uniform(2, 32, vocab=400), here / "onnx", tokenizer_json=tokenizer.to_str(), format="onnx")
+    end = json.loads((here / "onnx/genai_config.json").read_text())["model"]["eos_token_id"]
+    assert tokenizer.decode([end]) == "\0"
 
 
 def test_an_unknown_split_is_noted_and_another_kind_of_tokenizer_is_refused(tmp_path):

@@ -1,5 +1,6 @@
-"""`nas advise`: a front from the prior and the exact costs."""
+"""`nas advise`: a front from the prior, the cost model and the exact costs."""
 
+import csv
 import json
 import re
 import sys
@@ -8,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from searching import cli, cli_json, run
+from searching import brute_force_front, cli, cli_json, run
 
 import nas
 from nas.engine.plan.space import make_space
@@ -39,7 +40,7 @@ def test_the_front_keeps_the_budget_and_the_limit():
 
 def test_it_loads_neither_torch_nor_ray(here):
     script = (
-        "import sys; from nas.cli import app; app(['advise', '--budget', '1B'], standalone_mode=False); "
+        "import sys; from nas.cli import app; app(['advise', '--baseline', 'gpt2'], standalone_mode=False); "
         "print(sorted({'torch', 'ray', 'optuna'} & sys.modules.keys()))"
     )
     lines = run("-c", script, program=sys.executable).stdout.splitlines()
@@ -75,7 +76,7 @@ def test_the_gaps_are_the_estimators_against_the_baseline():
     flags = ["--baseline", "smollm2-135m", "--tokens", "100B"]
     advice, baseline = cli_json("advise", *flags), nas.load_shape("smollm2-135m")
     assert advice["conditions"]["budget"] == baseline.params.total
-    assert advice["fixed"] == {"vocab": 49152, "tied": True, "head_dim": 64, "kv_ratio": 3, "ff_ratio": 8 / 3}
+    assert advice["fixed"] == {"vocab": 49152, "tied": True, "head_dim": 64}
     assert not cli_json("advise", *flags, "--untied")["fixed"]["tied"]
     assert advice["baseline"]["metrics"]["loss_gap"]["value"] == 0
     others = [member for member in advice["front"] if not member["baseline"]]
@@ -86,16 +87,19 @@ def test_the_gaps_are_the_estimators_against_the_baseline():
         assert [found["value"], found["low"], found["high"]] == pytest.approx([gap.value, gap.low, gap.high])
     assert others[0]["metrics"]["loss_gap.extra_tokens"]["value"] == pytest.approx(100 * gaps[0].extra_tokens)
     table = cli("advise", *flags).stdout
-    assert len(re.findall(r"30 x 576 +135M +baseline", table)) == 1 and "McLeish" in table
+    assert len(re.findall(r"30 x 576 +1536 +9 / 3 +135M +baseline", table)) == 1 and "McLeish" in table
 
 
 def test_a_baseline_outside_the_conditions_is_only_for_comparison():
     flags = ["--baseline", "gpt2", "--kv-ratio", "4", "--where", "depth<=8"]
     advice = nas.advise(baseline="gpt2", kv_ratio=4, where="depth<=8")
     assert all(member.shape.family == "gpt2" and member.shape.depth <= 8 for member in advice.front)
-    assert "differ from the baseline in KV heads" in advice.warnings[-1]
+    assert advice.unsettled == ["KV heads"] and advice.reason.startswith("The baseline is outside the limits")
     assert re.search(r"12 x 768 .* baseline .* for comparison", cli("advise", *flags).stdout)
-    assert cli("advise", *flags, "--format", "csv").stdout.count(",True\n") == 1
+    assert [
+        row["baseline"]
+        for row in csv.DictReader(cli("advise", *flags, "--format", "csv").stdout.splitlines())
+    ].count("True") == 1
 
 
 @pytest.mark.parametrize("budget", ["200k", "3M", "1B"])
@@ -151,7 +155,14 @@ def test_the_law_decides_the_front(here):
         (["--baseline", "gtp2"], 2, "baseline: there is no file"),
         (["--budget", "1B", "--where", "loss_gap<1%"], 2, "limits of the spec"),
         (["--budget", "0"], 2, "budget must be from 1"),
-        (["--budget", "1B", "--where", "latency<5ms"], 2, "cannot tell latency"),
+        (["--budget", "1B", "--where", "latency<5ms"], 2, "cannot tell latency without --hardware"),
+        (["--baseline", "gpt2", "--where", "recall>0.5"], 2, "cannot tell recall;"),
+        (["--baseline", "gpt2", "--where", "token_cost<1"], 2, "needs serving.price"),
+        (["--budget", "1B", "--hardware", "h10"], 2, "did you mean 'h100'"),
+        (["--budget", "1B", "--hardware", "rk3588", "--runtime", "vllm"], 2, "does not run on rk3588"),
+        (["--budget", "1B", "--count", "all"], 2, "choose from active"),
+        (["--budget", "1B", "--hardware", "h100", "--where", "latency<1us"], 3, "The nearest is"),
+        (["--baseline", "llama-3.1-70b", "--hardware", "h100"], 3, "needs 2 devices"),
         (["--budget", "1B", "--where", "kv_cach<1MiB"], 2, "did you mean 'kv_cache'"),
         (["--budget", "1B", "--kv-dtype", "int3"], 2, "unknown KV dtype"),
         (["--budget", "1B", "--head-dim", "33"], 2, "even"),
@@ -164,3 +175,91 @@ def test_what_cannot_be_answered_says_why(here, flags, status, cause):
     result = cli("advise", *flags)
     assert result.exit_code == status
     assert cause in result.stderr
+
+
+EIGHT_B = {"baseline": "llama-3.1-8b", "tokens": "2T", "hardware": "h100", "context": 8192, "batch": 16}
+
+
+def costs(row):
+    return row.gap.value, row.serving.latency.value, row.kv_cache
+
+
+def test_with_hardware_the_front_is_over_every_knob_and_three_objectives():
+    advice = nas.advise(**EIGHT_B, price=2)
+    layers = [row.shape.layers[0] for row in advice.front]
+    assert len({row.shape.depth for row in advice.front}) > 5
+    assert (
+        len({layer.width for layer in layers}) > 2 and len({layer.d_ff / layer.width for layer in layers}) > 5
+    )
+    assert {layer.heads // layer.kv_heads for layer in layers} - {4} == {8}
+    assert {layer.experts > 1 for layer in layers} == {False, True}
+    assert len(brute_force_front(dict(enumerate(map(costs, advice.front))))) == len(advice.front)
+    model = nas.load_cost_model("h100", context=8192, batch=16, price=2)
+    for row in advice.rows:
+        assert row.serving == model.predict(row.shape, 2 * 10**12) and row.serving.fits
+    assert advice.unsettled == ["KV heads"]
+
+
+def test_the_recommended_shape_is_the_fastest_that_is_likely_to_beat_the_baseline_on_everything():
+    advice = nas.advise(**EIGHT_B)
+    better = [
+        row
+        for row in advice.front
+        if all(map(float.__le__, map(float, costs(row)), map(float, costs(advice.baseline))))
+    ]
+    likely = [row for row in better if row.gap.value / row.gap.sd <= -0.431]  # at odds of 2 to 1
+    assert len(better) > len(likely) > 0
+    assert advice.recommended == min(likely, key=lambda row: row.serving.latency.value)
+    saved = 1 - advice.recommended.serving.latency.value / advice.baseline.serving.latency.value
+    assert f"{saved:.0%} less time for a token" in advice.reason and re.search(r"\(\d\d%\)", advice.reason)
+    assert advice.to_dict()["recommended"]["shape"] == advice.recommended.shape.to_dict()
+
+
+def test_it_keeps_a_baseline_that_nothing_beats():
+    flags = ["--baseline", "llama-3.1-8b", "--experts", "8", "--kv-ratio", "4", "--tokens", "2T"]
+    advice = cli_json("advise", *flags)
+    assert advice["recommended"] == advice["baseline"]
+    assert "Recommended: keep the baseline." in cli("advise", *flags).stdout
+
+
+def test_conditions_may_be_on_predictions():
+    advice = nas.advise(**EIGHT_B, price=2, where="latency<=16ms and loss_gap<=0.5% and peak_memory<=30GiB")
+    assert advice.front and len(advice.front) < len(nas.advise(**EIGHT_B).front)
+    for row in advice.front:
+        assert (
+            row.serving.latency.value <= 16
+            and row.gap.value <= 0.5
+            and row.serving.memory.value <= 30 * 2**30
+        )
+
+
+def test_hardware_that_is_not_named_holds_the_baseline_and_suits_the_runtime():
+    assert nas.advise(baseline="llama-3.1-70b").conditions["devices"] == 2
+    advice = nas.advise(baseline="smollm2-135m", runtime="llama.cpp", quant="q4_k_m")
+    assert advice.conditions["hardware"] == "cpu-core"
+    assert all(row.shape.d_model % 256 == 0 for row in advice.front if not row.baseline)
+
+
+def test_a_budget_of_active_parameters_offers_larger_mixtures():
+    front = nas.advise("1B", hardware="h100", count="active").front
+    assert all(row.shape.params.active <= 10**9 for row in front) and front[0].shape.params.total > 2 * 10**9
+
+
+def test_a_search_of_its_spec_has_the_same_shapes_and_values(here, inline):
+    (here / "card.toml").write_text('like = "l4"')
+    advice = nas.advise(baseline="smollm2-135m", tokens="100B", hardware="card.toml", batch=4)
+    (here / "specs").mkdir()
+    (here / "specs/spec.toml").write_text(advice.spec.replace('plan = "auto"', 'plan = "none"'))
+    space = make_space(load_spec(here / "specs/spec.toml"), here, Registry(), 256, [nas.load_runtime("vllm")])
+    assert all(space.budget.objection(row.shape) is None for row in advice.front)
+    chosen = advice.recommended
+    layer = chosen.shape.layers[0]
+    knobs = {"depth": chosen.shape.depth, "kv_ratio": layer.heads // layer.kv_heads, "experts": layer.experts}
+    spec = load_spec(here / "specs/spec.toml").changed(
+        {f"space.{name}": value for name, value in knobs.items()}
+    )
+    (trial,) = (
+        trial for trial in nas.search(spec, trials=30, progress=False).trials() if trial.shape == chosen.shape
+    )
+    found = [trial.metrics[name].value for name in ("loss_gap", "latency", "kv_cache")]
+    assert found == pytest.approx(costs(chosen))

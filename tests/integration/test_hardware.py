@@ -1,0 +1,215 @@
+"""Searches on hardware that is not here, and the screening of shapes before they are timed."""
+
+from pathlib import Path
+
+import pytest
+from searching import cli
+
+import nas
+from nas.hardware import machine
+from nas.service.policy import Policy
+from nas.spec.files import to_toml
+
+BASE = {
+    "baseline": "smollm2-135m",
+    "budget": {"tokens": "100B"},
+    "proxy": {"plan": "none"},
+    "run": {"trials": 6},
+}
+# A runtime that takes 1 ms a layer, and counts what it is asked to time.
+TIMED = """
+import nas
+
+@nas.runtime
+class Layered(nas.Runtime):
+    now = 0.0
+
+    def version(self):
+        return "1"
+
+    def prepare(self, shape):
+        return type("Model", (), {"shape": shape})
+
+    def clock(self):
+        return self.now
+
+    def step(self, model, phase):
+        def run():
+            self.now += 1e-3 * model.shape.depth
+
+        return run
+"""
+
+
+def search(**spec):
+    return nas.search(BASE | spec, progress=False)
+
+
+def listed(*names):
+    return {"kind": "list", "shapes": [nas.load_shape(name).to_dict() for name in names]}
+
+
+def test_one_search_asks_about_a_board_and_a_gpu(inline):
+    found = search(
+        objectives=["loss_gap", "latency", "latency@board"],
+        track=["prefill", "throughput", "token_cost", "peak_memory.activations", "weight_memory@board"],
+        limits=["latency@board <= 12ms"],
+        serving={"hardware": "h100", "batch": 8, "price": 2.5},
+        profile={"board": {"hardware": "rk3588", "batch": 1}},
+    )
+    gpu, board = nas.load_cost_model("h100", batch=8, price=2.5), nas.load_cost_model("rk3588")
+    assert len(found.front()) > 1 and not inline.jobs
+    for trial in found.front():
+        figures = {"latency": gpu.latency, "prefill": gpu.prefill, "throughput": gpu.throughput}
+        figures |= {"token_cost": gpu.cost, "peak_memory": gpu.memory, "latency@board": board.latency}
+        for name, predict in figures.items():
+            estimate, figure = trial.metrics[name], predict(trial.shape)
+            assert (estimate.value, estimate.low, estimate.high) == (figure.value, figure.low, figure.high)
+            assert (estimate.source, estimate.interval) == ("predicted", "prediction")
+        assert trial.metrics["latency@board"].value <= 12
+        assert trial.metrics["weight_memory@board"].value == board.runtime.weight_bytes(trial.shape)
+
+
+def test_a_listed_shape_that_does_not_fit_is_infeasible_and_says_what_it_needs(inline):
+    spec = {
+        "objectives": ["parallel_latency", "active_params"],
+        "space": listed("llama-3.1-8b", "mixtral-8x7b"),
+    }
+    serving = {"hardware": "h100", "batch": 16, "context": 8192}
+    found = nas.search(spec | {"serving": serving}, progress=False)
+    (large,) = (trial for trial in found.trials() if trial.shape.layers[0].experts > 1)
+    assert large.state == "infeasible" and "needs 2 devices" in large.reason and not large.on_front
+    assert {
+        trial.state
+        for trial in nas.search(spec | {"serving": serving | {"devices": 2}}, progress=False).trials()
+    } == {"complete"}
+
+
+def test_a_space_proposes_only_shapes_that_fit_even_if_the_baseline_does_not(inline):
+    serving = {"hardware": "l4", "batch": 16, "context": 4096}
+    found = search(baseline="llama-3.1-8b", objectives=["loss_gap", "latency"], serving=serving)
+    baseline, *others = found.trials()
+    assert baseline.state == "infeasible" and "needs 2 devices" in baseline.reason
+    assert {trial.state for trial in others} == {"complete"} and found.pick().metrics["loss_gap"].value > 0
+    with pytest.raises(nas.BadInput, match=r"no shape of the space fits.*needs \d+ devices"):
+        search(baseline="llama-3.1-70b", objectives=["loss_gap", "latency"], serving=serving)
+
+
+def test_a_changed_hardware_file_is_never_mixed_with_the_old_one(inline, here):
+    (here / "card.toml").write_text('like = "l4"')
+    (here / "spec.toml").write_text(to_toml(BASE | {"objectives": ["loss_gap", "latency"]}))
+    result = cli("search", "spec.toml", "--hardware", "card.toml", "--name", "old")
+    assert "predicted from its data sheet" in result.stdout
+    (here / "card.toml").write_text('like = "l4"\nmemory_bandwidth = "100GB/s"')
+    assert "cost_model was" in cli("resume", "old", "--trials", "8").stderr
+    new = nas.search("spec.toml", hardware="card.toml", progress=False)
+    assert new.trial(1).metrics["latency"].value > 1.2 * nas.load("old").trial(1).metrics["latency"].value
+
+
+def test_a_finished_search_is_evaluated_on_other_hardware(inline):
+    found = search(objectives=["loss_gap", "kv_cache"], space={"kind": "aspect"})
+    found.evaluate("latency@cloud", serving={"hardware": "b200", "runtime": "sglang"}, progress=False)
+    trial = found.pick()
+    assert (
+        trial.metrics["latency@cloud"].value
+        == nas.load_cost_model("b200", runtime="sglang").latency(trial.shape).value
+    )
+
+
+def test_an_objective_of_ones_own_may_use_the_cost_model(inline):
+    @nas.objective(unit="ms")
+    def request(candidate):
+        prefill, token = (
+            candidate.cost_model.prefill(candidate.shape),
+            candidate.cost_model.latency(candidate.shape),
+        )
+        return nas.Figure(
+            *(getattr(prefill, end) + 100 * getattr(token, end) for end in ("value", "low", "high")), "ms"
+        )
+
+    trial = search(objectives=["loss_gap", "request"], track=["latency"], serving={"hardware": "l4"}).pick()
+    estimate = trial.metrics["request"]
+    assert (
+        estimate.source == "predicted"
+        and estimate.low < 100 * trial.metrics["latency"].value < estimate.value
+    )
+
+
+@pytest.mark.parametrize(
+    ("objective", "serving", "cause"),
+    [
+        ("latency", {"runtime": "sglang"}, "only predicted; set serving.hardware"),
+        ("latency", {"runtime": "vllm", "quant": "int4"}, "int4 is only predicted"),
+        ("latency", {"devices": 2}, "devices is only for predictions"),
+        ("latency", {"hardware": "h100", "timings": "t.json"}, "remove one"),
+        ("latency", {"hardware": "none.toml"}, "does not exist"),
+        ("token_cost", {}, "only predicted"),
+        ("token_cost", {"hardware": "h100"}, "set serving.price"),
+        ("stopwatch", {"hardware": "h100"}, "cannot be predicted for h100"),
+    ],
+)
+def test_what_cannot_be_predicted_is_refused(here, objective, serving, cause):
+    nas.objective(name="stopwatch", needs="model")(lambda candidate: 1.0)
+    with pytest.raises(nas.BadInput, match=cause):
+        nas.dry_run(BASE | {"objectives": ["loss_gap", objective], "serving": serving}, progress=False)
+
+
+def test_a_profile_keeps_the_hardware_unless_it_names_a_device():
+    base = nas.Spec(serving={"hardware": "h100", "devices": 2, "price": 3, "batch": 4}).serving
+
+    def profile(**keys):
+        return base.for_profile(type(base)(**keys)).given()
+
+    assert profile(context=64) == base.given() | {"context": 64}
+    assert profile(hardware="l4") == {"hardware": "l4", "batch": 4}
+    assert profile(device="cpu") == {"device": "cpu", "batch": 4}
+
+
+@pytest.mark.parametrize("key", ["hardware", "calibration"])
+def test_a_service_reads_no_hardware_file_outside_its_folders(here, key):
+    policy = Policy([here], [], {}, 100, 10**12)
+    policy.admit(nas.Spec(serving={"hardware": "h100"}))
+    for spec in (nas.Spec(serving={key: "../card.toml"}), nas.Spec(profile={"other": {key: "/card.toml"}})):
+        with pytest.raises(nas.BadInput, match="outside the service's data folders"):
+            policy.admit(spec)
+
+
+@pytest.fixture
+def calibrated(inline, here):
+    (here / "timed.py").write_text(TIMED)
+    nas.calibrate("layered", "device.toml", plugins=["timed.py"], progress=False)
+    spec = {"plugins": ["timed.py"], "objectives": ["loss_gap", "latency"], "limits": ["latency <= 7ms"]}
+    return spec | {"space": {"kind": "aspect"}, "run": {"trials": 8, "sampler": "random"}}
+
+
+def test_a_calibration_screens_shapes_and_only_measurements_reach_the_front(inline, calibrated):
+    def timed_depths(**serving):
+        inline.jobs.clear()
+        found = search(**calibrated, serving={"runtime": "layered", **serving}, seed=1)
+        for trial in found.front():
+            assert trial.metrics["latency"].source == "measured"
+            assert trial.metrics["latency"].value == pytest.approx(trial.shape.depth)
+        return [trial.shape.depth for trial in found.trials() if not trial.baseline]
+
+    screened, plain = timed_depths(calibration="device.toml"), timed_depths()
+    assert 2 * sum(depth > 7 for depth in screened) < sum(depth > 7 for depth in plain)
+    assert 7 in screened  # a shape at the limit is timed, not guessed
+
+
+def test_a_calibration_of_another_device_is_refused(calibrated):
+    Path("other.toml").write_text(Path("device.toml").read_text().replace(machine.cpu().name, "Z80"))
+    with pytest.raises(nas.BadInput, match="is of layered on Z80"):
+        search(**calibrated, serving={"runtime": "layered", "calibration": "other.toml"})
+
+
+def test_the_sampler_expects_a_timing_from_the_cost_model(here):
+    from nas.engine.measure.sandbox import Sandbox
+    from nas.engine.plan.candidate_filter import CandidateFilter
+    from nas.engine.plan.plan import make_plan
+
+    plan = make_plan(nas.Spec(objectives=["latency", "throughput"], space={"kind": "aspect"}), here)
+    problem = CandidateFilter(plan, Sandbox()).problem()
+    shapes = sorted((draw.shape for draw in problem.candidates), key=lambda shape: shape.depth)
+    for criterion in problem.criteria:
+        shallow, deep = criterion.prior([shapes[0], shapes[-1]])
+        assert shallow < deep  # less is better, whatever the goal
