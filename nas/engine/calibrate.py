@@ -1,9 +1,8 @@
 """`nas calibrate`: timing a dozen shapes on this device, and fitting the cost model to them."""
 
-import itertools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median, stdev
@@ -27,7 +26,7 @@ from nas.settings import conditions_of
 from nas.shape import Layer, Shape
 from nas.shape.summary import summary
 from nas.spec.files import to_toml
-from nas.timer import Phase
+from nas.timer import Phase, Timing
 from nas.units import format_quantity
 
 HARDWARE_FILE = OutputKind(
@@ -72,6 +71,8 @@ _PREFILLS = {
 _SPREADS = {"bandwidth": 2.0, "flops": 2.0, "attention_bandwidth": 0.7, "attention_flops": 1.0, "score": 1.0}
 _SPREADS |= {"stride": 1.0, "prompt_flops": 1.0, "launch": 0.5, "layer": 1.5, "step": 1.5, "host": 1.0}
 _LEAST_ERROR = 0.03
+# A timing is disturbed if its reference took over this many times its least time.
+_DISTURBED = 1.08
 
 
 class Timed(NamedTuple):
@@ -94,16 +95,11 @@ def calibrate(runtime: Runtime, around: Shape, to: Path, notify: Notify) -> dict
         import torch
 
         torch.set_num_threads(serving.threads)
-    done, total = itertools.count(1), len(shapes) - 1 + len(_PREFILLS)
-
-    def report(line: str) -> None:
-        notify(Progress("Timing", next(done), total, line=line))
-
-    decoded, references = _time(runtime, shapes, "decode", report)
+    decoded, references = _time(runtime, shapes, "decode", notify)
     prefilled, drift = [], stdev(map(math.log, references))
     for length, designs in _PREFILLS.items():
         short = type(runtime)(replace(serving, batch=1, context=min(serving.context, length)))
-        prefilled += _time(short, [_shape(design, around, runtime) for design in designs], "prefill", report)[
+        prefilled += _time(short, [_shape(design, around, runtime) for design in designs], "prefill", notify)[
             0
         ]
 
@@ -175,22 +171,35 @@ def _device(runtime: Runtime, shapes: Sequence[Shape]) -> machine.Device:
 
 
 def _time(
-    runtime: Runtime, shapes: Sequence[Shape], phase: Phase, report: Callable[[str], None]
+    runtime: Runtime, shapes: Sequence[Shape], phase: Phase, notify: Notify
 ) -> tuple[list[Timed], list[float]]:
-    """Each shape's time, in turns with the first. Also that one's own times."""
-    timings = []
+    """Each shape's time, in turns with the first. Also all of that one's own times.
+
+    Other load slows a device, and some shapes more than others. So the timings at which the reference was
+    slowest are taken again, and of each shape the least disturbed one counts.
+    """
+    (first, *others), references = shapes, []
+    kept: dict[int, Timing] = {}
     try:
-        reference = runtime.prepare(shapes[0])
-        for shape in shapes[1:]:
-            timings.append(runtime.time(runtime.prepare(shape), reference, phase))
-            report(f"{summary(shape)}: {phase} in {timings[-1].ms:.3g} ms")
+        reference = runtime.prepare(first)
+        for turn in range(2 * len(others)):
+            index = turn if turn < len(others) else max(kept, key=lambda at: kept[at].reference)
+            if index in kept and kept[index].reference <= _DISTURBED * min(references):
+                break
+            timing = runtime.time(runtime.prepare(others[index]), reference, phase)
+            references.append(timing.reference)
+            kept[index] = min(timing, kept.get(index, timing), key=lambda each: each.reference)
+            again = " again" if turn >= len(others) else ""
+            line = f"{summary(others[index])}: {phase}{again} in {timing.ms:.3g} ms"
+            notify(Progress(f"Timing {phase}", len(kept), len(others), line=line))
     except NasError:
         raise
     except Exception as error:
         raise NasError(f"{runtime.serving.runtime} failed: {describe_failure(error)}") from error
-    usual, ratios = median(timing.reference for timing in timings), [1, *(timing.ratio for timing in timings)]
+    usual = median(timing.reference for timing in kept.values())
+    ratios = [1, *(timing.ratio for timing in kept.values())]
     timed = [Timed(runtime, shape, phase, usual * ratio) for shape, ratio in zip(shapes, ratios, strict=True)]
-    return timed, [timing.reference for timing in timings]
+    return timed, references
 
 
 def _file_table(typical: Hardware, memory: int, calibration: Calibration) -> dict[str, Any]:

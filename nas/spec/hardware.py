@@ -14,7 +14,7 @@ from nas.hardware.operations import CONSTANTS
 from nas.spec.files import load_table
 from nas.spec.schema import Count, Section, ServingSpec, Text
 from nas.text import expand_home
-from nas.units import parse_quantity, parse_rate
+from nas.units import parse_quantity, parse_rate, split_number
 
 _SUFFIXES = (".toml", ".json", ".yaml", ".yml")
 _DATA_SHEET = ("memory", "memory_bandwidth", "flops")
@@ -36,8 +36,8 @@ def _bytes(value: object) -> float:
 def _flops(value: object) -> float:
     """Also as data sheets write them: `148 TFLOPS`, or `2.25 PFLOP/s`."""
     text = re.sub(r"(?i)\s*flop(s|/s)?\s*$", "", str(value))
-    peta = text[-1:] in ("P", "p")
-    return parse_quantity(text[:-1], "") * 1e15 if peta else parse_quantity(text, "")
+    number, suffix = split_number(text, '"148T"')
+    return float(number * 10**15) if suffix == "p" else parse_quantity(text, "")
 
 
 def _known(name: str) -> str:

@@ -197,3 +197,17 @@ def test_llama_cpp_is_calibrated_for_real(here, monkeypatch):
     assert (served["conditions"]["quant"], served["conditions"]["calibrated"]) == ("q4_0", "models")
     model = nas.load_cost_model("cpu.toml", context=64)
     assert model.latency(replace(tiny, layers=tiny.layers * 4)).value > model.latency(tiny).value
+
+
+def test_timings_that_other_load_disturbed_are_taken_again(simulated, here):
+    quiet = cli_json(*simulated, "--to", "quiet.toml")
+    busy = SIMULATED.replace("return type(", "self.count += 1\n        return type(").replace(
+        "now = 0.0", "now, count = 0.0, 0"
+    )
+    slowed = "self.now += (1 + model.shape.depth / 30 * (3 < self.count < 11)) * "
+    (here / "simulated.py").write_text(busy.replace("self.now += ", slowed))
+    found = cli_json(*simulated, "--to", "busy.toml")
+    assert found["calibration"]["drift"] > 0.2 > 0.001 > quiet["calibration"]["drift"]
+    assert [row["ms"] for row in found["timings"][:13]] == pytest.approx(
+        [row["ms"] for row in quiet["timings"][:13]]
+    )
