@@ -15,6 +15,7 @@ from nas.engine.measure.request import preload_torch
 from nas.engine.plan.serving import require_installed
 from nas.errors import BadInput, NasError
 from nas.hardware import machine
+from nas.hardware.constants import CPU
 from nas.hardware.cost_model import CostModel
 from nas.hardware.devices import TYPICAL, Calibration, Hardware, known_hardware
 from nas.hardware.fitting import fit_factors, scaled
@@ -99,9 +100,8 @@ def calibrate(runtime: Runtime, around: Shape, to: Path, notify: Notify) -> dict
     prefilled, drift = [], stdev(map(math.log, references))
     for length, designs in _PREFILLS.items():
         short = type(runtime)(replace(serving, batch=1, context=min(serving.context, length)))
-        prefilled += _time(short, [_shape(design, around, runtime) for design in designs], "prefill", notify)[
-            0
-        ]
+        pair = [_shape(design, around, runtime) for design in designs]
+        prefilled += _time(short, pair, "prefill", notify)[0]
 
     typical = known_hardware()[TYPICAL[serving.device]]
     constants, errors = fit([*decoded, *prefilled], typical)
@@ -122,7 +122,8 @@ def calibrate(runtime: Runtime, around: Shape, to: Path, notify: Notify) -> dict
 
 def fit(timings: Sequence[Timed], typical: Hardware) -> tuple[dict[str, float], Array]:
     """The constants on the `typical` device's data sheet, and each timing's log error if it is left out."""
-    start = CostModel(typical, timings[0].runtime).basis.constants
+    # Processors differ too much for one's constants to be a start for another's.
+    start = CostModel(typical, timings[0].runtime).basis.constants if typical.is_gpu else CPU
     blank = Calibration("", "", conditions_of(timings[0].runtime.serving), (1, 1), 0, 0, start)
     models = [CostModel(replace(typical, calibration=blank), timed.runtime) for timed in timings]
     passes = [model.forward(timed.shape, timed.phase) for model, timed in zip(models, timings, strict=True)]

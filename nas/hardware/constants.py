@@ -40,11 +40,9 @@ _ASSUMED: Tables = {
     "gpu/compiled": {"host": 1.5e-4},
     "gpu/llama.cpp": {"bandwidth": 0.8, "flops": 0.5, "layer": 4e-5},
     "gpu/onnxruntime": {"host": 1.5e-4},
-    # Rounded from `nas calibrate` on one core of an AMD EPYC.
-    "cpu/eager": {},
-    "cpu/compiled": {},
-    "cpu/llama.cpp": {},
-    "cpu/onnxruntime": {},
+    # Rounded from `nas calibrate` on one core of an AMD EPYC. llama.cpp's quantised products are in 8 bits.
+    "cpu/eager": {"bandwidth": 0.6, "attention_flops": 0.2, "prompt_flops": 1.0, "layer": 4e-4},
+    "cpu/llama.cpp": {"bandwidth": 0.95, "flops": 2.0, "attention_bandwidth": 0.5, "attention_flops": 0.2},
 }
 # Further standard deviations of the log error, for what the published timings do not show.
 _UNTIMED_RUNTIME, _BORROWED_RUNTIME, _OTHER_MAKER, _ANY_CPU = 0.3, 0.12, 0.2, 0.4
