@@ -11,7 +11,7 @@ import numpy as np
 
 from nas.advice.limits import Limits
 from nas.advice.recommendation import recommend
-from nas.advice.spec import Knobs, aspects, grid, name_or_path, space_table, spec_text
+from nas.advice.spec import Knobs, aspects, by_width, grid, name_or_path, space_table, spec_text
 from nas.advice.types import Advice, Suggestion
 from nas.advice.warnings import knob_warnings, law_inputs, law_warnings, range_warnings, token_range
 from nas.arguments import checked
@@ -103,14 +103,14 @@ def advise(
             "tolerance": f"{100 * share:g}%",
         },
         "model": {"vocab": given.get("vocab", usual.vocab)},
-        "space": space_table(usual, given, cap, base, runs, varied=model is not None),
+        "space": space_table(usual, given, cap, base, varied=model is not None),
         "prior": None
         if law is None or isinstance(law, Law)
         else {"law": name_or_path(law, {}), "published": False},
         "proxy": {"plan": "auto"},
         "serving": serving,
     }
-    allowance, shapes = _space(table, model, runs, fixed_heads="head_dim" in given)
+    allowance, shapes = _space(table, limits, runs, fixed_heads="head_dim" in given)
     typical = base or shapes[len(shapes) // 2]
     length = _count("tokens", TOKENS_PER_PARAMETER * cap if tokens is None else tokens, 10**16)
     if tokens is None and model is None:
@@ -146,6 +146,9 @@ def advise(
     ]
     unsettled = list(dict.fromkeys(knob for row in front for knob in row.gap.uncovered))
     choice = recommend(front, baseline_row, allowed=base in shapes)
+    if model is None:  # the search has its own multiple, and d_ff to itself
+        held = {"multiple", "ff_ratio"} - given.keys()
+        table["space"] = {name: value for name, value in table["space"].items() if name not in held}
     spec = spec_text({key: value for key, value in table.items() if value is not None}, members)
     return Advice(
         front, conditions, fixed, runs, warnings, spec, baseline_row, _source(prior), *choice, unsettled
@@ -200,17 +203,16 @@ def _serving(
     return stated.given(), model
 
 
-def _space(
-    table: dict[str, Any], model: CostModel | None, law: Law, fixed_heads: bool
-) -> tuple[Budget, list[Shape]]:
+def _space(table: dict[str, Any], limits: Limits, law: Law, fixed_heads: bool) -> tuple[Budget, list[Shape]]:
     """Unless the head size was given, the table's is halved until there are two widths to choose from."""
     vocab, (least, most), usual = table["model"]["vocab"], aspects(law), table["space"]["head_dim"]
+    model = limits.model
     runtimes, found = [cast(Runtime, model.runtime)] if model else [], []
     for head_dim in [usual, *(usual >> times for times in range(1, 5) if usual % (8 << times) == 0)]:
         keys = {key: table[key] for key in ("baseline", "budget", "model")}
         spec = validate(Spec, keys | {"space": table["space"] | {"head_dim": head_dim}})
         space = built_in_space(spec, runtimes)
-        if shapes := grid(space, law):
+        if shapes := grid(space, law) if model else by_width(space, law, deepest=not limits.conditions):
             found.append((len({shape.d_model for shape in shapes}) > 1, head_dim, space.budget, shapes))
         if fixed_heads or (found and found[-1][0]):
             break

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,17 @@ from nas.plugins.spaces import build_valid
 from nas.scaling.law import Law
 from nas.shape import MAX_LAYERS, Shape
 from nas.spec.files import to_toml
+from nas.spec.schema import MAX_PARAMS
 from nas.units import format_count, parse_count
 
 # Shapes are offered up to this factor beyond the aspect ratios of the runs.
 _ASPECT_SLACK = 1.5
 # The prior may be wrong, so the spec searches this factor beyond the suggested depths.
 _DEPTH_SLACK = 1.5
-# The grid has about so many depths, or with fixed knobs so many. Its values of d_ff over width are those of
-# all the experts that a token goes through.
-_DEPTHS, _DEPTHS_ALONE = 12, 60
+# Where only depth and width vary, at most so many widths are tried, and so many depths of each.
+_MOST_WIDTHS, _MOST_DEPTHS = 48, 32
+# The grid has so many depths. Its values of d_ff over width count all the experts that a token goes through.
+_DEPTHS = 12
 _DENSE_RATIOS, _ROUTED_RATIOS = (1.7, 2.7, 4.2), (1.0, 2.5)
 
 
@@ -56,14 +58,12 @@ class Knobs:
 
 
 def space_table(
-    usual: Knobs, given: Mapping[str, Any], cap: int, baseline: Shape | None, law: Law, varied: bool
+    usual: Knobs, given: Mapping[str, Any], cap: int, baseline: Shape | None, varied: bool
 ) -> dict[str, Any]:
     """The spec's `[space]`. Unless it is `varied`, only depth and width are searched."""
-    # About 12 squared widths make a layer.
-    least, most = ((cap / 12 / aspect**2) ** (1 / 3) for aspect in reversed(aspects(law)))
-    table = {
+    table: dict[str, Any] = {
         "kind": "aspect",
-        "depth": [max(1, int(least / _DEPTH_SLACK)), min(max(2, math.ceil(most)), MAX_LAYERS)],
+        "depth": [1, MAX_LAYERS],
         "head_dim": usual.head_dim,
         "kv_ratio": usual.kv_ratio,
         "ff_ratio": usual.ff_ratio,
@@ -80,6 +80,8 @@ def space_table(
         if baseline is None or baseline.family == "llama":
             table["kv_ratio"] = _choices(_kv_ratios(usual.kv_ratio))
             counts = [1, experts if experts > 1 else 4 * active, 16 * active]
+    else:
+        table["multiple"] = 8
     if (counts := [given["experts"]] if "experts" in given else counts) != [1]:
         active = min(active, max(counts))
         table |= {"kind": "moe", "schedule": "uniform", "experts": _choices(counts), "active_experts": active}
@@ -115,10 +117,9 @@ def _grid_values(space: BoundSpace) -> Iterator[dict[str, Any]]:
         name: knob.options if isinstance(knob, Choice) else [knob.high] for name, knob in knobs.items()
     }
     if isinstance(depths := knobs["depth"], Range):
-        count = _DEPTHS if isinstance(ratios, Range) else _DEPTHS_ALONE
         baseline = space.budget.baseline
         own = [baseline.depth] if baseline and baseline.depth in depths else []
-        axes["depth"] = sorted({*own, *(depths.at(step / (count - 1)) for step in range(count))})
+        axes["depth"] = sorted({*own, *(depths.at(step / (_DEPTHS - 1)) for step in range(_DEPTHS))})
     if "size" in knobs and isinstance(sizes := knobs["size"], Range):
         axes["size"] = [sizes.high, sizes.at(0.5), sizes.at(0.1)]
     for row in itertools.product(*axes.values()):
@@ -129,6 +130,27 @@ def _grid_values(space: BoundSpace) -> Iterator[dict[str, Any]]:
             yield from (values | {"ff_ratio": max(ratio / active, ratios.low)} for ratio in wanted)
         else:
             yield values
+
+
+def by_width(space: BoundSpace, law: Law, deepest: bool) -> list[Shape]:
+    """For a space in which only depth and width vary: each width, at its `deepest` or at all its depths."""
+    fixed = {name: knob.options[0] for name, knob in space.knobs.items() if isinstance(knob, Choice)}
+    budget, (least, most), shapes = space.budget, aspects(law), []
+    unbounded = replace(budget, params=MAX_PARAMS, tolerance=1.0)
+    step = math.lcm(int(fixed["head_dim"]) * int(fixed["kv_ratio"]), int(fixed["multiple"]))
+    block = 2 + 3 * float(fixed["ff_ratio"]) * int(fixed.get("active_experts", 1))
+    widest = min((budget.params * most / block) ** (1 / 3), math.sqrt(budget.params))
+    step *= 2 ** max(math.ceil(math.log2(widest / step / _MOST_WIDTHS)), 0)
+    for width in range(step, int(widest) + 1, step):
+        one, two = (build_valid(space.space, fixed | {"width": width, "depth": n}, unbounded) for n in (1, 2))
+        if one and two:
+            layer = budget.size(two) - budget.size(one)
+            first = max(1 + math.ceil((budget.least - budget.size(one)) / layer), math.ceil(width / most))
+            last = min(1 + (budget.params - budget.size(one)) // layer, int(width / least), MAX_LAYERS)
+            depths = range(last, first - 1, -1)
+            depths = depths[:1] if deepest else depths[:: len(depths) // _MOST_DEPTHS + 1]
+            shapes += [replace(one, layers=one.layers * depth) for depth in depths]
+    return shapes
 
 
 def spec_text(table: Mapping[str, Any], front: Sequence[Shape]) -> str:

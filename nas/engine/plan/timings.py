@@ -115,7 +115,8 @@ def read_timings(path: Path, objective: BoundObjective) -> Timings:
         raise BadInput(f"{path} has no timings of {name}; run `nas time` with this spec on the device")
     setup = file.objectives[name]
     timed, wanted = setup.conditions, metric.conditions
-    for key in (*asdict(objective.serving), "options"):
+    # In a timing's conditions, `hardware` is the device that was timed, and not the serving setting.
+    for key in (*(key for key in asdict(objective.serving) if key != "hardware"), "options"):
         if timed.get(key) != wanted.get(key):
             raise BadInput(
                 f"{path} was timed with {key} = {timed.get(key)}, and the spec has {wanted.get(key)}; "
