@@ -39,7 +39,14 @@ class _Cluster(Options):
 def parallel_latency(candidate: nas.Candidate) -> nas.Measurement:
     """A decoding step under tensor and pipeline parallelism, on ideal devices: nothing is timed."""
     cluster = _Cluster.read(candidate.options)
+    hardware, warnings = candidate.serving.hardware, []
+    if hardware:
+        if reason := candidate.cost_model.objection(candidate.shape, cluster.tensor * cluster.pipeline):
+            raise nas.Infeasible(reason)
+        warnings.append(
+            f"parallel_latency has the rates of its own options. For those of {hardware}, use latency."
+        )
     rates = cluster.memory_bandwidth, cluster.device_flops, cluster.link_bandwidth, cluster.link_latency
     parts = nas.Roofline(*rates).step(candidate.shape, candidate.serving, cluster.tensor, cluster.pipeline)
     ms = {name: 1e3 * seconds for name, seconds in parts.items()}
-    return nas.Measurement(sum(ms.values()), metrics=ms)
+    return nas.Measurement(sum(ms.values()), metrics=ms, warnings=warnings)

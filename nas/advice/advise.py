@@ -1,9 +1,8 @@
 """`nas.advise`: a search's own space, estimator, cost model and front, with nothing measured."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,34 +10,35 @@ import numpy as np
 
 from nas.advice.limits import Limits
 from nas.advice.recommendation import recommend
-from nas.advice.spec import Knobs, aspects, by_width, grid, name_or_path, space_table, spec_text
+from nas.advice.spec import Knobs, aspects, by_width, fixed_knobs, grid, name_or_path, space_table, spec_text
+from nas.advice.stack import Stack
 from nas.advice.types import Advice, Suggestion
-from nas.advice.warnings import knob_warnings, law_inputs, law_warnings, range_warnings, token_range
+from nas.advice.warnings import (
+    knob_warnings,
+    law_inputs,
+    law_warnings,
+    range_warnings,
+    stack_warnings,
+    token_range,
+)
 from nas.arguments import checked
-from nas.engine.plan.serving import make_cost_model
 from nas.engine.plan.space import built_in_space
-from nas.errors import BadInput, NoMatch, about, unknown
+from nas.errors import BadInput, NoMatch, about
 from nas.hardware.cost_model import TOKENS_PER_PARAMETER, CostModel
-from nas.hardware.devices import TYPICAL, known_hardware
 from nas.pareto.dominance import undominated
+from nas.pareto.where import parse_conditions
 from nas.plugins import Budget, Runtime
 from nas.plugins.gap import gap_name
-from nas.plugins.registry import Registry
 from nas.plugins.spaces import Count
 from nas.scaling.estimator import LossEstimator
 from nas.scaling.features import Features
 from nas.scaling.law import Law
 from nas.scaling.prior import Prior
-from nas.settings import EXPORT_FORMATS, PathLike
-from nas.shape import PRESETS, Shape, load_shape
-from nas.spec import ServingSpec, Spec, validate
+from nas.settings import PathLike
+from nas.shape import MAX_SIZE, PRESETS, Shape, load_shape
+from nas.spec import Spec, validate
 from nas.spec.schema import MAX_PARAMS
-from nas.units import DTYPE_BYTES, format_count, parse_count, parse_fraction, parse_ratio
-
-_ASSUMED_TOKENS = (
-    f"The real run is taken to have {TOKENS_PER_PARAMETER} tokens per parameter. Longer runs favour deeper "
-    "shapes, so give yours with --tokens."
-)
+from nas.units import format_count, parse_count, parse_fraction, parse_ratio
 
 
 @checked
@@ -76,82 +76,72 @@ def advise(
     own_law = law if law is None or isinstance(law, Law) else Law.load(law)
     prior = Prior.default() if own_law is None else Prior.of(own_law, published=False)
     runs = own_law or Law.default()
+    source = baseline if baseline is None or isinstance(baseline, str) else Path(baseline)
     with about("baseline"):
-        base = (
-            None
-            if baseline is None
-            else load_shape(baseline if isinstance(baseline, str) else Path(baseline))
-        )
+        base = None if source is None else load_shape(source)
     if budget is None and base is None:
         raise BadInput("give a budget (--budget 1B), or a baseline to take it from (--baseline gpt2)")
     cap = _count("budget", getattr(base.params, count) if budget is None and base else budget, MAX_PARAMS)
     with about("tolerance"):
         share = parse_fraction(tolerance)
     given = _given_knobs(tied, ff_ratio, vocab=vocab, head_dim=head_dim, kv_ratio=kv_ratio, experts=experts)
-    stack = {"hardware": hardware, "runtime": runtime, "quant": quant, "devices": devices, "price": price}
-    serving, model = _serving(context, batch, kv_dtype, stack, base)
-    limits = Limits(where, serving, model, has_baseline=base is not None)
+    chosen = {"hardware": hardware, "runtime": runtime, "quant": quant, "devices": devices, "price": price}
+    context, batch = _count("context", context, MAX_SIZE), _count("batch", batch, MAX_SIZE)
+    stack, conditions = Stack.of(context, batch, kv_dtype, chosen, base), parse_conditions(where)
 
     usual = Knobs.of_law(runs) if base is None else Knobs.of_shape(base)
     table: dict[str, Any] = {
-        "baseline": baseline and name_or_path(baseline, PRESETS),
+        "baseline": source and name_or_path(source, PRESETS),
         "objectives": [gap_name(), *Spec().objectives[1:]],
-        "limits": list(map(str, limits.conditions)),
-        "budget": {
-            "params": cap,
-            "count": count,
-            "tolerance": f"{100 * share:g}%",
-        },
+        "limits": list(map(str, conditions)),
+        "budget": {"params": cap, "count": count, "tolerance": f"{100 * share:g}%"},
         "model": {"vocab": given.get("vocab", usual.vocab)},
-        "space": space_table(usual, given, cap, base, varied=model is not None),
-        "prior": None
-        if law is None or isinstance(law, Law)
-        else {"law": name_or_path(law, {}), "published": False},
-        "proxy": {"plan": "auto"},
-        "serving": serving,
+        "space": space_table(usual, given, cap, base, conditions, varied=stack.model is not None),
     }
-    allowance, shapes = _space(table, limits, runs, fixed_heads="head_dim" in given)
-    typical = base or shapes[len(shapes) // 2]
+    allowance, shapes = _space(table, stack.model, runs, "head_dim" in given, deepest=not conditions)
+    middle = shapes[len(shapes) // 2]
+    stack = stack.holding([middle, base or middle])
+    limits = Limits(conditions, stack, has_baseline=base is not None)
     length = _count("tokens", TOKENS_PER_PARAMETER * cap if tokens is None else tokens, 10**16)
-    if tokens is None and model is None:
-        length = _usual_tokens(prior, cap, typical, serving["context"])
-    table["budget"]["tokens"] = length
-    estimator_around = partial(LossEstimator, tokens=length, context=serving["context"], prior=prior)
-    estimator = estimator_around(typical)
-    if base and not replace(allowance, tolerance=1.0).objection(base):  # it may be smaller than the budget
-        shapes.append(base)
-    shapes = limits.meeting(shapes, estimator)
-    if (
-        base is None
-    ):  # below the published sizes, the prior depends a little on the shape that it compares with
-        estimator = estimator_around(_front(estimator, shapes, limits)[0])
+    if tokens is None and stack.model is None:
+        length = _usual_tokens(prior, cap, middle, context)
+
+    estimator = LossEstimator(base or middle, length, context, prior)
+    # As in a search, a baseline that is smaller than the budget may be on the front.
+    contends = base is not None and not replace(allowance, tolerance=1.0).objection(base)
+    shapes = limits.meeting(shapes, base if contends else None, estimator)
+    # Below the published sizes, the prior depends a little on the shape that others are compared with.
+    estimator = estimator.against(base or _front(estimator, shapes, limits)[0])
     members = _front(estimator, shapes, limits)
-    estimator = estimator_around(base or members[0])
+    estimator = estimator.against(base or members[0])
     rows = _suggestions(estimator, members, base, limits)
     front, baseline_row = rows[: len(members)], rows[-1] if base else None
+    outgrown = base is not None and allowance.size(base) < allowance.least
+    choice = recommend(front, None if outgrown else baseline_row, allowed=base in shapes)
 
-    fixed = table["model"] | {
-        name: value
-        for name, value in table["space"].items()
-        if name in vars(usual) and not isinstance(value, dict | list)
-    }
-    conditions = {"budget": cap, "count": count, "tokens": length, "where": table["limits"]}
-    conditions |= front[0].serving.conditions if front[0].serving else serving
-    conditions["baseline"] = None if baseline is None else str(baseline)
+    fixed = table["model"] | fixed_knobs(table["space"])
+    stated = {"budget": cap, "count": count, "tokens": length, "where": table["limits"]}
+    stated |= stack.model.conditions if stack.model else stack.table
+    stated["baseline"] = None if baseline is None else str(baseline)
     warnings = [
-        *([model.note] if model else []),
-        *([_ASSUMED_TOKENS] if model and tokens is None else []),
+        *(stack_warnings(stack.model, base, assumed_tokens=tokens is None) if stack.model else ()),
         *knob_warnings(fixed, prior, runs),
         *(law_warnings(runs, members, length) if own_law else range_warnings(estimator)),
     ]
     unsettled = list(dict.fromkeys(knob for row in front for knob in row.gap.uncovered))
-    choice = recommend(front, baseline_row, allowed=base in shapes)
-    if model is None:  # the search has its own multiple, and d_ff to itself
-        held = {"multiple", "ff_ratio"} - given.keys()
-        table["space"] = {name: value for name, value in table["space"].items() if name not in held}
-    spec = spec_text({key: value for key, value in table.items() if value is not None}, members)
+
+    table["budget"]["tokens"] = length
+    if stack.model is None:  # the search has its own multiple, and d_ff to itself
+        freed = {"multiple", "ff_ratio"} - given.keys()
+        table["space"] = {name: value for name, value in table["space"].items() if name not in freed}
+    if law is not None and not isinstance(law, Law):
+        table["prior"] = {"law": name_or_path(law, {}), "published": False}
+    spec = spec_text(
+        table | {"proxy": {"plan": "auto"}, "serving": stack.table},
+        [shape for shape in members if shape != base] or members,
+    )
     return Advice(
-        front, conditions, fixed, runs, warnings, spec, baseline_row, _source(prior), *choice, unsettled
+        front, stated, fixed, runs, warnings, spec, baseline_row, _source(prior), *choice, unsettled
     )
 
 
@@ -159,7 +149,7 @@ def _given_knobs(
     tied: bool | None, ff_ratio: float | str | None, **sizes: int | str | None
 ) -> dict[str, Any]:
     given: dict[str, Any] = {
-        name: _count(name, size, 2**24) for name, size in sizes.items() if size is not None
+        name: _count(name, size, MAX_SIZE) for name, size in sizes.items() if size is not None
     }
     if ff_ratio is not None:
         given["ff_ratio"] = parse_ratio(ff_ratio, "ff_ratio")
@@ -168,51 +158,17 @@ def _given_knobs(
     return given if tied is None else given | {"tied": tied}
 
 
-def _serving(
-    context: int | str, batch: int, kv_dtype: str | None, stack: Mapping[str, Any], baseline: Shape | None
-) -> tuple[dict[str, Any], CostModel | None]:
-    """The spec's `[serving]`, and its cost model. Where no hardware is named, a usual one stands in."""
-    table: dict[str, Any] = {
-        "context": _count("context", context, 2**24),
-        "batch": _count("batch", batch, 2**24),
-    }
-    stack = {key: value for key, value in stack.items() if value is not None}
-    if not stack and baseline is None:
-        if kv_dtype not in (None, *DTYPE_BYTES):
-            raise unknown("KV dtype", kv_dtype, DTYPE_BYTES)
-        return table | {"kv_dtype": kv_dtype or "bfloat16"}, None
-    named, runtime, registry = stack.get("hardware"), stack.get("runtime"), Registry()
-    if named is not None:
-        stack["hardware"] = name_or_path(named, known_hardware()) if Path(named).suffix else named
-    else:
-        served = (
-            name
-            for name, device in known_hardware().items()
-            if device.runtime == runtime and not device.is_gpu
-        )
-        stack["hardware"] = TYPICAL["cpu"] if runtime in EXPORT_FORMATS else next(served, TYPICAL["cuda"])
-        if baseline and not (baseline.stock and baseline.family == "llama"):
-            stack.setdefault("runtime", "compiled")  # which runs every shape
-    stated = validate(ServingSpec, table | stack | {"kv_dtype": kv_dtype})
-    model = make_cost_model(stated, registry, Path())
-    if baseline and (reason := model.runtime.objection(baseline)):
-        raise BadInput(f"baseline: {model.serving.runtime} cannot run it: {reason}; choose another runtime")
-    if baseline and named is None and stated.devices is None and model.objection(baseline):
-        stated = stated.model_copy(update={"devices": model.predict(baseline).devices_needed})
-        model = make_cost_model(stated, registry, Path())
-    return stated.given(), model
-
-
-def _space(table: dict[str, Any], limits: Limits, law: Law, fixed_heads: bool) -> tuple[Budget, list[Shape]]:
+def _space(
+    table: dict[str, Any], model: CostModel | None, law: Law, fixed_heads: bool, deepest: bool
+) -> tuple[Budget, list[Shape]]:
     """Unless the head size was given, the table's is halved until there are two widths to choose from."""
     vocab, (least, most), usual = table["model"]["vocab"], aspects(law), table["space"]["head_dim"]
-    model = limits.model
     runtimes, found = [cast(Runtime, model.runtime)] if model else [], []
     for head_dim in [usual, *(usual >> times for times in range(1, 5) if usual % (8 << times) == 0)]:
         keys = {key: table[key] for key in ("baseline", "budget", "model")}
         spec = validate(Spec, keys | {"space": table["space"] | {"head_dim": head_dim}})
         space = built_in_space(spec, runtimes)
-        if shapes := grid(space, law) if model else by_width(space, law, deepest=not limits.conditions):
+        if shapes := grid(space, law) if model else by_width(space, law, deepest):
             found.append((len({shape.d_model for shape in shapes}) > 1, head_dim, space.budget, shapes))
         if fixed_heads or (found and found[-1][0]):
             break

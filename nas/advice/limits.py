@@ -1,11 +1,11 @@
 """The values that advice can give a shape at once, and the conditions on them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from nas.advice.stack import Stack
 from nas.errors import BadInput, NoMatch, unknown
-from nas.hardware.cost_model import CostModel
-from nas.pareto.where import SHAPE_FACTS, parse_conditions
+from nas.pareto.where import SHAPE_FACTS, Condition
 from nas.plugins.gap import GAP_UNIT, gap_name
 from nas.plugins.registry import built_ins
 from nas.scaling.estimator import LossEstimator
@@ -22,14 +22,9 @@ class _Value(NamedTuple):
 class Limits:
     """Raises BadInput for a condition on anything that would have to be measured."""
 
-    def __init__(
-        self,
-        where: str | Iterable[str] | None,
-        serving: Mapping[str, Any],
-        model: CostModel | None,
-        has_baseline: bool,
-    ) -> None:
-        self.model, self.conditions, context = model, parse_conditions(where), serving["context"]
+    def __init__(self, conditions: Sequence[Condition], stack: Stack, has_baseline: bool) -> None:
+        serving, model = stack.table, stack.model
+        self.model, self.conditions, context = model, conditions, serving["context"]
         self._values = {name: _Value(fact) for name, fact in SHAPE_FACTS.items()}
         self._values["flops"] = _Value(lambda shape: shape.flops_per_token(context), "FLOPs")
         if model is None:
@@ -53,16 +48,19 @@ class Limits:
         """What the front has beside the loss."""
         return [self.value("kv_cache", shape), *([self.model.latency(shape).value] if self.model else [])]
 
-    def meeting(self, shapes: Sequence[Shape], estimator: LossEstimator) -> list[Shape]:
+    def meeting(
+        self, shapes: Sequence[Shape], baseline: Shape | None, estimator: LossEstimator
+    ) -> list[Shape]:
         """Those that fit and meet the conditions. Raises NoMatch, with the nearest miss, if none does."""
-        model, shapes = self.model, list(dict.fromkeys(shapes))
+        model = self.model
         if model is not None:
             if not (fitting := [shape for shape in shapes if model.objection(shape) is None]):
                 smallest = min(shapes, key=lambda shape: model.memory(shape).value)
                 raise NoMatch(
                     f"No shape fits. The smallest is {summary(smallest)}, and {model.objection(smallest)}."
                 )
-            shapes = fitting
+            shapes = [*fitting, baseline] if baseline and not model.objection(baseline) else fitting
+        shapes = list(dict.fromkeys(shapes))
         if any(condition.name == gap_name() for condition in self.conditions):
             self._gaps.update(zip(shapes, estimator.mean(shapes).tolist(), strict=True))
         misses = {shape: self._worst_miss(shape) for shape in shapes}
@@ -72,8 +70,8 @@ class Limits:
             value = format_quantity(self.value(missed.name, nearest), self._values[missed.name].unit)
             hint = "more heads to a KV head, a shorter context or " if missed.name == "kv_cache" else ""
             raise NoMatch(
-                f"No shape that the prior covers meets {missed}. The nearest is {summary(nearest)}, with "
-                f"{missed.name} {value}. Try {hint}a larger tolerance."
+                f"No shape that advice tries meets {missed}. The nearest is {summary(nearest)}, with "
+                f"{missed.name} {value}. Try {hint}a larger tolerance, or a search."
             )
         # Of shapes that differ in depth alone, the deepest uses the budget. With latency, each has its place.
         by_layer = {shape.layers[0]: shape for shape in sorted(kept, key=lambda shape: shape.depth)}

@@ -15,10 +15,10 @@ _LIKELY = 2 / 3
 def recommend(
     front: Sequence[Suggestion], baseline: Suggestion | None, allowed: bool
 ) -> tuple[Suggestion, str]:
-    """`front` starts with the least loss. `allowed` is whether the baseline meets the budget and limits."""
+    """`front` starts with the least loss. The `baseline` is to be matched, and `allowed` if it may stay."""
     best = front[0]
     if baseline is None:
-        choice = min((row for row in front if row.gap.value <= _TRADED), key=_costs)
+        choice = min((row for row in front if 100 * row.change <= _TRADED), key=_costs)
         if choice is best:
             return best, f"It has the least predicted loss, and no cheaper shape is within {_TRADED}% of it."
         against = f"{_compared(choice, best)} than the shape with the least loss"
@@ -29,8 +29,8 @@ def recommend(
     if likely := [row for row in matching if _chance(row) >= _LIKELY]:
         choice = min(likely, key=_costs)
         return choice, (
-            f"It is the fastest shape that is likely to match the baseline's loss ({_in_words(choice)}), with "
-            f"{_compared(choice, baseline)}."
+            f"It is the fastest shape that is likely to match the baseline's loss ({_in_words(choice)}), "
+            f"with {_compared(choice, baseline)}."
         )
     if matching:
         choice = max(matching, key=_chance)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nas.engine.plan.space import BoundSpace
+from nas.pareto.where import Condition
 from nas.plugins import Choice, Range
 from nas.plugins.spaces import build_valid
 from nas.scaling.law import Law
@@ -58,7 +59,12 @@ class Knobs:
 
 
 def space_table(
-    usual: Knobs, given: Mapping[str, Any], cap: int, baseline: Shape | None, varied: bool
+    usual: Knobs,
+    given: Mapping[str, Any],
+    cap: int,
+    baseline: Shape | None,
+    conditions: Sequence[Condition],
+    varied: bool,
 ) -> dict[str, Any]:
     """The spec's `[space]`. Unless it is `varied`, only depth and width are searched."""
     table: dict[str, Any] = {
@@ -75,7 +81,14 @@ def space_table(
     active, counts = active if experts > 1 else 2, [1]
     if varied:
         depth = baseline.depth * (cap / baseline.params.total) ** (1 / 3) if baseline else cap ** (1 / 3) / 50
-        table["depth"] = [max(1, int(depth / 3)), min(math.ceil(2.5 * depth) + 1, MAX_LAYERS)]
+        asked = [
+            min(max(limit.threshold(""), 1), MAX_LAYERS) for limit in conditions if limit.name == "depth"
+        ]
+        least, most = (
+            min([depth / 3, *(bound / 2 for bound in asked)]),
+            max([2.5 * depth, *(1.5 * bound for bound in asked)]),
+        )
+        table["depth"] = [min(max(1, int(least)), MAX_LAYERS - 1), min(math.ceil(most) + 1, MAX_LAYERS)]
         table["ff_ratio"] = [1.0, 6.0]
         if baseline is None or baseline.family == "llama":
             table["kv_ratio"] = _choices(_kv_ratios(usual.kv_ratio))
@@ -88,6 +101,11 @@ def space_table(
         if varied:
             table["ff_ratio"] = [0.25, 6.0]
     return table | {name: value for name, value in given.items() if name in table}
+
+
+def fixed_knobs(space: Mapping[str, Any]) -> dict[str, Any]:
+    names = (name for name in ("tied", "head_dim", "kv_ratio", "ff_ratio", "experts") if name in space)
+    return {name: space[name] for name in names if not isinstance(space[name], dict | list)}
 
 
 def _kv_ratios(usual: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Where advice goes beyond the runs that its prior rests on."""
+"""What advice assumes, and where it goes beyond the runs that its prior rests on."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nas.advice.spec import Knobs
+from nas.hardware.cost_model import TOKENS_PER_PARAMETER, CostModel
 from nas.scaling.estimator import LossEstimator
 from nas.scaling.features import Features
 from nas.scaling.form import VARIABLES
@@ -15,6 +16,18 @@ from nas.scaling.law import Law
 from nas.scaling.prior import FAR, MIXED_RUNS, Prior
 from nas.shape import Shape
 from nas.units import format_count
+
+
+def stack_warnings(model: CostModel, baseline: Shape | None, assumed_tokens: bool) -> Iterator[str]:
+    yield model.note
+    if assumed_tokens:
+        yield (
+            f"The real run is taken to have {TOKENS_PER_PARAMETER} tokens per parameter. Longer runs favour "
+            "deeper shapes, so give yours with --tokens."
+        )
+    context = model.serving.context
+    if baseline and any(layer.cached_tokens(context) < context for layer in baseline.layers):
+        yield "The baseline has a sliding window and these shapes have none, so their caches are larger."
 
 
 def knob_warnings(fixed: Mapping[str, Any], prior: Prior, law: Law) -> Iterator[str]:

@@ -102,6 +102,7 @@ def _number(value: float) -> str:
 def prediction_cells(prediction: "Prediction") -> dict[str, str]:
     """By row. A shape that does not fit has no times."""
     needed, served = prediction.devices_needed, prediction.fits
+    split = prediction.conditions
     times = {
         "Time for a token": prediction.latency,
         "Prefill": prediction.prefill,
@@ -110,6 +111,7 @@ def prediction_cells(prediction: "Prediction") -> dict[str, str]:
     }
     return {
         "Fits": "yes" if served else f"no, needs {needed} devices" if needed else "no",
+        "Tensor x pipeline": "{tensor} x {pipeline}".format(**split) if split["devices"] > 1 else "",
         "Memory": format_figure(prediction.memory),
         "Largest batch": f"{prediction.largest_batch:,}",
         **{row: format_figure(figure) if figure and served else "" for row, figure in times.items()},

@@ -19,6 +19,8 @@ from nas.shape import load_shape
 from nas.spec import ServingSpec, validate
 from nas.spec.hardware import load_hardware
 
+_OTHER_DEVICES = {"hardware", "devices", "pipeline", "price", "node", "timings", "calibration"}
+
 
 @checked
 def list_hardware(sources: Sequence[PathLike] = ()) -> list[dict[str, Any]]:
@@ -71,7 +73,7 @@ def calibrate(
     from nas.engine.plan.serving import make_runtime, resolve_serving
 
     table, registry = validate(ServingSpec, serving | {"runtime": runtime}), Registry.of(plugins, Path())
-    if other := table.given().keys() - table.measured_here().given().keys():
+    if other := table.given().keys() & _OTHER_DEVICES:
         raise BadInput(f"{min(other)}: a calibration times this one device; remove the key")
     with about("baseline"):
         around = load_shape(baseline if isinstance(baseline, str) else Path(baseline))

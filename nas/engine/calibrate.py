@@ -179,7 +179,8 @@ def _time(
     Other load slows a device, and some shapes more than others. So the timings at which the reference was
     slowest are taken again, and of each shape the least disturbed one counts.
     """
-    (first, *others), references = shapes, []
+    first, *others = shapes
+    references: list[float] = []
     kept: dict[int, Timing] = {}
     try:
         reference = runtime.prepare(first)

@@ -13,8 +13,9 @@ from nas.engine.plan.full_size import without_gap
 from nas.engine.plan.objectives import ObjectiveBinder, built_in_names, cost_of
 from nas.engine.plan.plan import make_plan
 from nas.engine.plan.resources import Pool
+from nas.engine.plan.serving import serving_of
 from nas.engine.plan.timings import TIMINGS_FILE, write_timings
-from nas.errors import NasError
+from nas.errors import BadInput, NasError
 from nas.metric_names import MetricName
 from nas.pareto.where import measured, parse_conditions
 from nas.plugins import draw_shapes
@@ -23,16 +24,20 @@ from nas.plugins.registry import Registry
 from nas.spec.schema import RunSpec, Spec
 
 PASSES = 2
+_THIS_DEVICE = {"timings": None, "node": None, "calibration": None}
 
 
 def time_sample(spec: Spec, folder: Path, profile: str | None, count: int, to: Path, notify: Notify) -> int:
     """Time the baseline and `count` drawn shapes, and write the file. Returns how many shapes it holds."""
     read = [serving.timings for serving in (spec.serving, *spec.profile.values())]
     TIMINGS_FILE.check(to, inputs=[folder / path for path in read if path])
+    if hardware := serving_of(spec, profile).hardware:
+        table = f"profile.{profile}" if profile else "serving"
+        raise BadInput(f"{table}: timings on {hardware} are predicted; to time this device, remove hardware")
     spec = spec.model_copy(
         update={
-            "serving": spec.serving.measured_here(),
-            "profile": {name: table.measured_here() for name, table in spec.profile.items()},
+            "serving": spec.serving.model_copy(update=_THIS_DEVICE),
+            "profile": {name: table.model_copy(update=_THIS_DEVICE) for name, table in spec.profile.items()},
             "run": RunSpec(),  # the spec's are the pool's settings, not this device's
         }
     )

@@ -1,7 +1,8 @@
 """How llama.cpp stores a shape: its architecture, its tensors, their types, and the size of the file."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -92,14 +93,16 @@ def architecture(shape: Shape) -> str:
     return "qwen2" if shape.qkv_bias and first.experts == 1 and fills_width else "llama"
 
 
-def tensors(shape: Shape, quant: str) -> Iterator[tuple[Tensor, str]]:
-    """Each tensor, with the type that llama-quantize gives it."""
-    for tensor, wanted in _wanted_types(shape, quant):
+def tensors(shape: Shape, quant: str, layers: Iterable[int] | None = None) -> Iterator[tuple[Tensor, str]]:
+    """Each tensor, with the type that llama-quantize gives it. `layers` are the only ones to list."""
+    for tensor, wanted in _wanted_types(shape, quant, layers):
         options = (wanted, _FALLBACKS.get(wanted, wanted), "F16")
         yield tensor, next(option for option in options if tensor.size[-1] % BLOCKS[option][0] == 0)
 
 
-def _wanted_types(shape: Shape, quant: str) -> Iterator[tuple[Tensor, str]]:
+def _wanted_types(
+    shape: Shape, quant: str, layers: Iterable[int] | None = None
+) -> Iterator[tuple[Tensor, str]]:
     """Each tensor, with the type that it has if its rows hold whole blocks."""
     usual, width, arch = QUANTS[quant], shape.d_model, architecture(shape)
     output = "Q6_K" if usual.startswith(("Q4", "Q5")) else usual
@@ -109,8 +112,8 @@ def _wanted_types(shape: Shape, quant: str) -> Iterator[tuple[Tensor, str]]:
     )
     if shape.positions:
         yield Tensor("position_embd.weight", "positions.weight", (shape.positions, width)), "F32"
-    for index, layer in enumerate(shape.layers):
-        for tensor in _layer_tensors(shape, arch, layer):
+    for index in range(shape.depth) if layers is None else layers:
+        for tensor in _layer_tensors(shape, arch, shape.layers[index]):
             named = Tensor(f"blk.{index}.{tensor.name}", f"blocks.{index}.{tensor.source}", *tensor[2:])
             is_matrix = len(tensor.size) > 1 and tensor.kind != "ffn_gate_inp"
             yield named, _matrix_type(shape, arch, quant, tensor.kind, index) if is_matrix else "F32"
@@ -171,13 +174,16 @@ def _matrix_type(shape: Shape, arch: str, quant: str, kind: str, index: int) -> 
             return "Q8_0"
         if kind == "attn_output" and usual == "Q4_K":
             return "Q5_K"
-    sensitive = index < depth // 8 or index >= 7 * depth // 8 or (index - depth // 8) % 3 == 2
-    if quant.endswith("_k_m") and sensitive and (is_value or kind.startswith("ffn_down")):
+    if quant.endswith("_k_m") and _is_sensitive(index, depth) and (is_value or kind.startswith("ffn_down")):
         return "Q6_K"
     like_70b = depth == 80 and (
         arch in ("qwen2", "deci") or (arch == "llama" and first.heads > first.kv_heads)
     )
     return "Q5_K" if is_value and like_70b and usual == "Q4_K" else usual
+
+
+def _is_sensitive(index: int, depth: int) -> bool:
+    return index < depth // 8 or index >= 7 * depth // 8 or (index - depth // 8) % 3 == 2
 
 
 def stored_bytes(values: int, kind: str) -> int:
@@ -196,13 +202,20 @@ def _sizes(shape: Shape, quant: str) -> _Sizes:
     file = (
         _HEADER_BYTES + _BYTE_TOKEN_BYTES * min(shape.vocab, 256) + _TOKEN_BYTES * max(shape.vocab - 256, 0)
     )
+    # Of the layers whose tensors have the same types, sizes and lengths of name, only the first is listed.
+    firsts: dict[object, int] = {}
+    copies = Counter(
+        firsts.setdefault((layer, _is_sensitive(index, shape.depth), len(str(index))), index)
+        for index, layer in enumerate(shape.layers)
+    )
     layers = unembedding = 0
-    for tensor, kind in tensors(shape, quant):
-        size = stored_bytes(math.prod(tensor.size), kind)
-        file += 24 + len(tensor.name) + 8 * len(tensor.size)  # its entry in the file's index
-        file += round_up(size, _ALIGNMENT)
-        if tensor.name.startswith("blk."):
-            layers += size
+    for tensor, kind in tensors(shape, quant, copies):
+        size, in_layer = stored_bytes(math.prod(tensor.size), kind), tensor.name.startswith("blk.")
+        count = copies[int(tensor.name.split(".")[1])] if in_layer else 1
+        entry = 24 + len(tensor.name) + 8 * len(tensor.size)  # in the file's index
+        file += count * (entry + round_up(size, _ALIGNMENT))
+        if in_layer:
+            layers += count * size
         elif tensor.source in ("embedding.weight", "head.weight"):  # the head comes last, if there is one
             unembedding = size
     return _Sizes(file, layers, unembedding)

@@ -13,11 +13,12 @@ from nas.errors import BadInput, brief
 from nas.hardware.constants import Fitted
 from nas.hardware.devices import Hardware, known_hardware
 from nas.hardware.figures import Figure, Prediction
-from nas.hardware.operations import PARTS, Pass, Precision, Work, matrix
+from nas.hardware.operations import PARTS, Pass, Penalty, Precision, Work, matrix
 from nas.hardware.parallel import Split, usual_stages
 from nas.hashing import digest
 from nas.settings import MAX_DEVICES, Serving
 from nas.shape import MAX_SIZE, Explanation, Shape
+from nas.shape.layer import check_size
 from nas.units import DTYPE_BYTES, cache_value_bytes, format_quantity
 
 TOKENS_PER_PARAMETER = 20
@@ -25,6 +26,8 @@ TOKENS_PER_PARAMETER = 20
 # large, and nearly all dense, so they say little of these.
 _PART_ERRORS = {"runtime": 0.3, "experts": 0.25, "communication": 0.3}
 _QUANT_ERROR = 0.12
+# A data sheet's FLOPs are those of 16-bit tensor cores. In float32, GPUs reach a half to a sixteenth of them.
+_FLOAT32_SLOWDOWN, _FLOAT32_ERROR = 10, 0.5
 # Away from what a calibration timed: for each e-fold of a number, and for a setting that differs.
 _DISTANCE_ERRORS = {"params": 0.12, "context": 0.1, "batch": 0.2, "threads": 0.8}
 _SETTING_ERRORS = {"quant": 0.25, "dtype": 0.25, "kv_dtype": 0.15}
@@ -65,6 +68,13 @@ class CostModel:
     def fingerprint(self) -> str:
         """Of all that its figures depend on, besides the serving settings."""
         return digest([asdict(replace(self.hardware, name="", title="")), self.basis, self._fitted.quants])
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        """The serving settings, and what it is `calibrated` on: `models`, `kernels` or `data sheet`."""
+        settings = {name: value for name, value in vars(self.serving).items() if value is not None}
+        del settings["device"]
+        return settings | {"calibrated": self.basis.level}
 
     @property
     def note(self) -> str:
@@ -108,13 +118,12 @@ class CostModel:
         return Figure(total, total - 0.75 * guessed, total + guessed, "bytes", parts)
 
     @checked
-    def objection(self, shape: Shape) -> str | None:
-        """Why the shape does not fit, and how many devices it needs. None if it fits."""
-        devices, name = self.serving.devices, self.hardware.name
-        if self._fits(self._memory(shape, devices)(self.serving.batch), devices):
+    def objection(self, shape: Shape, devices: int | None = None) -> str | None:
+        """Why the shape does not fit on the serving devices, or on so many, and what it needs; or None."""
+        devices, name = check_size("devices", devices or self.serving.devices), self.hardware.name
+        if self._fits(parts := self._memory(shape, devices)(self.serving.batch), devices):
             return None
-        needed = self._devices_needed(shape)
-        size, room = self.memory(shape).value, devices * self.hardware.memory
+        needed, size, room = self._devices_needed(shape), sum(parts.values()), devices * self.hardware.memory
         return (
             f"it does not fit on {devices} x {name}: it takes {format_quantity(size, 'bytes')} of "
             f"{format_quantity(room, 'bytes')}, and needs {needed or f'over {MAX_DEVICES:,}'} devices"
@@ -137,9 +146,6 @@ class CostModel:
         largest = bisect_right(
             batches, False, key=lambda batch: not self._fits(memory(batch), serving.devices)
         )
-        conditions = {name: value for name, value in vars(serving).items() if value is not None}
-        del conditions["device"]
-        conditions |= {"tensor": split.tensor, "pipeline": len(split.stages), "calibrated": self.basis.level}
         trainer = self._training_device()
         return Prediction(
             fits=largest >= serving.batch,
@@ -151,7 +157,7 @@ class CostModel:
             memory=self.memory(shape),
             cost=None if serving.price is None else self.cost(shape),
             training=self._training(shape, tokens, trainer),
-            conditions=conditions,
+            conditions=self.conditions | {"tensor": split.tensor, "pipeline": len(split.stages)},
             training_conditions={"hardware": trainer.name, "tokens": tokens},
         )
 
@@ -175,7 +181,16 @@ class CostModel:
 
     def _setting_errors(self, shape: Shape) -> list[float]:
         if self._calibration is None:
-            return [_QUANT_ERROR] if self.serving.quant and self.hardware.is_gpu else []
+            if not self.hardware.is_gpu:
+                return (
+                    [_DISTANCE_ERRORS["threads"] * math.log(self.serving.threads)]
+                    if self.hardware.platform == "cpu"
+                    else []
+                )
+            return [
+                _QUANT_ERROR * bool(self.serving.quant),
+                _FLOAT32_ERROR * (self.serving.dtype == "float32"),
+            ]
         size = shape.params.total
         ours: dict[str, Any] = vars(self.serving) | {"params": size}
         timed = {**ours, **self._calibration.settings, "params": np.clip(size, *self._calibration.params)}
@@ -187,8 +202,11 @@ class CostModel:
         precision = Precision(
             weight, unembedding, cache_value_bytes(serving.kv_dtype), DTYPE_BYTES[serving.dtype]
         )
-        if self._calibration or not self.hardware.is_gpu or weight > 1.5:
+        if self._calibration or not self.hardware.is_gpu:
             return precision
+        if weight > 1.5:
+            penalty = Penalty(compute=_FLOAT32_SLOWDOWN if serving.dtype == "float32" else 1)
+            return replace(precision, matrix=penalty, experts=penalty)
         # Without fp8 arithmetic, fp8 weights are widened on the way, as int8 ones are.
         kind = "int4" if weight < 0.8 else "fp8" if serving.quant == "fp8" and self.hardware.fp8 else "int8"
         dense, routed = self._fitted.quants[kind]
@@ -230,7 +248,7 @@ class CostModel:
     def _devices_needed(self, shape: Shape) -> int | None:
         batch, counts = (
             self.serving.batch,
-            {*range(1, 8), self.serving.devices, *range(8, MAX_DEVICES + 1, 8)},
+            {*range(1, 32), self.serving.devices, *range(32, MAX_DEVICES + 1, 8)},
         )
         least = (self.runtime.weight_bytes(shape) + self.runtime.cache_bytes(shape)) / self.hardware.memory
         enough = (count for count in sorted(counts) if count >= least)

@@ -86,6 +86,8 @@ def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
         yield f"The search ended early: {search.reason}."
     if objection := search.inputs.get("baseline_objection"):
         yield f"The baseline is only for comparison, and cannot be on the front: {objection}."
+    if stats.baseline and (baseline := snapshot.trial(stats.baseline)).state == "infeasible":
+        yield f"The baseline is infeasible, so its costs are not compared: {baseline.reason}."
     for name in objectives:
         if stats.measured.get(name, 0) < stats.counts.get("complete", 0):
             lacking = np.flatnonzero(snapshot.table.measured([]) & ~snapshot.table.measured([name])) + 1

@@ -21,6 +21,7 @@ from pydantic import (
 
 from nas.arguments import checked
 from nas.errors import BadInput, brief, unknown
+from nas.hardware.devices import known_hardware
 from nas.metric_names import RESERVED_PROFILE
 from nas.settings import MAX_DEVICES, Basis, Dtype, KVDtype, Proxy, RecipeName, Serving
 from nas.shape.layer import MAX_SIZE
@@ -235,21 +236,33 @@ class ServingSpec(Section):
     def for_profile(self, profile: "ServingSpec") -> "ServingSpec":
         """With the profile's keys.
 
-        It inherits no `timings`, nor the settings of another runtime, nor those of another device.
+        It inherits no `timings`, nor the settings of another runtime or device. Known hardware brings its
+        usual runtime, unless that is also the usual one of this table's hardware.
         """
-        base = self.model_copy(update={"timings": None})
-        if profile.runtime not in (None, self.runtime or Serving.runtime):
-            base = base.unquantised().model_copy(update={"gpu_layers": None, "calibration": None})
-        if profile.device or profile.node or profile.timings or profile.hardware not in (None, self.hardware):
-            base = base.measured_here(None if profile.hardware else self.node)
+        moves = (
+            profile.device or profile.node or profile.timings or profile.hardware not in (None, self.hardware)
+        )
+        ours, usual = self.runtime or self._usual_runtime or Serving.runtime, profile._usual_runtime
+        base, theirs = self.model_copy(update={"timings": None}), profile.runtime
+        if moves:
+            base = base._without("hardware", "devices", "pipeline", "price", "calibration")
         if profile.hardware:
-            base = base.model_copy(update={"gpu_layers": None})
+            base = base._without("node", "gpu_layers")
+        if usual not in (None, ours, self._usual_runtime):
+            base, theirs = base._without("runtime", "dtype", "kv_dtype"), theirs or usual
+        elif moves and not (profile.hardware or self.runtime):
+            theirs = theirs or Serving.runtime
+        if theirs not in (None, ours):
+            base = base.unquantised()._without("gpu_layers", "calibration")
         return base.model_copy(update=profile.given())
 
-    def measured_here(self, node: str | None = None) -> "ServingSpec":
-        """Without what ties it to another device."""
-        keys = ("timings", "hardware", "devices", "pipeline", "price", "calibration")
-        return self.model_copy(update=dict.fromkeys(keys) | {"node": node})
+    @property
+    def _usual_runtime(self) -> str | None:
+        hardware = known_hardware().get((self.hardware or "").strip().lower())
+        return hardware.runtime if hardware else None
+
+    def _without(self, *keys: str) -> "ServingSpec":
+        return self.model_copy(update=dict.fromkeys(keys))
 
     def unquantised(self) -> "ServingSpec":
         kv_dtype = self.kv_dtype if self.kv_dtype in DTYPE_BYTES else None

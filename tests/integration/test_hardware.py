@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from searching import cli
+from searching import cli, toy_spec
 
 import nas
 from nas.hardware import machine
@@ -90,6 +90,7 @@ def test_a_space_proposes_only_shapes_that_fit_even_if_the_baseline_does_not(inl
     found = search(baseline="llama-3.1-8b", objectives=["loss_gap", "latency"], serving=serving)
     baseline, *others = found.trials()
     assert baseline.state == "infeasible" and "needs 2 devices" in baseline.reason
+    assert any("The baseline is infeasible" in text for text in found.front().warnings)
     assert {trial.state for trial in others} == {"complete"} and found.pick().metrics["loss_gap"].value > 0
     with pytest.raises(nas.BadInput, match=r"no shape of the space fits.*needs \d+ devices"):
         search(baseline="llama-3.1-70b", objectives=["loss_gap", "latency"], serving=serving)
@@ -165,6 +166,32 @@ def test_a_profile_keeps_the_hardware_unless_it_names_a_device():
     assert profile(device="cpu") == {"device": "cpu", "batch": 4}
 
 
+@pytest.mark.parametrize("runtime", [None, "sglang"])
+def test_a_profile_keeps_a_runtimes_settings_only_on_hardware_of_the_same_kind(runtime):
+    own = {"quant": "fp8", "kv_dtype": "float8"} | ({"runtime": runtime} if runtime else {})
+    base = nas.Spec(serving={"hardware": "h100", **own}).serving
+
+    def profile(**keys):
+        return base.for_profile(type(base)(**keys)).given()
+
+    assert profile(hardware="b200") == own | {"hardware": "b200"}
+    assert profile(hardware="rk3588") == {"hardware": "rk3588"}
+    assert ("quant" in profile(device="auto")) == bool(runtime)
+
+
+def test_parallel_latency_must_fit_on_its_own_devices(inline):
+    spec = {"objectives": ["parallel_latency"], "space": listed("llama-3.1-8b", "llama-3.1-70b")}
+    spec |= {"serving": {"hardware": "h100", "devices": 8}, "objective": {"parallel_latency": {"tensor": 1}}}
+    found = nas.search(spec, progress=False)
+    assert ["needs 2 devices" in (trial.reason or "") for trial in found.trials()].count(True) == 1
+    assert any("rates of its own options" in text for text in found.front().warnings)
+
+
+def test_nas_time_refuses_to_stand_in_for_named_hardware(here):
+    with pytest.raises(nas.BadInput, match=r"profile\.board: timings on rk3588 are predicted"):
+        nas.time_shapes({"profile": {"board": {"hardware": "rk3588"}}}, "t.json", profile="board")
+
+
 @pytest.mark.parametrize("key", ["hardware", "calibration"])
 def test_a_service_reads_no_hardware_file_outside_its_folders(here, key):
     policy = Policy([here], [], {}, 100, 10**12)
@@ -213,3 +240,19 @@ def test_the_sampler_expects_a_timing_from_the_cost_model(here):
     for criterion in problem.criteria:
         shallow, deep = criterion.prior([shapes[0], shapes[-1]])
         assert shallow < deep  # less is better, whatever the goal
+
+
+def test_a_ladder_predicts_its_proxies_timings_too(inline):
+    spec = toy_spec(
+        objectives=["loss", "latency"],
+        objective={"loss": {"use": "quality"}},
+        budget={"params": "1M", "tokens": "100M"},
+        proxy={"params": "50k"},
+        ladder={"params": ["50k", "100k", "200k"], "tokens": ["64k", "128k"]},
+        serving={"hardware": "h100"},
+        run={"trials": 3},
+    )
+    metrics = nas.search(spec, progress=False).pick().metrics
+    steps = [estimate for name, estimate in metrics.items() if name.startswith("latency@")]
+    assert len(steps) == 3 and {step.source for step in steps} == {"predicted"}
+    assert all(step.value < metrics["latency"].value for step in steps)

@@ -1,7 +1,7 @@
 """A spec's serving settings in full, and the runtimes that they name."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,8 @@ def on_hardware(table: ServingSpec, registry: Registry, folder: Path) -> tuple[S
     if (table.devices or 1) % (table.pipeline or 1):
         raise BadInput(f"{table.devices or 1} devices cannot form {table.pipeline} equal pipeline stages")
     hardware = load_hardware(table.hardware, folder)
+    if (table.devices or 1) > 1 and not hardware.is_gpu:
+        raise BadInput(f"devices: only GPUs share a model, and {hardware.name} is none")
     runtime = table.runtime or hardware.runtime
     platforms = registry.find("runtime", runtime).plugin.platforms
     if platforms and hardware.platform not in (None, *platforms):
@@ -138,7 +140,8 @@ def space_runtimes(spec: Spec, registry: Registry, pool: Pool, folder: Path, str
     runtimes = []
     for profile in dict.fromkeys([None, *(MetricName.parse(name).profile for name in names)]):
         table = serving_of(spec, profile)
-        with suppress(*([] if strict and not table.timings else [BadInput])):
+        place = about(f"profile.{profile}") if profile else nullcontext()
+        with suppress(*([] if strict and not table.timings else [BadInput])), place:
             runtimes.append(runtime_of(table, registry, pool, folder))
     return runtimes
 

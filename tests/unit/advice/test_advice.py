@@ -263,3 +263,25 @@ def test_a_search_of_its_spec_has_the_same_shapes_and_values(here, inline):
     )
     found = [trial.metrics[name].value for name in ("loss_gap", "latency", "kv_cache")]
     assert found == pytest.approx(costs(chosen))
+
+
+def test_a_budget_above_the_baselines_gets_shapes_of_that_size():
+    advice = nas.advise("70B", baseline="llama-3.1-8b")
+    assert advice.recommended.shape.params.total > 63e9 and advice.recommended.serving.fits
+    assert advice.conditions["devices"] == 2 and "devices = 2" in advice.spec
+    with pytest.raises(nas.NoMatch, match="No shape fits"):
+        nas.advise("70B", baseline="llama-3.1-8b", hardware="h100")
+    assert "Tensor x pipeline" in cli("advise", "--budget", "70B", "--price", "2").stdout
+
+
+def test_nothing_that_the_user_did_not_choose_stands_in_the_way():
+    assert nas.advise(baseline="smollm2-135m", kv_dtype="float32").conditions["kv_dtype"] == "float32"
+    assert min(row.shape.depth for row in nas.advise(where="depth>=90", baseline="llama-3.1-8b").front) >= 90
+
+
+def test_it_says_what_it_holds_fixed_and_what_it_leaves_out(here):
+    shape = nas.load_shape("smollm2-135m")
+    windowed = replace(shape, layers=(replace(shape.layers[0], window=128),) * shape.depth)
+    Path("windowed.json").write_text(json.dumps(windowed.to_dict()))
+    advice = nas.advise(baseline="windowed.json", experts=8)
+    assert advice.fixed["experts"] == 8 and any("sliding window" in text for text in advice.warnings)

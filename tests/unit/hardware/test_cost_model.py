@@ -68,7 +68,7 @@ def test_a_prefill_has_the_flops_of_each_of_its_tokens(shape, context, chunk):
 
 @given(
     shapes(),
-    st.sampled_from(sorted(set(known_hardware()) - {"rk3588", "rk3576"})),
+    st.sampled_from(sorted(name for name, device in known_hardware().items() if device.is_gpu)),
     st.integers(1, 64),
     st.sampled_from([1, 2, 3, 16]),
 )
@@ -249,6 +249,7 @@ def test_nas_shape_loads_no_torch(here):
     ("flags", "cause"),
     [
         (["--hardware", "a100"], "did you mean"),
+        (["--hardware", "rk3588", "--devices", "4"], "only GPUs share a model"),
         (["--price", "2"], "--price needs --hardware"),
         (["--hardware", "h100", "--price", "$2"], "price: cannot read"),
         (["--hardware", "h100", "--price", "0"], "price: should be greater than 0"),
@@ -262,3 +263,11 @@ def test_nas_shape_loads_no_torch(here):
 def test_bad_flags_are_named(flags, cause):
     result = cli("shape", "gpt2", *flags)
     assert result.exit_code == 2 and cause in result.stderr
+
+
+def test_float32_has_no_tensor_cores():
+    half, full = (
+        nas.load_cost_model("h100", runtime="compiled", dtype=dtype).prefill(EIGHT_B)
+        for dtype in ("bfloat16", "float32")
+    )
+    assert full.value > 5 * half.value and margin(full) > margin(half)
