@@ -1,5 +1,6 @@
 """The `nas` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -104,5 +105,6 @@ for _name, _command in _COMMANDS.items():
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the default, collecting takes a tenth of a short command's time
     with guarded_streams():
         app(prog_name="nas")

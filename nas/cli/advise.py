@@ -147,15 +147,15 @@ def _print_advice(advice: "Advice") -> None:
 
 
 def _shown(advice: "Advice") -> list["Suggestion"]:
-    """The recommended row and the baseline, with as many evenly spaced rows before them as after."""
+    """The recommended row, the baseline and the ends, with others that thin out away from the first."""
     rows = advice.rows
     marked = [index for index, row in enumerate(rows) if row.baseline or row is advice.recommended]
     if len(rows) <= _MOST_ROWS + len(marked):
         return rows
-    half, turn = _MOST_ROWS // 2, marked[0]
-    better = (round(turn * step / half) for step in range(half))
-    worse = (turn + round((len(rows) - 1 - turn) * step / half) for step in range(1, half + 1))
-    return [rows[index] for index in sorted({*better, *marked, *worse})]
+    turn, before = marked[0], min(marked[0], _MOST_ROWS // 2)
+    sides = (-turn, before), (len(rows) - 1 - turn, _MOST_ROWS - before)
+    steps = (round(span * (step / count) ** 1.5) for span, count in sides for step in range(1, count + 1))
+    return [rows[index] for index in sorted({*marked, *(turn + step for step in steps)})]
 
 
 def _cells(row: "Suggestion", advice: "Advice") -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby
 from math import ceil
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from nas.shape.parts.base import Site
 
 # Tensor parallelism stays within one machine.
 _NODE_DEVICES = 8
+
+_sharded = lru_cache(maxsize=1024)(Layer.sharded)
 
 
 class Stage(NamedTuple):
@@ -51,9 +55,8 @@ class Split:
 
     def _stage(self, first: int, end: int) -> Stage:
         shape, shards = self.shape, Counter[tuple[Layer, Site]]()
-        layers = Counter(zip(shape.layers[first:end], shape.sites[first:end], strict=True))
-        for (layer, site), count in layers.items():
-            shards[layer.sharded(self.tensor) if self.tensor > 1 else layer, site] += count
+        for (layer, site), run in groupby(zip(shape.layers[first:end], shape.sites[first:end], strict=True)):
+            shards[_sharded(layer, self.tensor), site] += len(list(run))
         last = end == shape.depth
         return Stage(shards, 0 if last else _live_width(shape, end), last)
 
@@ -65,7 +68,7 @@ def usual_stages(shape: Shape, devices: int) -> int:
         """KV heads may be repeated instead."""
         even = (
             not (layer.heads % size or (layer.kv_heads % size and size % layer.kv_heads))
-            for layer in shape.layers
+            for layer, _ in groupby(shape.layers)
         )
         return devices % size == 0 and all(even)
 
@@ -74,7 +77,8 @@ def usual_stages(shape: Shape, devices: int) -> int:
 
 def _live_width(shape: Shape, cut: int) -> int:
     """How many coordinates the layers before `cut` hand to those from it on."""
-    before, after = shape.widths[:cut], shape.widths[cut:]
+    widths = shape.widths
+    before, after = widths[:cut], widths[cut:]
     if shape.resize == "pad":
         return min(before[-1], after[0])
     return min(max(shape.d_model, *before), max(shape.d_model, *after))

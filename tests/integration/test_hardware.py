@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from searching import cli, toy_spec
+from searching import SIMULATED_RUNTIME, cli, toy_spec
 
 import nas
 from nas.hardware import machine
@@ -16,29 +16,7 @@ BASE = {
     "proxy": {"plan": "none"},
     "run": {"trials": 6},
 }
-# A runtime that takes 1 ms a layer, and counts what it is asked to time.
-TIMED = """
-import nas
-
-@nas.runtime
-class Layered(nas.Runtime):
-    now = 0.0
-
-    def version(self):
-        return "1"
-
-    def prepare(self, shape):
-        return type("Model", (), {"shape": shape})
-
-    def clock(self):
-        return self.now
-
-    def step(self, model, phase):
-        def run():
-            self.now += 1e-3 * model.shape.depth
-
-        return run
-"""
+TIMED = f"{SIMULATED_RUNTIME}def seconds(shape, context, phase):\n    return 1e-3 * shape.depth\n"
 
 
 def search(**spec):
@@ -204,7 +182,7 @@ def test_a_service_reads_no_hardware_file_outside_its_folders(here, key):
 @pytest.fixture
 def calibrated(inline, here):
     (here / "timed.py").write_text(TIMED)
-    nas.calibrate("layered", "device.toml", plugins=["timed.py"], progress=False)
+    nas.calibrate("simulated", "device.toml", plugins=["timed.py"], progress=False)
     spec = {"plugins": ["timed.py"], "objectives": ["loss_gap", "latency"], "limits": ["latency <= 7ms"]}
     return spec | {"space": {"kind": "aspect"}, "run": {"trials": 8, "sampler": "random"}}
 
@@ -212,7 +190,7 @@ def calibrated(inline, here):
 def test_a_calibration_screens_shapes_and_only_measurements_reach_the_front(inline, calibrated):
     def timed_depths(**serving):
         inline.jobs.clear()
-        found = search(**calibrated, serving={"runtime": "layered", **serving}, seed=1)
+        found = search(**calibrated, serving={"runtime": "simulated", **serving}, seed=1)
         for trial in found.front():
             assert trial.metrics["latency"].source == "measured"
             assert trial.metrics["latency"].value == pytest.approx(trial.shape.depth)
@@ -225,8 +203,8 @@ def test_a_calibration_screens_shapes_and_only_measurements_reach_the_front(inli
 
 def test_a_calibration_of_another_device_is_refused(calibrated):
     Path("other.toml").write_text(Path("device.toml").read_text().replace(machine.cpu().name, "Z80"))
-    with pytest.raises(nas.BadInput, match="is of layered on Z80"):
-        search(**calibrated, serving={"runtime": "layered", "calibration": "other.toml"})
+    with pytest.raises(nas.BadInput, match="is of simulated on Z80"):
+        search(**calibrated, serving={"runtime": "simulated", "calibration": "other.toml"})
 
 
 def test_the_sampler_expects_a_timing_from_the_cost_model(here):

@@ -35,6 +35,30 @@ def quality(candidate):
 def slowness(candidate):
     return candidate.shape.depth + candidate.shape.mean_width / 100
 """
+# The start of a plug-in file, which must go on to define `seconds(shape, context, phase)`.
+SIMULATED_RUNTIME = """
+import nas
+
+@nas.runtime
+class Simulated(nas.Runtime):
+    now = 0.0
+
+    def version(self):
+        return "1"
+
+    def prepare(self, shape):
+        return type("Model", (), {"shape": shape})
+
+    def clock(self):
+        return self.now
+
+    def step(self, model, phase):
+        def run():
+            self.now += seconds(model.shape, self.serving.context, phase)
+
+        return run
+
+"""
 
 
 _build, _built = Aspect.build, {}

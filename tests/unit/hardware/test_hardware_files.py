@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from searching import cli, cli_json
+from searching import SIMULATED_RUNTIME, cli, cli_json
 
 import nas
 from nas import Layer, Shape
@@ -17,28 +17,7 @@ from nas.spec.hardware import load_hardware
 
 SHEET = 'memory = "96GB"\nmemory_bandwidth = "4TB/s"\nflops = "148T"\n'
 # Its clock moves by a formula of its own, which is not the cost model's.
-SIMULATED = """
-import nas
-
-@nas.runtime
-class Simulated(nas.Runtime):
-    now = 0.0
-
-    def version(self):
-        return "1"
-
-    def prepare(self, shape):
-        return type("Model", (), {"shape": shape})
-
-    def clock(self):
-        return self.now
-
-    def step(self, model, phase):
-        def run():
-            self.now += seconds(model.shape, self.serving.context, phase)
-
-        return run
-
+SIMULATED = f"""{SIMULATED_RUNTIME}
 def seconds(shape, context, phase):
     if phase == "prefill":
         return context * (shape.flops_per_token(context // 2) - 2 * shape.vocab * shape.d_model) / 3e11
