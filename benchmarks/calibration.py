@@ -26,10 +26,8 @@ def draw(depth: int, rng: random.Random) -> Shape:
     """d_ff fills what the other sizes leave of the baseline's parameters."""
     while True:
         heads = rng.randint(4, 24)
-        width, kv_heads = (
-            heads * HEAD_DIM,
-            rng.choice([count for count in range(1, 25) if heads % count == 0]),
-        )
+        width = heads * HEAD_DIM
+        kv_heads = rng.choice([count for count in range(1, 25) if heads % count == 0])
         per_layer = (BASELINE.params.total - BASELINE.vocab * width) / depth
         d_ff = 32 * round((per_layer - 2 * width * HEAD_DIM * (heads + kv_heads)) / (3 * width) / 32)
         if FF_RATIOS[0] <= d_ff / width <= FF_RATIOS[1]:

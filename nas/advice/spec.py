@@ -75,20 +75,11 @@ def space_table(
         "ff_ratio": usual.ff_ratio,
         "tied": usual.tied,
     }
-    experts, active = (
-        (baseline.layers[-1].experts, baseline.layers[-1].active_experts) if baseline else (1, 1)
-    )
-    active, counts = active if experts > 1 else 2, [1]
+    experts, counts = baseline.layers[-1].experts if baseline else 1, [1]
+    active = baseline.layers[-1].active_experts if baseline and experts > 1 else 2
     if varied:
         depth = baseline.depth * (cap / baseline.params.total) ** (1 / 3) if baseline else cap ** (1 / 3) / 50
-        asked = [
-            min(max(limit.threshold(""), 1), MAX_LAYERS) for limit in conditions if limit.name == "depth"
-        ]
-        least, most = (
-            min([depth / 3, *(bound / 2 for bound in asked)]),
-            max([2.5 * depth, *(1.5 * bound for bound in asked)]),
-        )
-        table["depth"] = [min(max(1, int(least)), MAX_LAYERS - 1), min(math.ceil(most) + 1, MAX_LAYERS)]
+        table["depth"] = _depths(depth, conditions)
         table["ff_ratio"] = [1.0, 6.0]
         if baseline is None or baseline.family == "llama":
             table["kv_ratio"] = _choices(_kv_ratios(usual.kv_ratio))
@@ -106,6 +97,14 @@ def space_table(
 def fixed_knobs(space: Mapping[str, Any]) -> dict[str, Any]:
     names = (name for name in ("tied", "head_dim", "kv_ratio", "ff_ratio", "experts") if name in space)
     return {name: space[name] for name in names if not isinstance(space[name], dict | list)}
+
+
+def _depths(usual: float, conditions: Sequence[Condition]) -> list[int]:
+    """A range around the usual depth, and around any that a condition names."""
+    asked = [min(limit.threshold(""), MAX_LAYERS) for limit in conditions if limit.name == "depth"]
+    least = min([usual / 3, *(bound / 2 for bound in asked)])
+    most = max([2.5 * usual, *(1.5 * bound for bound in asked)])
+    return [min(max(1, int(least)), MAX_LAYERS - 1), min(math.ceil(most) + 1, MAX_LAYERS)]
 
 
 def _kv_ratios(usual: int) -> list[int]:

@@ -132,20 +132,13 @@ class CostModel:
     @checked
     def predict(self, shape: Shape, tokens: int | None = None) -> Prediction:
         """Every figure. `tokens` is the length of the real training run, by default 20 per parameter."""
-        serving, tokens = (
-            self.serving,
-            TOKENS_PER_PARAMETER * shape.params.total if tokens is None else tokens,
-        )
+        tokens = TOKENS_PER_PARAMETER * shape.params.total if tokens is None else tokens
         if not 0 < tokens <= 10**16:
             raise BadInput(f"tokens must be from 1 to 10,000T, not {brief(tokens)}")
-        split, memory = (
-            self._split(shape, serving.batch, serving.devices),
-            self._memory(shape, serving.devices),
-        )
+        serving, devices = self.serving, self.serving.devices
+        split, memory = self._split(shape, serving.batch, devices), self._memory(shape, devices)
         batches = range(1, MAX_SIZE + 1)
-        largest = bisect_right(
-            batches, False, key=lambda batch: not self._fits(memory(batch), serving.devices)
-        )
+        largest = bisect_right(batches, False, key=lambda batch: not self._fits(memory(batch), devices))
         trainer = self._training_device()
         return Prediction(
             fits=largest >= serving.batch,
@@ -180,20 +173,14 @@ class CostModel:
         return Figure.around(ms, math.hypot(*errors, *self._setting_errors(shape)), "ms", **parts)
 
     def _setting_errors(self, shape: Shape) -> list[float]:
-        if self._calibration is None:
-            if not self.hardware.is_gpu:
-                return (
-                    [_DISTANCE_ERRORS["threads"] * math.log(self.serving.threads)]
-                    if self.hardware.platform == "cpu"
-                    else []
-                )
-            return [
-                _QUANT_ERROR * bool(self.serving.quant),
-                _FLOAT32_ERROR * (self.serving.dtype == "float32"),
-            ]
-        size = shape.params.total
-        ours: dict[str, Any] = vars(self.serving) | {"params": size}
-        timed = {**ours, **self._calibration.settings, "params": np.clip(size, *self._calibration.params)}
+        serving, size, calibration = self.serving, shape.params.total, self._calibration
+        if calibration is None and self.hardware.is_gpu:
+            return [_QUANT_ERROR * bool(serving.quant), _FLOAT32_ERROR * (serving.dtype == "float32")]
+        if calibration is None:
+            threads = serving.threads if self.hardware.platform == "cpu" else 1
+            return [_DISTANCE_ERRORS["threads"] * math.log(threads)]
+        ours: dict[str, Any] = vars(serving) | {"params": size}
+        timed = {**ours, "quant": None, **calibration.settings, "params": np.clip(size, *calibration.params)}
         errors = [error * math.log(ours[name] / timed[name]) for name, error in _DISTANCE_ERRORS.items()]
         return errors + [error for name, error in _SETTING_ERRORS.items() if ours[name] != timed[name]]
 
@@ -246,10 +233,8 @@ class CostModel:
         return sum(parts.values()) <= devices * self.hardware.memory
 
     def _devices_needed(self, shape: Shape) -> int | None:
-        batch, counts = (
-            self.serving.batch,
-            {*range(1, 32), self.serving.devices, *range(32, MAX_DEVICES + 1, 8)},
-        )
+        batch = self.serving.batch
+        counts = {*range(1, 32), *range(32, MAX_DEVICES + 1, 8), self.serving.devices}
         least = (self.runtime.weight_bytes(shape) + self.runtime.cache_bytes(shape)) / self.hardware.memory
         enough = (count for count in sorted(counts) if count >= least)
         return next((count for count in enough if self._fits(self._memory(shape, count)(batch), count)), None)
@@ -266,7 +251,6 @@ class CostModel:
         operations = [(count, operation) for count, operation in operations if operation.part != "runtime"]
         operations.append((1, matrix("unembedding", rows, shape.d_model, shape.vocab, 2, 2)))
         forward = float(Work([operations], device).seconds(self._fitted.device_constants(device)).sum())
-        hours = (
-            3 * forward / _TRAINING_BUSY * tokens / rows / 3600
-        )  # the backward pass costs two forward ones
+        step = 3 * forward / _TRAINING_BUSY  # the backward pass costs two forward ones
+        hours = step * tokens / rows / 3600
         return Figure.around(hours, _TRAINING_ERROR, "GPU-hours")

@@ -169,9 +169,8 @@ class Pass:
             yield from [all_reduce(rows * layer.width * precision.activation, self.split.tensor)] * 2
             yield Operation("communication", "hop", 2 * (self.split.tensor - 2))
         yield Operation("runtime", "layer")
-        yield Operation(
-            "runtime", "prompt_host" if self.chunk else "host", 2 if routed else 1
-        )  # routing about doubles a layer's kernels
+        launches = 2 if routed else 1  # routing about doubles a layer's kernels
+        yield Operation("runtime", "prompt_host" if self.chunk else "host", launches)
 
 
 def _penalised(operation: Operation, penalty: Penalty) -> Operation:

@@ -239,9 +239,8 @@ class ServingSpec(Section):
         It inherits no `timings`, nor the settings of another runtime or device. Known hardware brings its
         usual runtime, unless that is also the usual one of this table's hardware.
         """
-        moves = (
-            profile.device or profile.node or profile.timings or profile.hardware not in (None, self.hardware)
-        )
+        is_measured = profile.device or profile.node or profile.timings
+        moves = is_measured or profile.hardware not in (None, self.hardware)
         ours, usual = self.runtime or self._usual_runtime or Serving.runtime, profile._usual_runtime
         base, theirs = self.model_copy(update={"timings": None}), profile.runtime
         if moves:

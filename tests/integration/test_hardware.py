@@ -6,6 +6,9 @@ import pytest
 from searching import SIMULATED_RUNTIME, cli, toy_spec
 
 import nas
+from nas.engine.measure.sandbox import Sandbox
+from nas.engine.plan.candidate_filter import CandidateFilter
+from nas.engine.plan.plan import make_plan
 from nas.hardware import machine
 from nas.service.policy import Policy
 from nas.spec.files import to_toml
@@ -201,6 +204,22 @@ def test_a_calibration_screens_shapes_and_only_measurements_reach_the_front(inli
     assert 7 in screened  # a shape at the limit is timed, not guessed
 
 
+def test_a_calibration_does_not_screen_by_memory(here):
+    (here / "cpu.toml").write_text(to_toml(calibration_of_eager()))
+    spec = {
+        "objectives": ["latency"],
+        "limits": ["peak_memory <= 20MB"],
+        "serving": {"calibration": "cpu.toml"},
+    }
+    plan = make_plan(nas.Spec(**spec), here)
+    assert CandidateFilter(plan, Sandbox()).draw(1)  # its tensors take far less than a runtime's reserve
+
+
+def calibration_of_eager():
+    table = {"device": machine.cpu().name, "version": "1", "params": [1, 10**9], "error": 0.03, "drift": 0}
+    return {"like": "cpu-core", "calibration": table | {"settings": {"runtime": "eager"}, "constants": {}}}
+
+
 def test_a_calibration_of_another_device_is_refused(calibrated):
     Path("other.toml").write_text(Path("device.toml").read_text().replace(machine.cpu().name, "Z80"))
     with pytest.raises(nas.BadInput, match="is of simulated on Z80"):
@@ -208,10 +227,6 @@ def test_a_calibration_of_another_device_is_refused(calibrated):
 
 
 def test_the_sampler_expects_a_timing_from_the_cost_model(here):
-    from nas.engine.measure.sandbox import Sandbox
-    from nas.engine.plan.candidate_filter import CandidateFilter
-    from nas.engine.plan.plan import make_plan
-
     plan = make_plan(nas.Spec(objectives=["latency", "throughput"], space={"kind": "aspect"}), here)
     problem = CandidateFilter(plan, Sandbox()).problem()
     shapes = sorted((draw.shape for draw in problem.candidates), key=lambda shape: shape.depth)

@@ -57,13 +57,7 @@ class CandidateFilter:
         # A listed shape is never dropped for a prediction: as a trial, it says why it is infeasible.
         screens = {} if plan.space.listed else self._models
         self._must_fit = {model.serving: model for model in screens.values() if model.serving.hardware}
-        self._screened = [
-            limit
-            for limit in plan.limits
-            if limit.name in screens
-            and plan.cost(limit.name) != "instant"
-            and screens[limit.name].hardware.calibration
-        ]
+        self._screened = [limit for limit in plan.limits if limit.name in screens and self._screens(limit)]
         self._outcomes: dict[tuple[str, str], Outcome] = {}
         self._worst: dict[str, float] = {}
         self._nearest_miss: tuple[float, str] = (math.inf, "")
@@ -131,6 +125,12 @@ class CandidateFilter:
         assert plan.full_size is not None
         return bool(plan.full_size.estimator.runs) or not plan.spec.prior.searches
 
+    def _screens(self, limit: Condition) -> bool:
+        """Whether it bounds a measured time that is calibrated. Predicted memory counts more than tensors."""
+        objective = self._plan.objectives[limit.name]
+        is_timed = objective.metric.cost != "instant" and objective.prediction != "memory"
+        return is_timed and limit.operator != "==" and bool(self._models[limit.name].hardware.calibration)
+
     def _criterion(self, name: str, predict_gap: Predict | None) -> Criterion:
         plan, parsed, metric = self._plan, MetricName.parse(name), self._plan.metric_of(name)
         assert metric is not None
@@ -192,9 +192,9 @@ class CandidateFilter:
         distance, misses = 0.0, []
         for limit in self._screened:
             figure, unit = self._predict(limit.name, shape), self._plan.unit(limit.name)
-            # With twice the interval, about 1 in 2,000 of the shapes at the limit is dropped wrongly.
+            # A shape that is dropped is never timed, so it gets twice the interval.
             ends = (figure.value * (end / figure.value) ** 2 for end in (figure.low, figure.high))
-            if not any(limit.holds(end, unit) for end in ends) and limit.operator != "==":
+            if not any(limit.holds(end, unit) for end in ends):
                 distance += limit.shortfall(figure.value, unit)
                 misses.append(f"a predicted {limit.name} of {format_quantity(figure.value, unit)}")
         for limit in self._limits:

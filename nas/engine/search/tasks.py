@@ -45,11 +45,8 @@ def plan_search(
 ) -> Plan:
     """The plan, if at least one shape can be proposed. A `stored` search keeps the proxies that it has."""
     plan = make_plan(spec, folder, notify, local=local, inputs=stored.inputs if stored else None)
-    if (
-        plan.limits
-        or plan.timings
-        or any(objective.serving.hardware for objective in plan.objectives.values())
-    ):
+    must_fit = any(objective.serving.hardware for objective in plan.objectives.values())
+    if plan.limits or plan.timings or must_fit:
         with closing(Sandbox()) as sandbox:
             CandidateFilter(plan, sandbox).require_any()
     return plan
