@@ -22,11 +22,11 @@ from full_size_fit import CONTEXT, Classes, real_gaps, without
 from gemstones import Model, middle, read_classes
 from scaling_law import FORMS, SCORED, table
 
-from nas.pareto.estimate import NORMAL_MARGIN
 from nas.scaling.estimator import LossEstimator
 from nas.scaling.evidence import SEED_NOISE, ProxyRun
 from nas.scaling.fitting import fit_arrays, point_predictions
 from nas.scaling.prior import Prior
+from nas.units import NORMAL_MARGIN
 
 LENGTHS = {"20": 20, "40": 40, "160": 160, "end": np.inf}  # tokens per parameter
 USUAL_PROXY = 150_000, 2**20

@@ -38,6 +38,9 @@ _BYTES = {"b": 1, "bytes": 1} | {
 }
 _DURATIONS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
+# The half-width of a 90% interval, in standard deviations, if those are known exactly.
+NORMAL_MARGIN = 1.645
+
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
 
 

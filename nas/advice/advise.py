@@ -1,8 +1,6 @@
 """`nas.advise`: a search's own space, estimator, cost model and front, with nothing measured."""
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,7 +20,7 @@ from nas.advice.warnings import (
     token_range,
 )
 from nas.arguments import checked
-from nas.engine.plan.space import built_in_space
+from nas.engine.plan.space import baseline_objection, built_in_space
 from nas.errors import BadInput, NoMatch, about
 from nas.hardware.cost_model import TOKENS_PER_PARAMETER, CostModel
 from nas.pareto.dominance import undominated
@@ -36,6 +34,7 @@ from nas.scaling.law import Law
 from nas.scaling.prior import Prior
 from nas.settings import PathLike
 from nas.shape import MAX_SIZE, PRESETS, Shape, load_shape
+from nas.shape.presets import describe_preset, nearest_presets
 from nas.spec import Spec, validate
 from nas.spec.schema import MAX_PARAMS
 from nas.units import format_count, parse_count, parse_fraction, parse_ratio
@@ -107,8 +106,7 @@ def advise(
         length = _usual_tokens(prior, cap, middle, context)
 
     estimator = LossEstimator(base or middle, length, context, prior)
-    # As in a search, a baseline that is smaller than the budget may be on the front.
-    contends = base is not None and not replace(allowance, tolerance=1.0).objection(base)
+    contends = base is not None and not baseline_objection(allowance, base)
     shapes = limits.meeting(shapes, base if contends else None, estimator)
     # Below the published sizes, the prior depends a little on the shape that others are compared with.
     estimator = estimator.against(base or _front(estimator, shapes, limits)[0])
@@ -198,11 +196,9 @@ def _suggestions(
     for shape, change, gap in zip(shapes, _changes(estimator, shapes), estimator.gaps(shapes), strict=True):
         costs = int(limits.value("kv_cache", shape)), int(limits.value("flops", shape))
         served = limits.model.predict(shape, estimator.target.tokens) if limits.model else None
-        value, low, high = change
+        (value, low, high), nearest = change, describe_preset(nearest_presets(shape)[0])
         suggestions.append(
-            Suggestion(
-                shape, value, low, high, *costs, _nearest_preset(shape), gap, shape == baseline, served
-            )
+            Suggestion(shape, value, low, high, *costs, nearest, gap, shape == baseline, served)
         )
     return suggestions
 
@@ -217,11 +213,11 @@ def _changes(estimator: LossEstimator, shapes: list[Shape]) -> list[list[float]]
 
     A law's file must keep giving the figures that it always gave, so those come from the law itself.
     """
-    _, tokens, context = estimator.target
+    tokens = estimator.target.tokens
     if (law := estimator.prior.law) is not None:
         values = np.array([law_inputs(law, shape, tokens) for shape in shapes])
         return list(np.transpose(law.changes(values, values[0])).tolist())
-    gaps = LossEstimator(shapes[0], tokens, context, estimator.prior).gaps(shapes)
+    gaps = estimator.against(shapes[0]).gaps(shapes)
     return [[gap.value / 100, gap.low / 100, gap.high / 100] for gap in gaps]
 
 
@@ -238,11 +234,3 @@ def _count(name: str, value: object, most: int) -> int:
     if not 0 < count <= most:
         raise BadInput(f"{name} must be from 1 to {format_count(most)}, not {value}")
     return count
-
-
-def _nearest_preset(shape: Shape) -> str:
-    def place(model: Shape) -> list[float]:
-        return [math.log(size) for size in (model.params.non_embedding, model.depth, model.mean_width)]
-
-    name, known = min(PRESETS.items(), key=lambda item: math.dist(place(item[1]), place(shape)))
-    return f"{name} ({known.depth} x {known.d_model}, {format_count(known.params.total)})"

@@ -101,7 +101,9 @@ for _ in range(8):
 def _genai_config(shape: Shape, context: int, tokenizer: TokenizerFiles) -> dict[str, Any]:
     """For ONNX Runtime GenAI, which needs an end token even where the tokenizer has none."""
     layer, context, ids = shape.layers[0], shape.positions or context, tokenizer.ids
-    end = ids.get("eos_token_id", unlikely_token(Tokenizer.from_str(tokenizer.json)) if tokenizer.json else 0)
+    end = ids.get("eos_token_id", 0)
+    if tokenizer.json and "eos_token_id" not in ids:
+        end = unlikely_token(Tokenizer.from_str(tokenizer.json))
     decoder = {
         "filename": Onnx.name,
         "hidden_size": shape.d_model,

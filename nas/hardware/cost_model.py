@@ -100,15 +100,12 @@ class CostModel:
     @checked
     def throughput(self, shape: Shape) -> Figure:
         """Tokens decoded a second over the whole batch."""
-        return self.latency(shape).inverted(1000 * self.serving.batch, "tokens/s")
+        return self._throughput(self.latency(shape))
 
     @checked
     def cost(self, shape: Shape) -> Figure:
         """Of a million decoded tokens, in the price's currency, on devices that do nothing else."""
-        if self.serving.price is None:
-            raise BadInput("a cost needs serving.price, that of one device for an hour")
-        per_second = self.serving.price * self.serving.devices / 3600
-        return self.throughput(shape).inverted(1e6 * per_second, "per 1M tokens")
+        return self._cost(self.throughput(shape))
 
     @checked
     def memory(self, shape: Shape) -> Figure:
@@ -139,16 +136,17 @@ class CostModel:
         split, memory = self._split(shape, serving.batch, devices), self._memory(shape, devices)
         batches = range(1, MAX_SIZE + 1)
         largest = bisect_right(batches, False, key=lambda batch: not self._fits(memory(batch), devices))
-        trainer = self._training_device()
+        latency, trainer = self.latency(shape), self._training_device()
+        throughput = self._throughput(latency)
         return Prediction(
             fits=largest >= serving.batch,
             devices_needed=self._devices_needed(shape),
             largest_batch=largest,
-            latency=self.latency(shape),
+            latency=latency,
             prefill=self.prefill(shape),
-            throughput=self.throughput(shape),
+            throughput=throughput,
             memory=self.memory(shape),
-            cost=None if serving.price is None else self.cost(shape),
+            cost=None if serving.price is None else self._cost(throughput),
             training=self._training(shape, tokens, trainer),
             conditions=self.conditions | {"tensor": split.tensor, "pipeline": len(split.stages)},
             training_conditions={"hardware": trainer.name, "tokens": tokens},
@@ -158,6 +156,15 @@ class CostModel:
         split = self._split(shape, self.serving.batch, self.serving.devices)
         chunk = self._chunk if phase == "prefill" else None
         return Pass(split, self.serving.context, self._precision(shape), chunk)
+
+    def _throughput(self, latency: Figure) -> Figure:
+        return latency.inverted(1000 * self.serving.batch, "tokens/s")
+
+    def _cost(self, throughput: Figure) -> Figure:
+        if self.serving.price is None:
+            raise BadInput("a cost needs serving.price, that of one device for an hour")
+        per_second = self.serving.price * self.serving.devices / 3600
+        return throughput.inverted(1e6 * per_second, "per 1M tokens")
 
     def _time(self, shape: Shape, phase: Literal["decode", "prefill"]) -> Figure:
         forward = self.forward(shape, phase)

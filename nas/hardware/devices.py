@@ -36,7 +36,7 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Hardware:
-    """One device, in bytes and per second. `flops` are dense and 16-bit, and twice as many in `fp8`.
+    """One device, in bytes and per second. `flops` are dense and 16-bit, whether or not it has `fp8`.
 
     `like` names a known device whose constants stand in for its own, and `runtime` is its usual one. With no
     `platform`, it is taken for a GPU of an unknown maker.

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nas.arguments import checked
+from nas.units import NORMAL_MARGIN
 
 # The methods of the cost model that give one figure.
 Predicted = Literal["latency", "prefill", "throughput", "memory", "cost"]
 
-# The half-width of a 90% interval, in standard deviations.
-_MARGIN = 1.645
 # Most of an error is the device's, and cannot reorder shapes. This share is assumed to be the shape's, up to
 # about the error of a shape on a well-known device.
 _OWN_SHARE, _MOST_OWN_ERROR = 1 / 3, 0.04
@@ -31,13 +30,13 @@ class Figure:
     @classmethod
     def around(cls, value: float, error: float, unit: str, **parts: float) -> "Figure":
         """`error` is the standard deviation of its logarithm."""
-        factor = math.exp(_MARGIN * error)
+        factor = math.exp(NORMAL_MARGIN * error)
         return cls(value, value / factor, value * factor, unit, parts)
 
     @property
     def own_error(self) -> float:
         """The standard deviation of the error that other shapes do not share."""
-        return min((self.high - self.low) / 2 / _MARGIN * _OWN_SHARE, _MOST_OWN_ERROR * abs(self.value))
+        return min((self.high - self.low) / 2 / NORMAL_MARGIN * _OWN_SHARE, _MOST_OWN_ERROR * abs(self.value))
 
     def inverted(self, numerator: float, unit: str) -> "Figure":
         return Figure(numerator / self.value, numerator / self.high, numerator / self.low, unit)

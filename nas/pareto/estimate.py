@@ -15,9 +15,6 @@ from nas.arguments import checked
 from nas.errors import BadInput, brief
 from nas.metric_names import Source
 
-# The half-width of an interval, in standard deviations, if those are known exactly.
-NORMAL_MARGIN = 1.645
-
 
 class Noise(NamedTuple):
     """A standard deviation, and its degrees of freedom. With zero degrees, the noise is unknown."""

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from nas.errors import BadInput
 from nas.pareto.dominance import CORNER, hypervolume
-from nas.pareto.estimate import NORMAL_MARGIN
 from nas.pareto.gap import further_names, gaps_among
 from nas.pareto.where import Condition
 from nas.results.compare import make_comparable
@@ -17,6 +16,7 @@ from nas.results.schemas import Finding, Verdict
 from nas.results.types import Check
 from nas.results.warnings import nearest_miss
 from nas.store import Snapshot
+from nas.units import NORMAL_MARGIN
 
 PASS: Verdict = "pass"
 FAIL: Verdict = "fail"

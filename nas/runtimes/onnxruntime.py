@@ -31,9 +31,13 @@ def _cached_values(shape: Shape) -> int:
     return sum(2 * layer.kv_heads * cached_head_dim(layer) for layer in shape.layers)
 
 
+def _graph(shape: Shape, quant: str, serving: Serving) -> Graph:
+    return Graph(shape, quant, serving.dtype, serving.context, last_only=True)
+
+
 @lru_cache(maxsize=1024)  # the cost model asks for each shape many times
-def _file_bytes(shape: Shape, quant: str, dtype: str, context: int) -> int:
-    return Graph(shape, quant, dtype, context, last_only=True).file_bytes()
+def _file_bytes(shape: Shape, quant: str, serving: Serving) -> int:
+    return _graph(shape, quant, serving).file_bytes()
 
 
 class Model(NamedTuple):
@@ -76,7 +80,7 @@ class OnnxRuntime(NativeRuntime):
         return f"{runtime.__version__} ({runtime.get_build_info().removeprefix('ORT Build Info: ')})"
 
     def weight_bytes(self, shape: Shape) -> int:
-        return _file_bytes(shape, self.quant, self.serving.dtype, self.serving.context)
+        return _file_bytes(shape, self.quant, self.serving)
 
     def bytes_per_weight(self, shape: Shape) -> tuple[float, float]:
         bits, value = QUANTS[self.quant], DTYPE_BYTES[self.serving.dtype]
@@ -105,9 +109,6 @@ class OnnxRuntime(NativeRuntime):
         if any(layer.cached_tokens(context) < context for layer in layers):
             yield "The cache holds every token, also in a layer with a window."
 
-    def _graph(self, shape: Shape) -> Graph:
-        return Graph(shape, self.quant, self.serving.dtype, self.serving.context, last_only=True)
-
     def prepare(self, shape: Shape) -> Model:
         self._require(shape)
         options = library().SessionOptions()
@@ -115,7 +116,7 @@ class OnnxRuntime(NativeRuntime):
         # Idle threads would otherwise spin, and take cores from the other model's turn.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with scratch_folder(cache_dir() / "scratch") as folder:
-            write_onnx(folder / "model.onnx", self._graph(shape))
+            write_onnx(folder / "model.onnx", _graph(shape, self.quant, self.serving))
             providers = [_PROVIDERS[self.serving.device]]
             session = library().InferenceSession(
                 folder / "model.onnx", options, providers, enable_fallback=False

@@ -15,14 +15,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from nas.pareto.estimate import NORMAL_MARGIN
 from nas.scaling import knobs
 from nas.scaling.evidence import Evidence, ProxyRun, Target, diverged, nearest
 from nas.scaling.features import Features
 from nas.scaling.prior import FAR, Prior
 from nas.scaling.solver import Array
 from nas.shape import Shape
-from nas.units import format_count
+from nas.units import NORMAL_MARGIN, format_count
 
 # Hypotheses, each with its probability. The first are factors on the law's error, since another recipe may
 # have another best shape. The errors along other knobs are wide as they are.

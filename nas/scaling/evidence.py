@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nas.pareto.estimate import NORMAL_MARGIN, Noise, pooled
+from nas.pareto.estimate import Noise, pooled
 from nas.scaling import knobs
 from nas.scaling.features import Features
 from nas.scaling.prior import SMALLEST, Prior
 from nas.scaling.solver import Array
 from nas.shape import Shape
+from nas.units import NORMAL_MARGIN
 
 # The seed noise of one run in % of its loss, until repeats say more: that of the built-in trainer.
 SEED_NOISE = Noise(0.3, 3)

@@ -12,9 +12,10 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from nas.errors import BadInput
-from nas.pareto.estimate import NORMAL_MARGIN, Noise
+from nas.pareto.estimate import Noise
 from nas.scaling.form import VARIED
 from nas.scaling.solver import Array, LeastSquares, interval
+from nas.units import NORMAL_MARGIN
 
 Id = TypeVar("Id", bound=Hashable)
 

@@ -14,12 +14,12 @@ import numpy as np
 from nas.arguments import checked
 from nas.errors import BadInput, about
 from nas.output import OutputKind
-from nas.pareto.estimate import NORMAL_MARGIN, Noise
+from nas.pareto.estimate import Noise
 from nas.scaling.form import VARIABLES, VARIED, Form
 from nas.scaling.runs import Rows, Source, load_rows
 from nas.scaling.solver import Array, interval
 from nas.text import read_json
-from nas.units import format_count
+from nas.units import NORMAL_MARGIN, format_count
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from nas.errors import BadInput
 from nas.hashing import digest
-from nas.pareto.estimate import NORMAL_MARGIN
 from nas.scaling import published as gemstones
 from nas.scaling.features import Features
 from nas.scaling.law import Law
 from nas.scaling.published import Published, ff_factor
 from nas.scaling.solver import Array
 from nas.shape import Shape
+from nas.units import NORMAL_MARGIN
 
 # Assumed costs in log loss of what no table covers. They are well within the intervals, but with none, the
 # most extreme untested shapes would save KV cache for free, and fill every front. A window's is per e-fold

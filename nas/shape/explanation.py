@@ -8,7 +8,7 @@ from typing import Any
 from nas.arguments import checked
 from nas.errors import about
 from nas.shape.layer import MAX_LAYERS, check_size
-from nas.shape.presets import PRESETS
+from nas.shape.presets import PRESETS, describe_preset, nearest_presets
 from nas.shape.shape import Shape
 from nas.units import cache_value_bytes, dtype_bytes, format_count
 
@@ -173,10 +173,5 @@ def _levine(shape: Shape) -> Note:
 
 
 def _nearest(shape: Shape) -> Note:
-    def place(model: Shape) -> list[float]:
-        return [math.log(size) for size in (model.params.non_embedding, model.depth, model.mean_width)]
-
-    others = (item for item in PRESETS.items() if item[1] != shape)
-    nearest = sorted(others, key=lambda item: math.dist(place(item[1]), place(shape)))[:2]
-    names = (f"{name} ({s.depth} x {s.d_model}, {format_count(s.params.total)})" for name, s in nearest)
+    names = [describe_preset(name) for name in nearest_presets(shape) if PRESETS[name] != shape][:2]
     return Note("nearest", f"The nearest known models are {' and '.join(names)}.", "their published configs")

@@ -1,9 +1,11 @@
 """Well-known models, as the sizes in their published configs."""
 
+import math
 from collections.abc import Mapping
 
 from nas.shape.layer import Layer
 from nas.shape.shape import Shape
+from nas.units import format_count
 
 
 def _gpt2(depth: int, width: int, heads: int) -> Shape:
@@ -26,3 +28,19 @@ PRESETS: Mapping[str, Shape] = {
     "llama-3.1-405b": _llama(126, Layer(16384, 53248, 128, 8), 128256, 5e5),
     "mixtral-8x7b": _llama(32, Layer(4096, 14336, 32, 8, experts=8, active_experts=2), 32000, 1e6),
 }
+
+
+def nearest_presets(shape: Shape) -> list[str]:
+    """Their names, the nearest in size, depth and width first."""
+
+    def place(model: Shape) -> list[float]:
+        return [math.log(size) for size in (model.params.non_embedding, model.depth, model.mean_width)]
+
+    own = place(shape)
+    return sorted(PRESETS, key=lambda name: math.dist(place(PRESETS[name]), own))
+
+
+def describe_preset(name: str) -> str:
+    """Such as `gpt2 (12 x 768, 124M)`."""
+    known = PRESETS[name]
+    return f"{name} ({known.depth} x {known.d_model}, {format_count(known.params.total)})"

@@ -13,7 +13,6 @@ from nas.engine.plan.plan import Plan
 from nas.errors import BadInput
 from nas.hardware.figures import Figure
 from nas.metric_names import MetricName
-from nas.pareto.estimate import NORMAL_MARGIN
 from nas.pareto.where import SHAPE_FACTS, Condition
 from nas.plugins import Draw
 from nas.plugins.knobs import Value
@@ -22,7 +21,7 @@ from nas.plugins.spaces import build_valid, draws
 from nas.sampler import Criterion, Forecast, Problem, loss_prior
 from nas.sampler.features import Array
 from nas.shape import Shape
-from nas.units import format_quantity
+from nas.units import NORMAL_MARGIN, format_quantity
 
 Predict = Callable[[Sequence[Shape]], Forecast]
 

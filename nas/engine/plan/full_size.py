@@ -12,7 +12,6 @@ from nas.engine.plan.planner import LARGEST_RUNS
 from nas.engine.plan.space import SearchSpace
 from nas.errors import BadInput, about, unknown
 from nas.metric_names import MetricName
-from nas.pareto.estimate import NORMAL_MARGIN
 from nas.pareto.where import measured, parse_conditions
 from nas.plugins import draw_shapes
 from nas.plugins.gap import GAP_FIELDS, GAP_UNIT, GAP_VERSION, gap_name
@@ -24,6 +23,7 @@ from nas.scaling.law import Law
 from nas.scaling.prior import Prior
 from nas.shape import Shape
 from nas.spec import Spec
+from nas.units import NORMAL_MARGIN
 
 _SAMPLES = 15
 

@@ -50,14 +50,18 @@ class SearchSpace:
 
     @property
     def baseline_objection(self) -> str | None:
-        """Why the baseline may not be on the front. It may be smaller than the budget."""
-        return replace(self.budget, tolerance=1.0).objection(self.baseline) if self.baseline else None
+        return baseline_objection(self.budget, self.baseline) if self.baseline else None
 
     @classmethod
     def around(cls, reference: Shape) -> "SearchSpace":
         """For measuring stored shapes, which needs no space."""
         budget = Budget(reference.params.total)
         return cls(PickledPlugin.pack(None), budget, {}, None, reference, {}, listed=True, default_trials=1)
+
+
+def baseline_objection(budget: Budget, baseline: Shape) -> str | None:
+    """Why the baseline may not be on the front. It may be smaller than the budget."""
+    return replace(budget, tolerance=1.0).objection(baseline)
 
 
 def make_space(
