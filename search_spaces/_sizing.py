@@ -4,11 +4,13 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Layer, Range, Shape
-from nas.shape import MAX_LAYERS, MAX_SIZE, MIN_DEPTH, scheduled_widths
+from nas.shape import MAX_LAYERS, MAX_SIZE, MIN_DEPTH, patterned, scheduled_widths
+
+from ._parts import PART_SIZES, Heads, attention_knobs, followed_layer
 
 MAX_WIDTH = 2**18
 # Below each budget: the head size, and the multiple that widths and d_ff round to.
@@ -25,8 +27,9 @@ _ROUNDING = [
 _ANY_RATIO = (0.5, 16.0)
 # The knobs that can make a layer wider, or its d_ff larger.
 _WIDENING = {"width", "d_ff", "ff_ratio", "ff_taper", "heads", "head_dim", "kv_ratio", "multiple"}
-
-_layer = lru_cache(maxsize=4096)(Layer)
+_WIDENING |= {"attention_ratio", "shared_experts"}
+# How many widths on each side of the best one may be passed over, for one that suits the heads.
+_WIDTH_SLACK = 8
 
 
 def common_knobs(budget: Budget) -> dict[str, Knob]:
@@ -40,22 +43,23 @@ def common_knobs(budget: Budget) -> dict[str, Knob]:
         raise BadInput(
             "space.heads and space.head_dim are both set; keep one, and the other follows the width"
         )
-    for name in sorted(budget.knobs.keys() & {*_WIDENING, "experts", "active_experts"}):
+    for name in sorted(budget.knobs.keys() & {*_WIDENING, *PART_SIZES, "experts", "active_experts"}):
         for value in _ends(budget.knobs[name]):
             if not isinstance(value, str) and value > 0 and not 1 / MAX_SIZE <= value <= MAX_SIZE:
                 raise BadInput(f"space.{name}: {value:,.10g} is out of range; no size is over {MAX_SIZE:,}")
-    wanted = _runtime_multiple(budget)
+    wanted, attention = _runtime_multiple(budget), attention_knobs(budget)
+    fills_width = attention["attention_ratio"].optional and "attention_ratio" not in budget.knobs
     knobs: dict[str, Knob] = {
         "head_dim": Choice([head_dim], optional="heads" in budget.knobs),
         "heads": Range(1, 128, log=True, optional=True),
-        "kv_ratio": Choice(_kv_ratios(kv_ratio, head_dim, wanted)),
+        "kv_ratio": Choice(_kv_ratios(kv_ratio, head_dim, wanted) if fills_width else [kv_ratio]),
         "ff_taper": Choice([1.0]),
         "tied": Choice([tied]),
         "multiple": Choice([math.lcm(multiple, wanted)]),
     }
     if budget.tolerance > 0.1:
         knobs["size"] = Range(max(1 - budget.tolerance, 0.1), 1.0, log=True)
-    return knobs
+    return knobs | attention
 
 
 def _runtime_multiple(budget: Budget) -> int:
@@ -85,9 +89,16 @@ def _kv_ratios(usual: int, head_dim: int, multiple: int) -> list[int]:
     return list(dict.fromkeys([usual, 2 ** math.floor(math.log2(usual)), 2 ** math.ceil(math.log2(usual))]))
 
 
-def size_knobs(budget: Budget, ff_ratio: Range) -> dict[str, Knob]:
-    """Depth, width and d_ff. Given the depth, the budget leaves only one of the last two free."""
+def size_knobs(budget: Budget, ff_ratio: Range, routed: bool = False) -> dict[str, Knob]:
+    """Depth, width and d_ff. Given the depth, the budget leaves only one of the last two free.
+
+    Shapes that are `routed` like the baseline are far shallower than dense ones of their size.
+    """
     depth = usual_depth(budget)
+    if routed and budget.baseline:
+        depth = min(
+            budget.baseline.depth * (budget.params / budget.size(budget.baseline)) ** (1 / 3), MAX_LAYERS
+        )
     return {
         "depth": Range(max(1, round(depth / 3)), min(MAX_LAYERS, math.ceil(depth * 3)), log=True),
         "width": Range(1, MAX_WIDTH, log=True, optional=True),
@@ -117,7 +128,8 @@ def conventional(budget: Budget) -> Shape | None:
     """
     listed = {name: knob.options for name, knob in budget.knobs.items() if isinstance(knob, Choice)}
     defaults = common_knobs(replace(budget, knobs={}, tolerance=0))
-    usual = {name: knob.options[0] for name, knob in defaults.items() if isinstance(knob, Choice)}
+    used = {name: knob for name, knob in defaults.items() if not knob.optional}
+    usual = {name: knob.options[0] for name, knob in used.items() if isinstance(knob, Choice)}
     for name in ("head_dim", "kv_ratio", "tied", "multiple"):
         if len(listed.get(name, ())) == 1:
             usual[name] = listed[name][0]
@@ -154,26 +166,48 @@ class _Layout:
     active_experts: int = 1
     schedule: str = "uniform"
     resize: str = "carry"
+    window: int = 0
+    global_share: float = 1.0
+    kv_rank: int = 0
+    q_rank: int = 0
+    attention_ratio: float | None = None
+    shared_experts: int = 0
+    dense_layers: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("kv_ratio", "ff_taper", "multiple", "head_dim", "experts", "active_experts"):
+        for name in (
+            "kv_ratio",
+            "ff_taper",
+            "multiple",
+            "head_dim",
+            "experts",
+            "active_experts",
+            "attention_ratio",
+        ):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise BadInput(f"space.{name}: must be above zero, not {value}")
+        for name in PART_SIZES:
+            if (value := getattr(self, name)) < 0:
+                raise BadInput(f"space.{name}: must be 0, for none, or more, not {value}")
         if self.head_dim is not None and self.head_dim % 2:
             raise BadInput(f"space.head_dim: the head size must be even, not {self.head_dim}")
         if self.depth > MAX_LAYERS:
             raise BadInput(f"space.depth: a shape has at most {MAX_LAYERS:,} layers, not {self.depth:,}")
 
+    @cached_property
+    def attention(self) -> Heads:
+        sizes = self.head_dim, self.heads, self.attention_ratio, self.kv_rank, self.q_rank
+        return Heads(self.kv_ratio, self.budget.tensor_parallel, *sizes, followed_layer(self.budget))
+
     @property
     def possible(self) -> bool:
-        divides = self.heads is None or self.heads % (self.kv_ratio * self.budget.tensor_parallel) == 0
-        return divides and self.active_experts <= self.experts and self.depth >= MIN_DEPTH[self.schedule]
+        divides = self.heads is None or self.heads % self.attention.group == 0
+        deep_enough = self.depth >= max(MIN_DEPTH[self.schedule], self.dense_layers + 1)
+        return divides and self.active_experts <= self.experts and deep_enough
 
     @property
     def width_step(self) -> int:
-        if self.head_dim is None:
-            return math.lcm(self.multiple, 2 * (self.heads or 1))
-        return math.lcm(self.multiple, self.head_dim * self.kv_ratio * self.budget.tensor_parallel)
+        return math.lcm(self.multiple, self.attention.width_step)
 
     @property
     def ff_step(self) -> int:
@@ -188,7 +222,7 @@ class _Layout:
             self.schedule,
             self.depth,
             d_model,
-            ff_ratio=ff_ratio * counted,
+            ff_ratio=ff_ratio * (counted + self.shared_experts),
             kv_ratio=self.kv_ratio,
             gated=self.budget.model["family"] == "llama",
             multiple=self.width_step,
@@ -205,14 +239,32 @@ class _Layout:
                 continue
             taper = self.ff_taper ** (index / last - 0.5) if len(widths) > 1 else 1
             d_ff = self.d_ff(ff_ratio * taper * width)
-            if max(width, d_ff) > MAX_SIZE:
+            if (
+                max(width, d_ff * (self.shared_experts + (self.active_experts if self.dense_layers else 1)))
+                > MAX_SIZE
+            ):
                 raise _too_large(self.budget)
-            heads = self.heads or width // (self.head_dim or 1)
             layers.append(
-                _layer(width, d_ff, heads, heads // self.kv_ratio, None, self.experts, self.active_experts)
+                _layer(width, d_ff, self.attention, self.experts, self.active_experts, self.shared_experts)
             )
-        resize = "carry" if self.schedule == "uniform" else self.resize
-        return self.budget.shape(d_model, layers, tied=self.tied, resize=resize)
+        if self.window or self.dense_layers:
+            layers = list(patterned(layers, self.window or None, self.global_share, self.dense_layers))
+        fields: dict[str, Any] = {"resize": "carry" if self.schedule == "uniform" else self.resize}
+        if self.kv_rank:  # which has neither
+            fields |= {"qk_norm": False, "qkv_bias": False}
+        return self.budget.shape(d_model, layers, tied=self.tied, **fields)
+
+
+@lru_cache(maxsize=4096)
+def _layer(width: int, d_ff: int, attention: Heads, experts: int, active: int, shared: int) -> Layer:
+    return Layer(
+        width,
+        d_ff,
+        experts=experts,
+        active_experts=active,
+        shared_d_ff=shared * d_ff,
+        **attention.sizes(width),
+    )
 
 
 def _too_large(budget: Budget) -> BadInput:
@@ -233,10 +285,11 @@ def _ends(knob: Knob) -> Sequence[Any]:
 
 @lru_cache(maxsize=4096)
 def _uniform_size(layout: _Layout, d_model: int, d_ff: int) -> int:
-    """The size of a uniform shape, extrapolated from one layer and two."""
-    flat = replace(layout, ff_taper=1.0)
-    one, two = (layout.budget.size(flat.shape(d_model, [d_model] * n, d_ff / d_model)) for n in (1, 2))
-    return one + (layout.depth - 1) * (two - one)
+    """The size of a uniform shape, extrapolated from one layer and two after its dense ones."""
+    flat, least = replace(layout, ff_taper=1.0), layout.dense_layers + 1
+    shapes = (flat.shape(d_model, [d_model] * depth, d_ff / d_model) for depth in (least, least + 1))
+    one, two = map(layout.budget.size, shapes)
+    return one + (layout.depth - least) * (two - one)
 
 
 def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = None) -> Shape | None:
@@ -249,10 +302,13 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
         raise BadInput(f"space.ratio must be above 0 and at most 1, not {values['ratio']:g}")
     if not 0 < values.get("turn", 0.5) < 1:
         raise BadInput(f"space.turn must be between 0 and 1, not {values['turn']:g}")
-    if isinstance(sizes := budget.knobs.get("head_dim"), Range):
-        values = {**values, "head_dim": _head_size(values["head_dim"], sizes)}
+    if not 0 <= values.get("global_share", 1) <= 1:
+        raise BadInput(f"space.global_share must be from 0 to 1, not {values['global_share']:g}")
+    for name in ("head_dim", "window", "kv_rank", "q_rank"):
+        if isinstance(sizes := budget.knobs.get(name), Range):
+            values = {**values, name: _round_size(values[name], sizes, coarse=name != "head_dim")}
     if values.get("experts") == 1:  # a dense shape, to compare the others with
-        values = {**values, "active_experts": 1}
+        values = {**values, "active_experts": 1, "shared_experts": 0, "dense_layers": 0}
     continuous = {"width", "d_ff", "ff_ratio", "size", "turn", "ratio"}
     layout = _Layout(budget, **{name: value for name, value in values.items() if name not in continuous})
     if not layout.possible:
@@ -273,9 +329,15 @@ def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = N
     return None
 
 
-def _head_size(drawn: int, sizes: Range) -> int:
-    """The nearest head size in the range that divides by 8, or failing that by 2."""
+def _round_size(drawn: int, sizes: Range, coarse: bool) -> int:
+    """The nearest size in the range that divides by 8, or failing that by 2.
+
+    A `coarse` one is a power of two, or 1.25, 1.5 or 1.75 times one, unless none is near.
+    """
     step = 8 if sizes.high - sizes.low >= 8 else 2
+    if coarse:
+        step = 1 << max(drawn.bit_length() - 3, 0)
+        return near if (near := round(drawn / step) * step) in sizes else drawn
     allowed = range(math.ceil(sizes.low / step) * step, int(sizes.high) + 1, step)
     above = bisect_right(allowed, drawn)
     return min(allowed[max(above - 1, 0) : above + 1], key=lambda size: abs(size - drawn))
@@ -300,7 +362,9 @@ def _d_models(layout: _Layout, values: Mapping[str, Any], cap: float) -> list[in
 
     steps = range(step, min(MAX_WIDTH, math.isqrt(int(cap / layout.depth))) + step + 1, step)
     fitting = bisect_right(steps, cap, key=size)
-    around_cap = steps[max(fitting - 1, 0) : fitting + 1]
+    sides = steps[:fitting][::-1], steps[fitting:]
+    suited = ([*filter(layout.attention.suits, side[:_WIDTH_SLACK])][:1] for side in sides)
+    around_cap = [d_model for side in suited for d_model in side]
     return sorted(around_cap, key=lambda d_model: abs(math.log(size(d_model) / cap)))
 
 

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -5,6 +6,7 @@ from typing import Any
 from nas import Budget, Choice, Knob, Range, Shape
 from nas.shape import MAX_LAYERS
 
+from ._parts import expert_knobs, typed_routed_layer
 from ._sizing import common_knobs, conventional, solve
 
 
@@ -20,7 +22,10 @@ class FFTrade:
         deepest = budget.params // (2 * max(float(narrowest), 1) ** 2)
         depth = Range(1, int(min(max(deepest, 1), MAX_LAYERS)), log=True)
         common = common_knobs(replace(budget, knobs={**budget.knobs, "width": stated}))
-        return {"depth": depth, "width": Choice([width]), **common}
+        if (multiple := common["multiple"].options) and "width" not in budget.knobs and budget.model_type:
+            common["multiple"] = Choice([math.gcd(int(multiple[0]), width)])  # 2,880 is no multiple of 128
+        experts = expert_knobs(budget, routed) if (routed := typed_routed_layer(budget)) else {}
+        return {"depth": depth, "width": Choice([width]), **common, **experts}
 
     def build(self, values: Mapping[str, Any], budget: Budget) -> Shape | None:
         width = max(values["width"], 1)

@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Shape
+from nas.shape import Source, load_source
 from nas.text import read_json
 
 MAX_SHAPES, MAX_NAME = 10_000, 100
@@ -11,7 +12,7 @@ MAX_SHAPES, MAX_NAME = 10_000, 100
 class Listed:
     """The shapes that you list, used as they are. `shapes` is a JSON file, or the list itself.
 
-    Each may have a `name`, which is no part of the shape.
+    Each is a shape, a config, or the name of either. It may have a `name`, which is no part of the shape.
     """
 
     sizes_itself = True
@@ -23,25 +24,33 @@ class Listed:
             raise BadInput(f"{self.source}: expected a JSON list of 1 to {MAX_SHAPES:,} shapes")
         self.shapes: list[Shape] = []
         self.named: dict[str, Shape] = {}
-        for number, shape in enumerate(listed, 1):
+        self.sources: dict[str, Source] = {}
+        for number, entry in enumerate(listed, 1):
             try:
-                self._add(shape)
+                self._add(number, entry, Path(self.source).parent)
             except BadInput as error:
                 raise BadInput(f"{self.source}: shape {number}: {error}") from None
 
-    def _add(self, entry: Any) -> None:
+    def _add(self, number: int, entry: Any, folder: Path) -> None:
         name = None
         if isinstance(entry, Mapping):
             entry = dict(entry)
             name = entry.pop("name", None)
-        self.shapes.append(Shape.from_dict(entry))
+            entry = entry.get("shape", entry)
+        if not isinstance(entry, str | Mapping):
+            raise BadInput(f"a shape must be a JSON object or a name, not {type(entry).__name__}")
+        source = load_source(entry, folder)
+        if name is None and isinstance(entry, str):
+            name = entry[-MAX_NAME:]
+        self.shapes.append(source.shape)
+        self.sources[f"shape {number} ({name})" if name else f"shape {number}"] = source
         if name is None:
             return
         if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= MAX_NAME):
             raise BadInput(f"name: expected one line of 1 to {MAX_NAME} characters")
         if name in self.named:
             raise BadInput(f"name: an earlier shape is named {name!r} too; give each its own name")
-        self.named[name] = self.shapes[-1]
+        self.named[name] = source.shape
 
     def knobs(self, budget: Budget) -> dict[str, Knob]:
         for number, shape in enumerate(self.shapes, 1):

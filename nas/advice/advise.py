@@ -33,7 +33,8 @@ from nas.scaling.features import Features
 from nas.scaling.law import Law
 from nas.scaling.prior import Prior
 from nas.settings import PathLike
-from nas.shape import MAX_SIZE, PRESETS, Shape, load_shape
+from nas.shape import MAX_SIZE, PRESETS, Shape, load_source
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.shape.presets import describe_preset, nearest_presets
 from nas.spec import Spec, validate
 from nas.spec.schema import MAX_PARAMS
@@ -77,7 +78,9 @@ def advise(
     runs = own_law or Law.default()
     source = baseline if baseline is None or isinstance(baseline, str) else Path(baseline)
     with about("baseline"):
-        base = None if source is None else load_shape(source)
+        loaded = None if source is None else load_source(source)
+        if (base := loaded.shape if loaded else None) and base.hybrid:
+            raise BadInput(f"{NOT_SEARCHABLE}. Set it beside other shapes with `nas shape`")
     if budget is None and base is None:
         raise BadInput("give a budget (--budget 1B), or a baseline to take it from (--baseline gpt2)")
     cap = _count("budget", getattr(base.params, count) if budget is None and base else budget, MAX_PARAMS)
@@ -95,7 +98,7 @@ def advise(
         "limits": list(map(str, conditions)),
         "budget": {"params": cap, "count": count, "tolerance": f"{100 * share:g}%"},
         "model": {"vocab": given.get("vocab", usual.vocab)},
-        "space": space_table(usual, given, cap, base, conditions, varied=stack.model is not None),
+        "space": space_table(usual, given, cap, count, base, conditions, varied=stack.model is not None),
     }
     allowance, shapes = _space(table, stack.model, runs, "head_dim" in given, deepest=not conditions)
     middle = shapes[len(shapes) // 2]
@@ -122,7 +125,8 @@ def advise(
     stated |= stack.model.conditions if stack.model else stack.table
     stated["baseline"] = None if baseline is None else str(baseline)
     warnings = [
-        *(stack_warnings(stack.model, base, assumed_tokens=tokens is None) if stack.model else ()),
+        *(loaded.notes if loaded else ()),
+        *(stack_warnings(stack.model, assumed_tokens=tokens is None) if stack.model else ()),
         *knob_warnings(fixed, prior, runs),
         *(law_warnings(runs, members, length) if own_law else range_warnings(estimator)),
     ]

@@ -10,7 +10,7 @@ from typing import Any
 from nas.engine.plan.space import BoundSpace
 from nas.pareto.where import Condition
 from nas.plugins import Choice, Range
-from nas.plugins.spaces import build_valid
+from nas.plugins.spaces import Count, build_valid
 from nas.scaling.law import Law
 from nas.shape import MAX_LAYERS, Shape
 from nas.spec.files import to_toml
@@ -62,6 +62,7 @@ def space_table(
     usual: Knobs,
     given: Mapping[str, Any],
     cap: int,
+    count: Count,
     baseline: Shape | None,
     conditions: Sequence[Condition],
     varied: bool,
@@ -78,19 +79,26 @@ def space_table(
     experts, counts = baseline.layers[-1].experts if baseline else 1, [1]
     active = baseline.layers[-1].active_experts if baseline and experts > 1 else 2
     if varied:
-        depth = baseline.depth * (cap / baseline.params.total) ** (1 / 3) if baseline else cap ** (1 / 3) / 50
+        depth = cap ** (1 / 3) / 50
+        if baseline is not None:
+            depth = baseline.depth * (cap / getattr(baseline.params, count)) ** (1 / 3)
         table["depth"] = _depths(depth, conditions)
         table["ff_ratio"] = [1.0, 6.0]
         if baseline is None or baseline.family == "llama":
             table["kv_ratio"] = _choices(_kv_ratios(usual.kv_ratio))
             counts = [1, experts if experts > 1 else 4 * active, 16 * active]
+        if baseline is not None and baseline.model_type:  # whose class is either dense or routed
+            counts = [max(experts // 2, active), experts, 2 * experts] if experts > 1 else [1]
+            table["kv_ratio"] = 1 if baseline.layers[0].kv_rank else table["kv_ratio"]
     else:
         table["multiple"] = 8
     if (counts := [given["experts"]] if "experts" in given else counts) != [1]:
         active = min(active, max(counts))
         table |= {"kind": "moe", "schedule": "uniform", "experts": _choices(counts), "active_experts": active}
         if varied:
-            table["ff_ratio"] = [0.25, 6.0]
+            table["ff_ratio"] = [min(0.25, 1 / active), 6.0]
+    elif baseline is not None and baseline.model_type and experts > 1:
+        table["experts"] = 1
     return table | {name: value for name, value in given.items() if name in table}
 
 
@@ -142,7 +150,11 @@ def _grid_values(space: BoundSpace) -> Iterator[dict[str, Any]]:
     for row in itertools.product(*axes.values()):
         values = dict(zip(axes, row, strict=True))
         if isinstance(ratios, Range):
-            active = values["active_experts"] if values.get("experts", 1) > 1 else 1
+            active = (
+                values["active_experts"] + values.get("shared_experts", 0)
+                if values.get("experts", 1) > 1
+                else 1
+            )
             wanted = _ROUTED_RATIOS if values.get("experts", 1) > 1 else _DENSE_RATIOS
             yield from (values | {"ff_ratio": max(ratio / active, ratios.low)} for ratio in wanted)
         else:
@@ -186,7 +198,8 @@ def name_or_path(source: object, names: Mapping[str, object]) -> str:
     """A spec's relative paths start at its own folder, which is not known here."""
     if isinstance(source, str) and source.strip().lower() in names:
         return source.strip().lower()
-    return str(Path(str(source)).expanduser().absolute())
+    path = Path(str(source)).expanduser()
+    return str(path.absolute() if path.exists() else source)  # or else it is a name on Hugging Face
 
 
 def _short(count: int) -> int | str:

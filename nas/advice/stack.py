@@ -36,7 +36,7 @@ class Stack(NamedTuple):
         elastic = not table.keys() & {"hardware", "devices"}
         if "hardware" not in table:
             table["hardware"] = _usual_hardware(table.get("runtime"))
-            is_usual = baseline is None or (baseline.stock and baseline.family == "llama")
+            is_usual = baseline is None or (baseline.stock and baseline.untyped().family == "llama")
             if not is_usual or kv_dtype in ("float16", "float32"):
                 table.setdefault("runtime", "compiled")  # which takes every shape and float
         elif Path(table["hardware"]).suffix:

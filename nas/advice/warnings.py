@@ -18,16 +18,13 @@ from nas.shape import Shape
 from nas.units import format_count
 
 
-def stack_warnings(model: CostModel, baseline: Shape | None, assumed_tokens: bool) -> Iterator[str]:
+def stack_warnings(model: CostModel, assumed_tokens: bool) -> Iterator[str]:
     yield model.note
     if assumed_tokens:
         yield (
             f"The real run is taken to have {TOKENS_PER_PARAMETER} tokens per parameter. Longer runs favour "
             "deeper shapes, so give yours with --tokens."
         )
-    context = model.serving.context
-    if baseline and any(layer.cached_tokens(context) < context for layer in baseline.layers):
-        yield "The baseline has a sliding window and these shapes have none, so their caches are larger."
 
 
 def knob_warnings(fixed: Mapping[str, Any], prior: Prior, law: Law) -> Iterator[str]:

@@ -186,7 +186,9 @@ def _cells(row: "Suggestion", advice: "Advice") -> dict[str, str]:
 
 
 def _sizes(shape: "Shape", name: str) -> str:
-    return size_range(getattr(layer, name) for layer in shape.layers)
+    """Those of its routed layers, if it has any."""
+    routed = [layer for layer in shape.layers if layer.experts > 1]
+    return size_range(getattr(layer, name) for layer in routed or shape.layers)
 
 
 def _experts(shape: "Shape") -> str:

@@ -3,9 +3,10 @@
 import os
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -27,7 +28,8 @@ from nas.cli.options import (
 )
 from nas.cli.output import console, print_csv, print_json, print_table
 from nas.errors import BadInput, about
-from nas.shape import PRESETS, SCHEDULES, Explanation, Shape, Sizing, explain, load_shape
+from nas.shape import PRESETS, SCHEDULES, Explanation, Layer, Sizing, Source, explain, load_source
+from nas.shape.explanation import Note
 from nas.shape.layer import check_size
 from nas.shape.summary import size_range
 from nas.units import DTYPE_BYTES, format_count, format_quantity, parse_ratio
@@ -50,7 +52,8 @@ def shape(
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            help=f"Hugging Face configs, shape files, trials as SEARCH:ID, or presets: {', '.join(PRESETS)}.",
+            help="Hugging Face names or configs, shape files, trials as SEARCH:ID, or presets: "
+            f"{', '.join(PRESETS)}.",
             show_default=False,
         ),
     ] = None,
@@ -63,6 +66,13 @@ def shape(
     kv_heads: Annotated[int | None, _count("KV heads at --width.", "the heads")] = None,
     experts: Annotated[int | None, _count("Routed experts in every layer.")] = None,
     active_experts: Annotated[int | None, _count("Experts that a token goes through.", 2)] = None,
+    shared_experts: Annotated[int | None, _count("Further experts that every token goes through.")] = None,
+    dense_layers: Annotated[int | None, _count("Layers without experts, before the routed ones.")] = None,
+    window: Annotated[int | None, _count("Tokens that a local layer attends to.")] = None,
+    global_share: Annotated[
+        str | None, _size("The share of layers with no window, such as 1/6.", "1/4")
+    ] = None,
+    kv_rank: Annotated[int | None, _count("Use latent attention of this rank.")] = None,
     family: Annotated[str | None, _size("llama or gpt2.", Sizing.family)] = None,
     vocab: Annotated[int | None, _count("Tokens in the vocabulary.", Sizing.vocab)] = None,
     tied: Annotated[bool | None, _size("Share the embedding with the unembedding.", None, "--tied")] = None,
@@ -120,7 +130,9 @@ def shape(
     for source in sources or ():
         loaded = _load(source, db, server)
         with about(source) if runtime or hardware else nullcontext():
-            named.append((source, explained(loaded)))
+            result = explained(loaded.shape)
+        notes = (*(Note("left_out", text, "the config") for text in loaded.notes), *result.notes)
+        named.append((source, replace(result, notes=notes)))
     if sizing is not None:
         name = f"{sizing.depth} x {sizing.width} {sizing.schedule}"
         named.append((name, explained(sizing.shape(), uniform=sizing.uniform())))
@@ -146,12 +158,14 @@ def shape(
 def _sizing(flags: dict[str, Any], context: int) -> Sizing | None:
     if not flags:
         return None
-    for name in flags.keys() & {"ff_ratio", "turn", "ratio"}:
+    for name in flags.keys() & {"ff_ratio", "turn", "ratio", "global_share"}:
         flags[name] = parse_ratio(flags[name], f"--{name.replace('_', '-')}")
     if missing := [f"--{name}" for name in ("depth", "width") if name not in flags]:
         given = next(iter(flags)).replace("_", "-")
         raise BadInput(f"--{given} describes a new shape, which needs {' and '.join(missing)} too")
     sizing = Sizing(**flags, positions=check_size("context", context))
+    if "global_share" in flags and "window" not in flags:
+        raise BadInput("--global-share does nothing without --window")
     unused = {"uniform": ("turn", "ratio", "resize"), "growing": ("turn",), "narrowing": ("turn",)}
     for name in unused.get(sizing.schedule, ()):
         if name in flags:
@@ -159,11 +173,11 @@ def _sizing(flags: dict[str, Any], context: int) -> Sizing | None:
     return sizing
 
 
-def _load(source: str, db: str | None, server: str | None) -> Shape:
+def _load(source: str, db: str | None, server: str | None) -> Source:
     trial = re.fullmatch(r"(.+):([0-9]{1,18})", source)
     if trial is None or os.path.lexists(source):
-        return load_shape(source)
-    return nas.load(trial[1], db=db, server=server).shape(int(trial[2]))
+        return load_source(source)
+    return Source(nas.load(trial[1], db=db, server=server).shape(int(trial[2])))
 
 
 def _record(name: str, result: Explanation) -> dict[str, Any]:
@@ -182,6 +196,7 @@ def _record(name: str, result: Explanation) -> dict[str, Any]:
             f"{key}_against_uniform": change and getattr(change, key)
             for key in ("params", "flops", "kv_cache")
         },
+        "state_bytes": result.state_bytes,
     }
 
 
@@ -189,19 +204,35 @@ def _column(result: Explanation) -> dict[str, str]:
     """A shape's cells by row. Rows that are empty for every shape are not printed."""
     model, params, change = result.shape, result.shape.params, result.against_uniform
 
-    def span(key: str) -> str:
-        return size_range(getattr(layer, key) for layer in model.layers)
+    attending = [layer for layer in model.layers if layer.attention.cache_layout]
+    routed, local = (
+        [layer for layer in model.layers if layer.experts > 1],
+        [layer for layer in attending if layer.window],
+    )
+    mixers = Counter(layer.mixer for layer in model.layers if layer.mixer not in (None, "none"))
 
+    def span(key: str, layers: Sequence[Layer] = model.layers) -> str:
+        return size_range(getattr(layer, key) for layer in layers)
+
+    def among(layers: Sequence[Layer]) -> str:
+        return f" in {len(layers)} layers" if 0 < len(layers) < model.depth else ""
+
+    kv_heads = "latent" if span("kv_rank") else span("kv_heads", attending)
     return {
         "Family": model.family,
         "Layers": str(model.depth),
+        "Mixers": ", ".join(f"{count} {mixer}".replace("gated_", "") for mixer, count in mixers.items()),
         "d_model": str(model.d_model),
         "Widths": _picture(model.widths),
         "d_ff": span("d_ff"),
-        "Heads / KV heads": f"{span('heads')} / {span('kv_heads')}",
-        "Head size": span("head_dim"),
-        "Experts": "" if span("experts") == "1" else f"{span('active_experts')} of {span('experts')}",
-        "Window": span("window"),
+        "Heads / KV heads": f"{span('heads', attending)} / {kv_heads}",
+        "Head size": span("head_dim", attending),
+        "Latent rank": span("kv_rank") and f"{span('kv_rank')} + {span('rope_dim')} for RoPE",
+        "Experts": f"{span('active_experts', routed)} of {span('experts', routed)}{among(routed)}"
+        if routed
+        else "",
+        "Shared d_ff": span("shared_d_ff"),
+        "Window": span("window") + among(local),
         "Vocabulary": f"{model.vocab:,}, tied" if model.tied else f"{model.vocab:,}",
         "Aspect ratio": f"{model.aspect_ratio:,.1f}",
         "Model class": model.stock_type or "custom code",
@@ -215,6 +246,7 @@ def _column(result: Explanation) -> dict[str, str]:
         "FLOPs a token": format_count(result.flops_per_token),
         "KV values a token": f"{model.kv_values_per_token:,}",
         "KV cache": format_quantity(result.kv_bytes, "bytes"),
+        "Fixed state": format_quantity(result.state_bytes, "bytes") if result.state_bytes else "",
         "Weights": format_quantity(result.weight_bytes, "bytes"),
         "Parameters vs uniform": f"{change.params:+.1%}" if change else "",
         "FLOPs vs uniform": f"{change.flops:+.1%}" if change else "",

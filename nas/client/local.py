@@ -99,6 +99,10 @@ class Local:
             text = snapshot.tokenizer() if inputs.get("data") else byte_tokenizer_json()
         return schemas.Tokenizer(tokenizer=text, special_tokens=inputs.get("special_tokens", {}))
 
+    def base_config(self, name: str, id: int) -> schemas.BaseConfig:
+        with self.store.snapshot(name) as snapshot:
+            return schemas.BaseConfig(config=snapshot.search.config_for(snapshot.trial(id).shape))
+
     def weights(self, name: str, id: int, scratch: Path) -> Path:
         with self.store.snapshot(name) as snapshot:
             shape = snapshot.trial(id).shape

@@ -91,6 +91,12 @@ class Remote:
     def tokenizer(self, name: str) -> schemas.Tokenizer:
         return self._get(schemas.Tokenizer, _route(name, "tokenizer"))
 
+    def base_config(self, name: str, id: int) -> schemas.BaseConfig:
+        try:
+            return self._get(schemas.BaseConfig, _route(name, "trials", id, "base-config"))
+        except errors.NotFound:  # an older service has no such route
+            return schemas.BaseConfig(config=None)
+
     def weights(self, name: str, id: int, scratch: Path) -> Path:
         file = scratch / "proxy.safetensors"
         file.write_bytes(self._request("GET", _route(name, "trials", id, "weights")).content)

@@ -268,6 +268,7 @@ class Search:
             card=Card(f"{self.name}, trial {chosen.id}", rows, notes),
             weights=state,
             config_only=config_only,
+            like=self._backend.base_config(self.name, chosen.id)["config"],
         )
 
     @checked

@@ -34,8 +34,8 @@ class Fidelity:
     def proxy_shape(self, shape: Shape) -> Shape:
         if self.shrinking is not None:
             shape = self.shrinking(shape)
-        elif self.vocab is not None:
-            shape = replace(shape, vocab=self.vocab)
+        else:
+            shape = replace(shape.untyped(), vocab=self.vocab or shape.vocab)
         return scale_windows(shape, *self.contexts)
 
     def blurs_windows(self, shape: Shape) -> bool:

@@ -50,9 +50,10 @@ def render(
     sections = [
         f"---\n{library}pipeline_tag: text-generation\ntags: [aspect-nas]\n---",
         f"# {_text(card.title)}",
-        f"A {shape.depth}-layer language model of the {shape.family} family, with {params.total:,} "
-        f"parameters ({params.non_embedding:,} non-embedding, {params.active:,} active), an embedding width "
-        f"of {shape.d_model} and a vocabulary of {shape.vocab:,}. Its shape id is `{shape.id}`.",
+        f"A {shape.depth}-layer language model of the {shape.model_type or shape.family} family, with "
+        f"{params.total:,} parameters ({params.non_embedding:,} non-embedding, {params.active:,} active), "
+        f"an embedding width of {shape.d_model} and a vocabulary of {shape.vocab:,}. "
+        f"Its shape id is `{shape.id}`.",
         "\n".join(f"- {_text(note)}" for note in (*facts, *card.notes)),
         "## Loading",
         usage or _loading(shape, has_weights),
@@ -99,7 +100,9 @@ def _layers(shape: Shape) -> str:
         last = first + len(list(run)) - 1
         span = first if first == last else f"{first} to {last}"
         experts = f"{layer.active_experts} of {layer.experts}" if layer.experts > 1 else ""
-        sizes = (layer.width, layer.d_ff, layer.heads, layer.kv_heads, layer.head_dim)
+        experts += f", and shared ones of d_ff {layer.shared_d_ff}" if layer.shared_d_ff else ""
+        cached = f"a latent of rank {layer.kv_rank}" if layer.kv_rank else layer.kv_heads
+        sizes = (layer.width, layer.d_ff, layer.heads, cached, layer.head_dim)
         rows.append((span, *sizes, experts, layer.window or ""))
         first = last + 1
     return _table(("Layer", "Width", "d_ff", "Heads", "KV heads", "Head size", "Experts", "Window"), rows)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
@@ -22,13 +22,20 @@ from nas.export.card import Card, render
 from nas.export.served import Gguf, Onnx, ServedFile
 from nas.export.tokenizer import TokenizerFiles, tokenizer_files
 from nas.settings import EXPORT_FORMATS, ExportFormat
-from nas.shape import Shape, hf_config
+from nas.shape import Shape, from_hf_config, hf_config
+from nas.shape.families import FAMILIES
+from nas.shape.families.base import ImportedFamily
 from nas.shape.families.custom import MODELING_MODULE
+from nas.shape.huggingface import export_family, text_config
 from nas.shape.layer import check_size
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
 MAX_FRESH_PARAMS = 2 * 10**9
 SHARD_BYTES = 2**29
+_NO_SETTINGS = (
+    "It has its family's layers, and so the real size and speed, but not the baseline's settings, such as "
+    "RoPE scaling. Train the Hugging Face export, and convert that with the runtime's own tools."
+)
 
 
 @dataclass(frozen=True)
@@ -57,12 +64,14 @@ def write_model(
     format: ExportFormat = "hf",
     quant: str | None = None,
     dtype: Literal["float32", "float16"] = "float32",
+    like: Mapping[str, Any] | None = None,
 ) -> Exported:
     """Write a folder for `AutoModelForCausalLM`, llama.cpp or ONNX Runtime. It must be new or empty.
 
     `weights` is a `Decoder.state_dict()`. Without it the weights are freshly initialised, unless
     `config_only` is set or the shape has over 2B parameters; `from_config` loads such a folder.
     `special_tokens`, such as `{"eos_token": "</s>"}`, override what `tokenizer_json` itself declares.
+    `like` is a config whose class and settings a Hugging Face export keeps, unless it has trained `weights`.
 
     A `gguf` or `onnx` model takes its runtime's `quant`, and is otherwise float32. A GGUF file is written
     alone if `folder` ends in `.gguf`. `dtype` is that of an ONNX model's activations.
@@ -76,11 +85,17 @@ def write_model(
         raise BadInput(f"a {format} file always holds weights; leave out --config-only")
     if format != "onnx" and dtype != "float32":
         raise BadInput("only an ONNX export takes a dtype")
+    if weights is not None and shape.model_type:
+        raise BadInput(
+            f"{shape.model_type} computes otherwise than a Decoder, so it cannot take a Decoder's weights; "
+            "train and export shape.untyped()"
+        )
+    like = text_config(like) if like and weights is None else {}
     tokenizer = tokenizer_files(tokenizer_json, special_tokens or {}, shape, context)
     folder, card, quant = Path(folder), card or Card(shape.id), quant and quant.strip().lower()
     try:
         if format == "hf":
-            return _write_hf(shape, folder, context, tokenizer, card, weights, config_only)
+            return _write_hf(shape, folder, context, tokenizer, card, weights, config_only, like)
         if format == "gguf":
             return _write_served(
                 shape, folder, Gguf(shape, quant, context, tokenizer), tokenizer, card, weights
@@ -100,10 +115,12 @@ def _write_hf(
     card: Card,
     weights: Mapping[str, Tensor] | None,
     config_only: bool,
+    like: Mapping[str, Any],
 ) -> Exported:
-    config = hf_config(shape, context) | tokenizer.ids
-    kind, values, origin = _weights(shape, weights, config_only)
-    notes = (origin, *_model_notes(shape, tokenizer), *tokenizer.notes)
+    config = hf_config(shape, context, like)
+    config |= tokenizer.ids_for(config)
+    kind, values, origin = _weights(shape, weights, config_only or shape.hybrid)
+    notes = (origin, *_settings_notes(shape, config, like), *_model_notes(shape, tokenizer), *tokenizer.notes)
     if (suffix := folder.suffix.lower()[1:]) in EXPORT_FORMATS.values():
         notes = (
             f"Despite its name, this is a Hugging Face folder; --as {suffix} writes that format.",
@@ -117,7 +134,7 @@ def _write_hf(
             (stage / name).write_bytes(files("nas.export").joinpath(name).read_bytes())
         _write_tokenizer(stage, tokenizer)
         if values is not None:
-            _write_weights(stage, shape, values)
+            _write_weights(stage, shape, values, FAMILIES[config["model_type"]])
     return Exported(folder, config["model_type"], kind, tokenizer.config is not None, notes)
 
 
@@ -134,7 +151,7 @@ def _write_served(
         origin = (
             "The weights are repeated random blocks: the model is untrained, with its real size and speed."
         )
-    notes = (origin, *model.notes, *tokenizer.notes)
+    notes = (origin, *model.notes, *([_NO_SETTINGS] if shape.model_type else []), *tokenizer.notes)
     alone = isinstance(model, Gguf) and folder.suffix.lower() == ".gguf" and not folder.is_dir()
     with _staged(folder, model.name if alone else None) as stage:
         _require_room(stage, model.size, "make room")
@@ -169,13 +186,29 @@ def _weights(
     return None, None, f"No weights are included{why}: build the model with from_config."
 
 
+def _settings_notes(shape: Shape, config: Mapping[str, Any], like: Mapping[str, Any]) -> Iterator[str]:
+    if not like:
+        return
+    kind, old = config["model_type"], export_family(from_hf_config(like), like).model_type
+    if old != kind:
+        yield (
+            f"The baseline's class, {old}, cannot hold this shape. So the model is {kind}, and "
+            "has none of the baseline's settings but its special tokens."
+        )
+        return
+    sizes = {*FAMILIES[kind].write(shape), "architectures", "vocab_size", "tie_word_embeddings"}
+    changed = [key for key in like if key in config and key not in sizes and like[key] != config[key]]
+    but = f", but for {', '.join(changed)}, which had to change" if changed else ""
+    yield f"The config is a {kind} like the baseline's, with all its settings that are not sizes{but}."
+
+
 def _model_notes(shape: Shape, tokenizer: TokenizerFiles) -> Iterator[str]:
     if not shape.stock:
         yield (
             f"No stock class holds this shape, so {MODELING_MODULE}.py defines it. Loading needs "
             "trust_remote_code=True, and stacks with model code of their own will not run it."
         )
-    elif shape.layers[0].experts > 1:
+    elif shape.layers[-1].experts > 1:
         yield "In training, pass output_router_logits=True to add the experts' balancing loss."
     elif shape.stock_type == "qwen2" and tokenizer.json is not None:
         yield (
@@ -215,7 +248,7 @@ def _require_room(stage: Path, size: int, hint: str) -> None:
         )
 
 
-def _write_weights(stage: Path, shape: Shape, values: tensors.Tensors) -> None:
+def _write_weights(stage: Path, shape: Shape, values: tensors.Tensors, family: ImportedFamily) -> None:
     """Write float32 shards as they fill, so that memory holds one and not the model."""
     total = shape.params.total * DTYPE_BYTES["float32"]
     _require_room(stage, total, "make room, or export the config only")
@@ -230,7 +263,7 @@ def _write_weights(stage: Path, shape: Shape, values: tensors.Tensors) -> None:
         pending.clear()
 
     size = 0
-    for name, tensor in tensors.renamed(shape, values):
+    for name, tensor in tensors.renamed(shape, values, family):
         if pending and size + tensor.nbytes > SHARD_BYTES:
             flush()
             size = 0

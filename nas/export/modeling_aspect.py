@@ -31,6 +31,7 @@ from transformers.utils.generic import can_return_tuple
 class AspectConfig(PreTrainedConfig):
     """`layers` gives each one's width, d_ff, heads, kv_heads, head_dim, experts, active_experts and window.
 
+    A layer may also have shared_d_ff, or for latent attention kv_rank, q_rank, rope_dim and v_dim.
     The llama family has RMSNorm, SwiGLU and RoPE; gpt2 has LayerNorm, GELU, biases and learned `positions`.
     """
 
@@ -68,7 +69,8 @@ def layer_sizes(config: AspectConfig) -> Iterator[SimpleNamespace]:
     if config.resize == "carry":
         before, after = list(accumulate(before, max)), list(accumulate(reversed(after), max))[::-1]
     for layer, width, written, read in zip(config.layers, widths, before, after, strict=True):
-        yield SimpleNamespace(**layer, reads=min(width, written), writes=min(width, read))
+        sizes = {"shared_d_ff": 0, "kv_rank": None, "q_rank": None, **layer}
+        yield SimpleNamespace(**sizes, reads=min(width, written), writes=min(width, read))
 
 
 class Norm(nn.Module):
@@ -122,17 +124,50 @@ class Attention(nn.Module):
         return self.out(mixed_BHTD.transpose(1, 2).flatten(2))
 
 
+class LatentAttention(nn.Module):
+    """Keys and values are projections of a latent, and only that and one rotary key are cached."""
+
+    def __init__(self, config: AspectConfig, size: SimpleNamespace, index: int) -> None:
+        super().__init__()
+        self.size, self.index, self.rope_base = size, index, config.rope_base
+        queries = size.heads * (size.head_dim + size.rope_dim)
+        self.pieces = [size.q_rank or queries, size.kv_rank, size.rope_dim]
+        self.down = nn.Linear(size.reads, sum(self.pieces), bias=False)
+        self.q_norm = Norm(config, size.q_rank) if size.q_rank else nn.Identity()
+        self.q_up = nn.Linear(size.q_rank, queries, bias=False) if size.q_rank else nn.Identity()
+        self.kv_norm = Norm(config, size.kv_rank)
+        self.kv_up = nn.Linear(size.kv_rank, size.heads * (size.head_dim + size.v_dim), bias=False)
+        self.out = nn.Linear(size.heads * size.v_dim, size.width, bias=False)
+
+    def forward(self, x_BTW: Tensor, mask: Tensor | None, positions_BT: Tensor, cache: Cache | None) -> Any:
+        size = self.size
+
+        def by_head(x_B1TW: Tensor) -> Any:
+            return x_B1TW[:, 0].unflatten(-1, (size.heads, -1)).transpose(1, 2)
+
+        q, latent, k_rope = self.down(x_BTW)[:, None].split(self.pieces, -1)
+        q, q_rope = by_head(self.q_up(self.q_norm(q))).split([size.head_dim, size.rope_dim], -1)
+        q = torch.cat([q, rotate(q_rope, positions_BT, self.rope_base)], -1)
+        latent, k_rope = self.kv_norm(latent), rotate(k_rope, positions_BT, self.rope_base)
+        if cache is not None:
+            latent, k_rope = cache.update(latent, k_rope, self.index)
+        k, v = map(by_head, self.kv_up(latent).tensor_split([size.heads * size.head_dim], -1))
+        k = torch.cat([k, k_rope.expand(-1, size.heads, -1, -1)], -1)
+        mixed_BHTD = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and q.size(2) > 1)
+        return self.out(mixed_BHTD.transpose(1, 2).flatten(2))
+
+
 def swiglu(hidden: Tensor) -> Tensor:
     gate, value = hidden.chunk(2, -1)
     return F.silu(gate) * value
 
 
 class FeedForward(nn.Module):
-    def __init__(self, size: SimpleNamespace, gated: bool) -> None:
+    def __init__(self, size: SimpleNamespace, d_ff: int, gated: bool) -> None:
         super().__init__()
-        self.up = nn.Linear(size.width, (2 if gated else 1) * size.d_ff, bias=not gated)
+        self.up = nn.Linear(size.width, (2 if gated else 1) * d_ff, bias=not gated)
         self.activation = swiglu if gated else nn.GELU(approximate="tanh")
-        self.down = nn.Linear(size.d_ff, size.writes, bias=not gated)
+        self.down = nn.Linear(d_ff, size.writes, bias=not gated)
 
     def forward(self, x_BTW: Tensor, real_BT: Tensor) -> tuple[Tensor, None]:
         return self.down(self.activation(self.up(x_BTW))), None
@@ -147,6 +182,7 @@ class Experts(nn.Module):
         self.router = nn.Linear(size.width, size.experts, bias=False)
         self.up = nn.Parameter(torch.empty(size.experts, 2 * size.d_ff, size.width))
         self.down = nn.Parameter(torch.empty(size.experts, size.writes, size.d_ff))
+        self.shared = FeedForward(size, size.shared_d_ff, gated=True) if size.shared_d_ff else None
 
     def forward(self, x_BTW: Tensor, real_BT: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the balancing loss over tokens that are not padding: 1 for an even load."""
@@ -160,6 +196,8 @@ class Experts(nn.Module):
             rows, ranks = torch.where(chosen_NK == expert)
             output = F.linear(swiglu(F.linear(x_NW[rows], ups[expert])), downs[expert])
             out_NW.index_add_(0, rows, (output * weights_NK[rows, ranks, None]).to(out_NW.dtype))
+        if self.shared is not None:
+            out_NW = out_NW + self.shared(x_NW, real_BT)[0]
 
         share_N1 = real_BT.reshape(-1, 1) / real_BT.sum().clamp(min=1)
         load_E = (torch.zeros_like(odds_NE).scatter_(1, chosen_NK, 1 / self.active) * share_N1).sum(0)
@@ -174,9 +212,11 @@ class Block(GradientCheckpointingLayer):
         # If no later layer reads all of this one, none reads what lies beyond it either.
         self.carries = config.resize == "carry" and size.writes == size.width
         self.attention_norm = Norm(config, size.reads)
-        self.attention = Attention(config, size, index)
+        self.attention = (LatentAttention if size.kv_rank else Attention)(config, size, index)
         self.ff_norm = Norm(config, size.width)
-        self.ff = Experts(size) if size.experts > 1 else FeedForward(size, gated=config.family == "llama")
+        self.ff = (
+            Experts(size) if size.experts > 1 else FeedForward(size, size.d_ff, config.family == "llama")
+        )
 
     def forward(
         self, stream: Tensor, mask: Tensor | None, positions_BT: Tensor, real_BT: Tensor, cache: Cache | None

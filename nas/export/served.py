@@ -11,7 +11,7 @@ from nas.errors import BadInput, require_extra
 from nas.export.gguf_tokenizer import gguf_tokenizer
 from nas.export.tensors import Tensors
 from nas.export.tokenizer import TokenizerFiles, unlikely_token
-from nas.formats import gguf_file, gguf_layout, onnx_file, onnx_graph
+from nas.formats import gguf_architectures, gguf_file, gguf_layout, onnx_file, onnx_graph
 from nas.formats.weights import Floats, Weights
 from nas.plugins.runtimes import check_quant
 from nas.shape import Shape
@@ -41,14 +41,14 @@ class Gguf:
     )
 
     def __init__(self, shape: Shape, quant: str | None, context: int, tokenizer: TokenizerFiles) -> None:
+        shape = gguf_architectures.as_served(shape, context)
         self._shape, self._quant, self._context = shape, quant or "f32", context
         check_quant(self._quant, list(gguf_layout.QUANTS))
-        if reason := gguf_layout.objection(shape, context):
-            raise BadInput(
-                f"llama.cpp cannot run this shape: {reason}. ONNX holds every shape: try --as onnx"
-            )
+        if reason := gguf_architectures.objection(shape, context):
+            other = "hf" if onnx_graph.objection(shape) else "onnx"
+            raise BadInput(f"llama.cpp cannot run this shape: {reason}; try --as {other}")
         require_extra("gguf", gguf_file.EXTRA)
-        self.model_type = gguf_layout.architecture(shape)
+        self.model_type = gguf_architectures.architecture(shape)
         self.size = gguf_layout.file_bytes(shape, self._quant)
         self.files: dict[str, Any] = {}
         self.notes = [
@@ -86,6 +86,8 @@ for _ in range(8):
     ) -> None:
         quant = quant or "float"
         check_quant(quant, list(onnx_graph.QUANTS))
+        if reason := onnx_graph.objection(shape):
+            raise BadInput(f"ONNX Runtime cannot run this shape: {reason}; try --as hf")
         require_extra("onnx", onnx_file.EXTRA)
         self._graph = onnx_graph.Graph(shape, quant, dtype, max(context, _MIN_ONNX_POSITIONS))
         self.size = self._graph.file_bytes()

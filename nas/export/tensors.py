@@ -8,8 +8,8 @@ from torch import Tensor
 from nas.errors import BadInput
 from nas.model import Decoder
 from nas.model.roles import parameter_roles
-from nas.shape import Shape
-from nas.shape.families import FAMILIES
+from nas.shape import Layer, Shape
+from nas.shape.families import CUSTOM
 from nas.shape.families.base import ImportedFamily
 from nas.shape.huggingface import INIT_STD
 
@@ -26,7 +26,7 @@ def fresh(shape: Shape) -> Tensors:
     generator, model = torch.Generator().manual_seed(0), _meta_model(shape)
     for name, role in parameter_roles(model).items():
         size = model.get_parameter(name).shape
-        if len(size) == 1:
+        if role.kind == "bias" or len(size) == 1:
             yield name, torch.zeros(size) if role.kind == "bias" else torch.ones(size)
         else:
             std = INIT_STD / (2 * shape.depth) ** 0.5 if role.kind == "output" else INIT_STD
@@ -46,29 +46,51 @@ def trained(shape: Shape, weights: Mapping[str, Tensor]) -> Tensors:
     return ((name, weights[name].detach().to("cpu", torch.float32)) for name in sizes)
 
 
-def renamed(shape: Shape, tensors: Iterable[tuple[str, Tensor]]) -> Tensors:
-    """The same values in the layout of published checkpoints, which serving stacks read too."""
+def renamed(shape: Shape, tensors: Iterable[tuple[str, Tensor]], family: ImportedFamily) -> Tensors:
+    """The same values in the layout of the family's published checkpoints, which serving stacks read too."""
     roles = parameter_roles(_meta_model(shape))
     for name, tensor in tensors:
         if name == "head.weight":
-            yield "lm_head.weight", tensor
-        elif shape.stock_type is None:
+            yield f"{family.head_name}.weight", tensor
+        elif family is CUSTOM:
             yield f"model.{name}", tensor
         else:
-            rows = roles[name.replace(".bias", ".weight")].rows  # a bias is split as its matrix is
-            yield from _stock_tensors(FAMILIES[shape.stock_type], name, tensor, rows)
+            role = roles[name.replace(".bias", ".weight")]  # a bias is split as its matrix is
+            stored = tensor - family.gain_offset if role.kind.endswith("gain") else tensor
+            yield from _stock_tensors(family, shape, name, stored, role.rows)
+    for index, layer in enumerate(shape.layers):
+        for name, size in family.extra_tensors(layer):
+            yield f"{family.layer_prefix}.{index}.{name}", torch.zeros(size)
 
 
-def _stock_tensors(family: ImportedFamily, name: str, tensor: Tensor, rows: tuple[int, ...]) -> Tensors:
+def _stock_tensors(
+    family: ImportedFamily, shape: Shape, name: str, tensor: Tensor, rows: tuple[int, ...]
+) -> Tensors:
     """One of the Decoder's tensors, split into its experts and the pieces that the family stores apart."""
-    prefix = ""
+    prefix, layer = "", shape.layers[0]
     if name.startswith("blocks."):
         _, index, name = name.split(".", 2)
-        prefix = f"{family.layer_prefix}.{index}."
+        prefix, layer = f"{family.layer_prefix}.{index}.", shape.layers[int(index)]
         tensor = tensor.t() if family.transposed else tensor
-    suffix = ".bias" if name.endswith(".bias") else ".weight"
-    targets = family.tensor_names[name.removesuffix(suffix)]
-    for expert, matrix in enumerate(tensor if tensor.ndim == 3 else [tensor]):
+    if name == "attention.kv_up.weight":
+        tensor = _by_head(tensor, rows, layer)
+    suffix = next((suffix for suffix in (".weight", ".bias") if name.endswith(suffix)), "")
+    targets = family.tensor_names[f"{name}.experts" if tensor.ndim == 3 else name.removesuffix(suffix)]
+    is_split = "{expert}" in targets[0]
+    if is_split:
+        suffix = ".weight"
+    elif tensor.ndim == 3:
+        tensor = tensor.mT
+    for expert, matrix in enumerate(tensor if is_split else [tensor]):
         pieces = matrix.split_with_sizes(rows) if len(targets) > 1 else [matrix]
         for target, piece in zip(targets, pieces, strict=True):
-            yield prefix + target.format(expert=expert) + suffix, piece
+            yield (
+                prefix + target.format(expert=expert, queries="q_a" if layer.q_rank else "q") + suffix,
+                piece,
+            )
+
+
+def _by_head(matrix: Tensor, rows: tuple[int, ...], layer: Layer) -> Tensor:
+    """Each head's rows together, in place of all the keys' and then all the values'."""
+    pieces = [piece.view(layer.heads, -1, piece.size(1)) for piece in matrix.split_with_sizes(rows)]
+    return torch.cat(pieces, 1).flatten(0, 1)

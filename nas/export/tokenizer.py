@@ -26,6 +26,20 @@ class TokenizerFiles:
     ids: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     json: str | None = None
+    size: int = 0
+
+    def ids_for(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that take the place of a config's.
+
+        Its own stay if they include the tokenizer's, or if that is far too small to be the real model's.
+        """
+        is_real = 2 * self.size > config["vocab_size"]
+
+        def stays(key: str) -> bool:
+            own = config.get(key)
+            return own is not None and (not is_real or (isinstance(own, list) and self.ids[key] in own))
+
+        return {key: id for key, id in self.ids.items() if not stays(key)}
 
 
 def unlikely_token(tokenizer: Tokenizer) -> int:
@@ -69,7 +83,7 @@ def tokenizer_files(
     ids = {
         f"{role}_id": tokenizer.token_to_id(tokens[role]) for role in _ROLES_IN_MODEL_CONFIG if role in tokens
     }
-    return TokenizerFiles(config, ids, tuple(notes), tokenizer_json)
+    return TokenizerFiles(config, ids, tuple(notes), tokenizer_json, size)
 
 
 def replacement(name: str, shape: Shape, trained_with: str | None) -> tuple[str, SpecialTokens]:

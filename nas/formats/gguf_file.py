@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nas.errors import require_extra
-from nas.formats.gguf_layout import BLOCKS, Tensor, architecture, stored_bytes, tensors
+from nas.formats.gguf_architectures import ADJACENT_ROPE, architecture, as_served, hyperparameters
+from nas.formats.gguf_layout import BLOCKS, Tensor, stored_bytes, tensors
 from nas.formats.weights import Floats, Weights, random_sample
 from nas.shape import Shape
-from nas.shape.parts.base import EPSILON
 
 EXTRA = "llama-cpp"
+_ROTATED = ("attn_q", "attn_k", "attn_q_b", "attn_kv_a_mqa")
 
 
 def write_gguf(
@@ -29,10 +30,11 @@ def write_gguf(
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Without `weights`, they are random. `metadata` adds keys, such as those of a tokenizer."""
+    shape = as_served(shape, context)
     gguf, arch = require_extra("gguf", EXTRA), architecture(shape)
     layout = list(tensors(shape, quant))
     file_type = gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"]
-    keys = {f"{arch}.{key}": value for key, value in _hyperparameters(shape, context).items()}
+    keys = {f"{arch}.{key}": value for key, value in hyperparameters(shape, context).items()}
     keys |= {"general.file_type": int(file_type), "general.quantization_version": gguf.GGML_QUANT_VERSION}
     with closing(gguf.GGUFWriter(path, arch)) as writer:
         for key, value in (keys | {"tokenizer.ggml.model": "none"} | dict(metadata or {})).items():
@@ -47,52 +49,32 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for tensor, kind in layout:
-            data = _quantize(_values(tensor, shape, weights), kind) if weights else _random(tensor, kind)
-            writer.write_tensor_data(data)
+            writer.write_tensor_data(_data(tensor, kind, shape, weights))
 
 
-def _hyperparameters(shape: Shape, context: int) -> dict[str, Any]:
-    def per_layer(name: str) -> int | list[int]:
-        sizes: list[int] = [getattr(layer, name) for layer in shape.layers]
-        return sizes if len(set(sizes)) > 1 else sizes[0]
-
-    first = shape.layers[0]
-    keys: dict[str, Any] = {
-        "vocab_size": shape.vocab,
-        "context_length": shape.positions or context,
-        "embedding_length": shape.d_model,
-        "block_count": shape.depth,
-        "feed_forward_length": per_layer("d_ff"),
-        "attention.head_count": per_layer("heads"),
-        "attention.head_count_kv": per_layer("kv_heads"),
-        "attention.key_length": first.head_dim,
-        "attention.value_length": first.head_dim,
-    }
-    if shape.family == "gpt2":
-        return keys | {"attention.layer_norm_epsilon": EPSILON}
-    if first.experts > 1:
-        keys |= {
-            "expert_count": first.experts,
-            "expert_used_count": first.active_experts,
-            "expert_feed_forward_length": first.d_ff,
-        }
-    return keys | {
-        "attention.layer_norm_rms_epsilon": EPSILON,
-        "rope.dimension_count": first.head_dim,
-        "rope.freq_base": shape.rope_base,
-    }
+def _data(tensor: Tensor, kind: str, shape: Shape, weights: Weights | None) -> NDArray[Any]:
+    if tensor.constant is not None:
+        return np.full(tensor.size, tensor.constant, np.float32)
+    return _quantize(_values(tensor, shape, weights), kind) if weights else _random(tensor, kind)
 
 
 def _values(tensor: Tensor, shape: Shape, weights: Weights) -> Floats:
-    source = weights(tensor.source)
-    if len(tensor.size) == 3:
+    source, layer = weights(tensor.source), shape.layers[0]
+    if tensor.kind.endswith("_exps"):
         return source[:, tensor.first : tensor.first + tensor.size[1]]
-    rows = source[tensor.first : tensor.first + tensor.size[0]]
-    if tensor.kind in ("attn_q", "attn_k") and architecture(shape) in ("llama", "deci"):
-        # These rotate neighbouring coordinates, where a Decoder pairs the two halves of a head.
-        halves = rows.reshape(-1, 2, shape.layers[0].head_dim // 2, *tensor.size[1:])
-        return halves.swapaxes(1, 2).reshape(tensor.size)
-    return rows
+    if tensor.kind == "attn_k_b":  # it takes each head's query to the latent
+        return source[: layer.heads * layer.head_dim].reshape(layer.heads, layer.head_dim, -1).swapaxes(1, 2)
+    rows = source[tensor.first : tensor.first + math.prod(tensor.size[:-1] or tensor.size)].reshape(
+        tensor.size
+    )
+    if tensor.kind not in _ROTATED or architecture(shape) not in ADJACENT_ROPE:
+        return rows
+    rotated = layer.attention.rope_dim
+    unrotated = 0  # with latent attention, the rows that come before the rotated ones
+    if layer.kv_rank:
+        unrotated = layer.kv_rank if tensor.kind == "attn_kv_a_mqa" else layer.head_dim
+    order = [*range(unrotated), *(unrotated + np.arange(rotated).reshape(2, -1).T.ravel())]
+    return rows.reshape(-1, len(order), *tensor.size[1:])[:, order].reshape(tensor.size)
 
 
 def _random(tensor: Tensor, kind: str) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""How llama.cpp stores a shape: its architecture, its tensors, their types, and the size of the file."""
+"""How llama.cpp stores a shape: its tensors, their types, and the size of the file."""
 
 import math
 from collections import Counter
@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from nas.formats.gguf_architectures import architecture
 from nas.formats.weights import round_up
 from nas.shape import Layer, Shape
+from nas.shape.parts.base import Site
+from nas.shape.parts.latent import LatentAttentionPart
 from nas.units import format_quantity
 
 # Each type's values and bytes per block. A row holds whole blocks.
@@ -35,7 +38,7 @@ QUANTS = {
     "q4_0": "Q4_0",
 }
 _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-_MAX_LAYERS, _MAX_EXPERTS = 512, 1024
+_NO_SINK = -1e30  # a score that takes no attention
 _ALIGNMENT = 32
 _HEADER_BYTES = 900
 # A token with its type and its merge. GPT-2's, SmolLM2's and Qwen's take 35 to 39 bytes; a byte takes 14.
@@ -43,54 +46,21 @@ _TOKEN_BYTES, _BYTE_TOKEN_BYTES = 36, 14
 
 
 class Tensor(NamedTuple):
-    """A tensor of the file, which is `size[-2]` rows of the Decoder's `source`, from row `first` on."""
+    """A tensor of the file, which is `size[-2]` rows of the Decoder's `source`, from row `first` on.
+
+    One that the Decoder lacks is all `constant`.
+    """
 
     name: str
     source: str
     size: tuple[int, ...]
     first: int = 0
+    constant: float | None = None
 
     @property
     def kind(self) -> str:
         """Such as `attn_q`: the name without its layer and suffix."""
         return self.name.split(".")[-2]
-
-
-def objection(shape: Shape, context: int) -> str | None:
-    """Why none of llama.cpp's architectures is this shape at this context, or None if one is."""
-    layers, first = shape.layers, shape.layers[0]
-    if set(shape.widths) != {shape.d_model}:
-        return "it has no architecture for varying widths"
-    if shape.depth > _MAX_LAYERS or first.experts > _MAX_EXPERTS:
-        return f"it holds at most {_MAX_LAYERS} layers and {_MAX_EXPERTS:,} experts"
-    if any(layer.cached_tokens(context) < context for layer in layers):
-        return "its architectures for these layers have no sliding window"
-    if len({(layer.head_dim, layer.experts, layer.active_experts) for layer in layers}) > 1:
-        return "all layers need the same head size and experts"
-    if shape.family == "gpt2" and (_varies(shape) or first.heads * first.head_dim != first.width):
-        return "a gpt2 shape needs equal layers, whose heads fill the width"
-    if _varies(shape) and first.experts > 1:
-        return "layers of experts need the same d_ff and heads"
-    if _varies(shape) and shape.qk_norm and (shape.qkv_bias or not shape.tied):
-        return "with qk_norm, per-layer sizes need tied embeddings and no qkv_bias"
-    return None
-
-
-def _varies(shape: Shape) -> bool:
-    return len({(layer.d_ff, layer.heads, layer.kv_heads) for layer in shape.layers}) > 1
-
-
-def architecture(shape: Shape) -> str:
-    """Of a shape with no objection. `deci` and `openelm` are `llama` and `qwen3` with per-layer sizes."""
-    first = shape.layers[0]
-    if shape.family == "gpt2":
-        return "gpt2"
-    if _varies(shape):
-        return "openelm" if shape.qk_norm else "deci"
-    if shape.qk_norm:
-        return "qwen3moe" if first.experts > 1 else "qwen3"
-    fills_width = first.heads * first.head_dim == first.width
-    return "qwen2" if shape.qkv_bias and first.experts == 1 and fills_width else "llama"
 
 
 def tensors(shape: Shape, quant: str, layers: Iterable[int] | None = None) -> Iterator[tuple[Tensor, str]]:
@@ -113,39 +83,90 @@ def _wanted_types(
     if shape.positions:
         yield Tensor("position_embd.weight", "positions.weight", (shape.positions, width)), "F32"
     for index in range(shape.depth) if layers is None else layers:
-        for tensor in _layer_tensors(shape, arch, shape.layers[index]):
+        for tensor in _layer_tensors(arch, shape.layers[index], shape.sites[index]):
             named = Tensor(f"blk.{index}.{tensor.name}", f"blocks.{index}.{tensor.source}", *tensor[2:])
-            is_matrix = len(tensor.size) > 1 and tensor.kind != "ffn_gate_inp"
+            is_matrix = (
+                len(tensor.size) > 1 and tensor.name.endswith("weight") and tensor.kind != "ffn_gate_inp"
+            )
             yield named, _matrix_type(shape, arch, quant, tensor.kind, index) if is_matrix else "F32"
-    for tensor in _norm("output_norm", "norm", width, arch == "gpt2"):
+    for tensor in _norm("output_norm", "norm", width, shape.family == "gpt2"):
         yield tensor, "F32"
     if not shape.tied:
         yield Tensor("output.weight", "head.weight", (shape.vocab, width)), output
 
 
-def _layer_tensors(shape: Shape, arch: str, layer: Layer) -> Iterator[Tensor]:
-    gpt2, width, d_ff = arch == "gpt2", layer.width, layer.d_ff
+def _layer_tensors(arch: str, layer: Layer, site: Site) -> Iterator[Tensor]:
+    width, traits = layer.width, site.traits
+    if traits.pre_norms:
+        yield from _norm("attn_norm", "attention_norm", width, site.gpt2)
+    if isinstance(layer.attention, LatentAttentionPart):
+        yield from _latent_tensors(layer.attention, width)
+    else:
+        yield from _attention_tensors(arch, layer, site)
+    if traits.post_norms:
+        yield from _norm("post_attention_norm", "attention_post_norm", width, False)
+        yield from _norm("post_ffw_norm", "ff_post_norm", width, False)
+    if traits.pre_norms:
+        name = "post_attention_norm" if arch in ("gpt-oss", "glm4moe") else "ffn_norm"
+        yield from _norm(name, "ff_norm", width, site.gpt2)
+    if layer.experts > 1:
+        yield from _expert_tensors(arch, layer, site)
+        return
+    pieces = {"ffn_gate": layer.d_ff, "ffn_up": layer.d_ff}
+    if site.gpt2 or arch == "phi3":
+        pieces = {"ffn_up": layer.d_ff if site.gpt2 else 2 * layer.d_ff}
+    yield from _linear(pieces, "ff.up", width, site.gpt2)
+    yield from _linear({"ffn_down": width}, "ff.down", layer.d_ff, site.gpt2)
+
+
+def _attention_tensors(arch: str, layer: Layer, site: Site) -> Iterator[Tensor]:
     queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
     qkv = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
-    if arch in ("gpt2", "openelm"):
+    if arch in ("gpt2", "gptneox", "openelm", "phi3"):
         qkv = {"attn_qkv": queries + 2 * keys}
-    yield from _norm("attn_norm", "attention_norm", width, gpt2)
-    yield from _linear(qkv, "attention.qkv", width, gpt2 or shape.qkv_bias)
-    yield from _linear({"attn_output": width}, "attention.out", queries, gpt2)
-    if shape.qk_norm:
-        yield from _norm("attn_q_norm", "attention.q_norm", layer.head_dim, False)
-        yield from _norm("attn_k_norm", "attention.k_norm", layer.head_dim, False)
-    yield from _norm("ffn_norm", "ff_norm", width, gpt2)
-    if layer.experts == 1:
-        yield from _linear(
-            {"ffn_up": d_ff} if gpt2 else {"ffn_gate": d_ff, "ffn_up": d_ff}, "ff.up", width, gpt2
-        )
-        yield from _linear({"ffn_down": width}, "ff.down", d_ff, gpt2)
-    else:
-        yield from _linear({"ffn_gate_inp": layer.experts}, "ff.router", width, False)
-        yield Tensor("ffn_gate_exps.weight", "ff.up", (layer.experts, d_ff, width))
-        yield Tensor("ffn_up_exps.weight", "ff.up", (layer.experts, d_ff, width), first=d_ff)
-        yield Tensor("ffn_down_exps.weight", "ff.down", (layer.experts, width, d_ff))
+    yield from _linear(qkv, "attention.qkv", layer.width, site.gpt2 or site.qkv_bias)
+    yield from _linear({"attn_output": layer.width}, "attention.out", queries, site.out_bias)
+    if site.qk_norm:
+        for name, size in zip("qk", layer.attention.qk_norm_sizes(site), strict=True):
+            yield from _norm(f"attn_{name}_norm", f"attention.{name}_norm", size, False)
+    if site.traits.sinks:
+        yield Tensor("attn_sinks.weight", "attention.sinks", (layer.heads,))
+    elif arch == "granite_swa":  # which always has them
+        yield Tensor("attn_sinks.weight", "", (layer.heads,), constant=_NO_SINK)
+
+
+def _latent_tensors(part: LatentAttentionPart, width: int) -> Iterator[Tensor]:
+    heads, rank = part.heads, part.kv_rank
+    queries = {"attn_q_a": part.q_rank} if part.q_rank else {"attn_q": part.query_size}
+    yield from _linear(queries | {"attn_kv_a_mqa": rank + part.rope_dim}, "attention.down", width, False)
+    if part.q_rank:
+        yield from _norm("attn_q_a_norm", "attention.q_norm", part.q_rank, False)
+        yield from _linear({"attn_q_b": part.query_size}, "attention.q_up", part.q_rank, False)
+    yield from _norm("attn_kv_a_norm", "attention.kv_norm", rank, False)
+    yield Tensor("attn_k_b.weight", "attention.kv_up.weight", (heads, rank, part.head_dim))
+    yield Tensor(
+        "attn_v_b.weight", "attention.kv_up.weight", (heads, part.v_dim, rank), heads * part.head_dim
+    )
+    yield from _linear({"attn_output": width}, "attention.out", heads * part.v_dim, False)
+
+
+def _expert_tensors(arch: str, layer: Layer, site: Site) -> Iterator[Tensor]:
+    experts, width, d_ff, biased = layer.experts, layer.width, layer.d_ff, site.traits.expert_bias
+    yield from _linear({"ffn_gate_inp": experts}, "ff.router", width, biased)
+    matrices = [
+        ("gate", "up", d_ff, width, 0),
+        ("up", "up", d_ff, width, d_ff),
+        ("down", "down", width, d_ff, 0),
+    ]
+    for name, source, rows, inputs, first in matrices:
+        yield Tensor(f"ffn_{name}_exps.weight", f"ff.{source}", (experts, rows, inputs), first)
+    for name, source, rows, _, first in matrices if biased else ():
+        yield Tensor(f"ffn_{name}_exps.bias", f"ff.{source}_bias", (experts, rows), first)
+    if arch == "glm4moe":
+        yield Tensor("exp_probs_b.bias", "", (experts,), constant=0.0)
+    if shared := layer.shared_d_ff:
+        yield from _linear({"ffn_gate_shexp": shared, "ffn_up_shexp": shared}, "ff.shared.up", width, False)
+        yield from _linear({"ffn_down_shexp": width}, "ff.shared.down", shared, False)
 
 
 def _norm(name: str, source: str, size: int, bias: bool) -> Iterator[Tensor]:
@@ -169,7 +190,7 @@ def _matrix_type(shape: Shape, arch: str, quant: str, kind: str, index: int) -> 
     if BLOCKS[usual][0] == 1:
         return usual
     is_value = kind in ("attn_v", "attn_qkv")
-    if first.experts == 8:  # as in Mixtral
+    if shape.layers[-1].experts == 8:  # as in Mixtral
         if is_value or kind == "attn_k":
             return "Q8_0"
         if kind == "attn_output" and usual == "Q4_K":

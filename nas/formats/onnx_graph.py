@@ -1,4 +1,4 @@
-"""Any shape as an ONNX graph with a KV cache, in the operators that ONNX Runtime has fast kernels for.
+"""A shape as an ONNX graph with a KV cache, in the operators that ONNX Runtime has fast kernels for.
 
 Inputs and outputs have the names that ONNX Runtime GenAI and Optimum use.
 """
@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from nas.formats.weights import round_up
 from nas.shape import Layer, Shape
 from nas.shape.parts.base import EPSILON, Site
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.units import DTYPE_BYTES
 
 QUANTS = {"float": 0, "int8": 8, "int4": 4}  # the bits of a quantised weight
@@ -45,6 +46,14 @@ class Weight(NamedTuple):
 
 def cached_head_dim(layer: Layer) -> int:
     return round_up(layer.head_dim, HEAD_MULTIPLE)
+
+
+def objection(shape: Shape) -> str | None:
+    if shape.hybrid:
+        return NOT_SEARCHABLE
+    if any(layer.kv_rank for layer in shape.layers):
+        return "its attention kernel caches keys and values, and none caches a latent"
+    return None
 
 
 def cache_names(index: int, prefix: Literal["past_key_values", "present"]) -> list[str]:
@@ -108,11 +117,23 @@ class Graph:
     def _block(self, index: int, layer: Layer, site: Site, stream: str, width: int) -> tuple[str, int]:
         """The stream after a layer, and its width. This mirrors `nas.model.decoder.Block`."""
         name, x = f"blocks.{index}", self._resize(stream, width, layer.width)
-        normed = self._norm(f"{name}.attention_norm", x, layer.width, site.reads)
-        x = self._op("Add", x, self._attention(index, layer, site, normed))
-        normed = self._norm(f"{name}.ff_norm", x, layer.width, layer.width)
-        feed_forward = self._experts if layer.experts > 1 else self._dense
-        update = feed_forward(f"{name}.ff", layer, site, normed)
+        before, after = site.traits.pre_norms, site.traits.post_norms
+
+        def norm(present: bool, kind: str, x: str, kept: int = layer.width) -> str:
+            return self._norm(f"{name}.{kind}_norm", x, layer.width, kept) if present else x
+
+        update = self._attention(index, layer, site, norm(before, "attention", x, site.reads))
+        x = self._op("Add", x, norm(after, "attention_post", update))
+        normed = norm(before, "ff", x)
+        if layer.experts > 1:
+            update = self._experts(f"{name}.ff", layer, site, normed)
+        else:
+            update = self._dense(f"{name}.ff", layer.d_ff, site, normed)
+        if layer.shared_d_ff:
+            update = self._op(
+                "Add", update, self._dense(f"{name}.ff.shared", layer.shared_d_ff, site, normed)
+            )
+        update = norm(after, "ff_post", update)
         x = self._op("Add", self._resize(x, layer.width, site.writes), update)
         if width > layer.width and self.shape.resize == "carry" and site.writes == layer.width:
             return self._op("Concat", x, self._slice(stream, layer.width, width), axis=-1), width
@@ -123,15 +144,20 @@ class Graph:
         queries, keys = layer.heads * size, layer.kv_heads * size
         qkv = self._linear(f"{name}.qkv", x, site.reads, queries + 2 * keys, site.gpt2 or site.qkv_bias)
         if site.qk_norm:
-            counts = self._constant((layer.heads, layer.kv_heads, layer.kv_heads))
-            q, k, v = self._split(self._reshape(qkv, -1, size), counts, 3, axis=2)
-            q, k = self._norm(f"{name}.q_norm", q, size, size), self._norm(f"{name}.k_norm", k, size, size)
+            unit = () if site.traits.wide_qk_norm else (size,)
+            counts = self._constant(tuple(count // math.prod(unit) for count in (queries, keys, keys)))
+            q, k, v = self._split(self._reshape(qkv, -1, *unit), counts, 3, axis=2)
+            q_size, k_size = layer.attention.qk_norm_sizes(site)
+            q = self._norm(f"{name}.q_norm", q, q_size, q_size)
+            k = self._norm(f"{name}.k_norm", k, k_size, k_size)
             qkv = self._reshape(self._op("Concat", q, k, v, axis=2), -1)
         qkv = self._resize_heads(qkv, size, padded)
         attributes = {"num_heads": layer.heads, "kv_num_heads": layer.kv_heads, "scale": size**-0.5}
         inputs = (qkv, "", "", *cache_names(index, "past_key_values"), self._last, self._total)
-        if not site.gpt2:
+        if not self.shape.positions:
             inputs, attributes = (*inputs, *self._rotation(size, padded)), attributes | {"do_rotary": 1}
+        if site.traits.sinks:
+            inputs = (*inputs, "", "", self._weight(Weight(f"{name}.sinks", (layer.heads,))))
         if layer.window:
             attributes["local_window_size"] = layer.window
         mixed = f"{name}.mixed"
@@ -139,7 +165,7 @@ class Graph:
             Node("GroupQueryAttention", inputs, (mixed, *cache_names(index, "present")), attributes)
         )
         return self._linear(
-            f"{name}.out", self._resize_heads(mixed, padded, size), queries, layer.width, site.gpt2
+            f"{name}.out", self._resize_heads(mixed, padded, size), queries, layer.width, site.out_bias
         )
 
     def _resize_heads(self, x: str, size: int, wanted: int) -> str:
@@ -163,16 +189,16 @@ class Graph:
             self._rotations[size] = cos, sin
         return self._rotations[size]
 
-    def _dense(self, name: str, layer: Layer, site: Site, x: str) -> str:
+    def _dense(self, name: str, d_ff: int, site: Site, x: str) -> str:
         if site.gpt2:
             hidden = self._op(
-                "Gelu", self._linear(f"{name}.up", x, layer.width, layer.d_ff, True), approximate="tanh"
+                "Gelu", self._linear(f"{name}.up", x, site.width, d_ff, True), approximate="tanh"
             )
         else:
-            both = self._linear(f"{name}.up", x, layer.width, 2 * layer.d_ff)
-            gate, value = self._split(both, self._constant((layer.d_ff, layer.d_ff)), 2, axis=-1)
+            both = self._linear(f"{name}.up", x, site.width, 2 * d_ff)
+            gate, value = self._split(both, self._constant((d_ff, d_ff)), 2, axis=-1)
             hidden = self._op("Mul", self._op("Mul", gate, self._op("Sigmoid", gate)), value)
-        return self._linear(f"{name}.down", hidden, layer.d_ff, site.writes, site.gpt2)
+        return self._linear(f"{name}.down", hidden, d_ff, site.writes, site.gpt2)
 
     def _experts(self, name: str, layer: Layer, site: Site, x: str) -> str:
         router = self._weight(Weight(f"{name}.router.weight", (layer.experts, layer.width), "transposed"))
@@ -181,6 +207,11 @@ class Graph:
         form: Any = "blocks" if self.bits else "plain"
         up = self._weight(Weight(f"{name}.up", (layer.experts, 2 * d_ff, width), form, gated=True))
         down = self._weight(Weight(f"{name}.down", (layer.experts, width, d_ff), form))
+        up_bias = down_bias = ""
+        if site.traits.expert_bias:
+            logits = self._op("Add", logits, self._weight(Weight(f"{name}.router.bias", (layer.experts,))))
+            up_bias = self._weight(Weight(f"{name}.up_bias", (layer.experts, 2 * d_ff), gated=True))
+            down_bias = self._weight(Weight(f"{name}.down_bias", (layer.experts, width)))
         x = self._resize(x, layer.width, width)
         routing = {"k": layer.active_experts, "normalize_routing_weights": 1}
         swiglu = {
@@ -190,11 +221,11 @@ class Graph:
             "activation_beta": 0.0,
         }
         if self.bits:
-            inputs = (x, logits, up, f"{up}.scales", "", down, f"{down}.scales")
+            inputs = (x, logits, up, f"{up}.scales", up_bias, down, f"{down}.scales", down_bias)
             blocks = {"expert_weight_bits": self.bits, "block_size": BLOCK, "accuracy_level": _INT8_COMPUTE}
             out = self._op("QMoE", *inputs, **routing, **swiglu, **blocks)
         else:
-            out = self._op("MoE", x, logits, up, "", down, **routing, **swiglu)
+            out = self._op("MoE", x, logits, up, up_bias, down, down_bias, **routing, **swiglu)
         return self._resize(out, width, site.writes)
 
     def _embed(self) -> str:

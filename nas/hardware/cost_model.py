@@ -25,7 +25,7 @@ TOKENS_PER_PARAMETER = 20
 # The standard deviation of the log error of a time that was all of this part. The published models are all
 # large, and nearly all dense, so they say little of these.
 _PART_ERRORS = {"runtime": 0.3, "experts": 0.25, "communication": 0.3}
-_QUANT_ERROR = 0.12
+_QUANT_ERROR, _HYBRID_ERROR = 0.12, 0.3
 # A data sheet's FLOPs are those of 16-bit tensor cores. In float32, GPUs reach a half to a sixteenth of them.
 _FLOAT32_SLOWDOWN, _FLOAT32_ERROR = 10, 0.5
 # Away from what a calibration timed: for each e-fold of a number, and for a setting that differs.
@@ -176,6 +176,7 @@ class CostModel:
         errors = [basis.decode_error if phase == "decode" else basis.prefill_error]
         unseen = _PART_ERRORS.keys() - ({"runtime"} if self._calibration else set())
         errors += [_PART_ERRORS[part] * shares[part] for part in sorted(unseen)]
+        errors += [_HYBRID_ERROR] if shape.hybrid else []
         parts = {part: ms * share for part, share in shares.items() if share}
         return Figure.around(ms, math.hypot(*errors, *self._setting_errors(shape)), "ms", **parts)
 
@@ -217,11 +218,12 @@ class CostModel:
         layers = [sum(stage.shards.values()) for stage in split.stages]
         shards = [(layer, count) for stage in split.stages for (layer, _), count in stage.shards.items()]
         uneven = max(layers) / shape.depth * devices / split.tensor
-        # KV heads are repeated if there are fewer of them than devices.
+        # KV heads are repeated if there are fewer of them than devices, and so is a latent.
         cached = split.tensor * sum(count * layer.attention.cache_values_per_token for layer, count in shards)
-        widest = max(4 * layer.width + 3 * layer.d_ff * layer.active_experts for layer, _ in shards)
+        widest = max(4 * layer.width + 3 * layer.active_d_ff for layer, _ in shards)
         weights = uneven * self.runtime.weight_bytes(shape)
-        cache = uneven * self.runtime.cache_bytes(shape) / serving.batch * cached / shape.kv_values_per_token
+        cache = self.runtime.cache_bytes(shape) / serving.batch * cached / max(shape.kv_values_per_token, 1)
+        cache = uneven * (cache + shape.state_bytes(1, serving.dtype))
         reserved = min(_RESERVED_SHARE * self.hardware.memory, _MOST_RESERVED)
 
         def at(batch: int) -> dict[str, float]:

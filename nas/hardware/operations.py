@@ -11,6 +11,8 @@ from nas.hardware.devices import Hardware
 from nas.hardware.parallel import Split, Stage
 from nas.shape import Layer
 from nas.shape.parts.base import Site
+from nas.shape.parts.feed_forward import FeedForwardPart
+from nas.units import DTYPE_BYTES
 
 Array = NDArray[np.float64]
 Constants = Mapping[str, float]
@@ -106,17 +108,28 @@ def attention(layer: Layer, rows: float, context: int, precision: Precision) -> 
     """One new token of each of `rows` sequences attends to its cache."""
     tokens = rows * layer.attention.cached_tokens(context)
     size, scores = tokens * layer.attention.cache_values_per_token * precision.cache, tokens * layer.heads
-    strided = size * (1 - 1 / layer.kv_heads) ** 2
-    return Operation("cache", "attention", 1, size, 4 * scores * layer.head_dim, 0, scores, strided)
+    strided, flops = (
+        size * (1 - 1 / layer.attention.cache_layout[0][0]) ** 2,
+        layer.attention.decoding_score_flops,
+    )
+    return Operation("cache", "attention", 1, size, scores * flops, 0, scores, strided)
+
+
+def recurrence(layer: Layer, site: Site, rows: float, sequences: float, precision: Precision) -> Operation:
+    """`rows` tokens go through a hybrid's layer. Each of their `sequences` has its state read and written."""
+    inputs, state = layer.attention.state_values(site)
+    size = 2 * sequences * (inputs * precision.activation + state * DTYPE_BYTES["float32"])
+    flops = layer.attention.flops(site, 1) - 2 * layer.attention.matrix_params(site)
+    return Operation("cache", "attention", 1, size, rows * flops)
 
 
 def prompt_attention(layer: Layer, rows: float, context: int, precision: Precision) -> Operation:
     """`rows` tokens from anywhere in prompts of `context` tokens attend to those before them."""
     window = layer.attention.cached_tokens(context)
     scores = rows * layer.heads * window * (1 - window / context / 2)
-    values = 2 * layer.heads * layer.head_dim + layer.attention.cache_values_per_token
-    size = rows * values * precision.activation
-    return Operation("cache", "prompt", 1, size, 4 * scores * layer.head_dim, 0, scores)
+    flops = layer.attention.score_flops
+    values = flops / 2 * (layer.heads + layer.kv_heads)  # queries and outputs, and keys and values
+    return Operation("cache", "prompt", 1, rows * values * precision.activation, scores * flops, 0, scores)
 
 
 def all_reduce(size: float, devices: int) -> Operation:
@@ -153,23 +166,27 @@ class Pass:
     def _layer(self, layer: Layer, site: Site, rows: float) -> Iterator[Operation]:
         precision, routed = self.precision, layer.experts > 1
         sizes = precision.weight, precision.activation
-        yield (prompt_attention if self.chunk else attention)(layer, rows, self.context, precision)
-        for inputs, outputs in layer.attention.matrices(site):
+        if layer.attention.cache_layout:
+            yield (prompt_attention if self.chunk else attention)(layer, rows, self.context, precision)
+        elif layer.mixer != "none":
+            yield recurrence(layer, site, rows, rows / self.context if self.chunk else rows, precision)
+        for inputs, outputs in (matrices := layer.attention.matrices(site)):
             yield _penalised(matrix("attention", rows, inputs, outputs, *sizes), precision.matrix)
         if routed:
             yield matrix("experts", rows, layer.width, layer.experts, *sizes)
             yield _penalised(experts(layer, site, rows, precision), precision.experts)
-        else:
-            for inputs, outputs in layer.feed_forward.matrices(site):
-                yield _penalised(matrix("feed_forward", rows, inputs, outputs, *sizes), precision.matrix)
+        dense = FeedForwardPart(layer.shared_d_ff) if routed else layer.feed_forward
+        for inputs, outputs in dense.matrices(site) if dense.d_ff else ():
+            yield _penalised(matrix("feed_forward", rows, inputs, outputs, *sizes), precision.matrix)
         # Norms, RoPE and the activation only move values. Their launches are in the runtime's `layer`.
-        moved = 8 * layer.width + 2 * layer.attention.matrices(site)[0][1] + 3 * layer.d_ff * (not routed)
+        moved = 8 * layer.width + 2 * sum(outputs for _, outputs in matrices[:-1]) + 3 * dense.d_ff
         yield Operation("feed_forward", "matrix", 0, rows * moved * precision.activation)
-        if self.split.tensor > 1:  # after attention, and after the feed-forward network
-            yield from [all_reduce(rows * layer.width * precision.activation, self.split.tensor)] * 2
-            yield Operation("communication", "hop", 2 * (self.split.tensor - 2))
-        yield Operation("runtime", "layer")
-        launches = 2 if routed else 1  # routing about doubles a layer's kernels
+        sublayers = bool(matrices) + bool(layer.d_ff)  # a hybrid's layer may have only one
+        if self.split.tensor > 1:
+            yield from [all_reduce(rows * layer.width * precision.activation, self.split.tensor)] * sublayers
+            yield Operation("communication", "hop", sublayers * (self.split.tensor - 2))
+        yield Operation("runtime", "layer", sublayers / 2)
+        launches = sublayers / 2 + routed  # routing about doubles a layer's kernels
         yield Operation("runtime", "prompt_host" if self.chunk else "host", launches)
 
 

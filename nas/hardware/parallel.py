@@ -69,6 +69,7 @@ def usual_stages(shape: Shape, devices: int) -> int:
         even = (
             not (layer.heads % size or (layer.kv_heads % size and size % layer.kv_heads))
             for layer, _ in groupby(shape.layers)
+            if layer.mixer != "none"
         )
         return devices % size == 0 and all(even)
 

@@ -11,8 +11,10 @@ from nas.model.roles import Role
 from nas.shape import Shape
 from nas.shape.parts.attention import AttentionPart
 from nas.shape.parts.base import Site
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
 
 Rotation = tuple[Tensor, Tensor]
+_KERNEL_MULTIPLE = 8  # of the head sizes that fused attention takes on a GPU
 
 
 def rotation(positions_T: Tensor, heads: int, head_dim: int, base: float, dtype: torch.dtype) -> Rotation:
@@ -67,6 +69,8 @@ class KVCache:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
     ) -> None:
+        if shape.hybrid:
+            raise BadInput(f"cannot make a cache for this shape: {NOT_SEARCHABLE}")
         self.context = context
         self.length = 0
         self.layers: list[LayerCache] = []
@@ -97,9 +101,11 @@ class Attention(nn.Module):
         self.part = part
         queries, keys = part.heads * part.head_dim, part.kv_heads * part.head_dim
         self.qkv = nn.Linear(site.reads, queries + 2 * keys, bias=site.gpt2 or site.qkv_bias)
-        self.out = nn.Linear(queries, site.width, bias=site.gpt2)
-        self.q_norm = Norm(part.head_dim, part.head_dim, centred=False) if site.qk_norm else None
-        self.k_norm = Norm(part.head_dim, part.head_dim, centred=False) if site.qk_norm else None
+        self.out = nn.Linear(queries, site.width, bias=site.out_bias)
+        q_size, k_size = part.qk_norm_sizes(site)
+        self.q_norm = Norm(q_size, q_size, centred=False) if site.qk_norm else None
+        self.k_norm = Norm(k_size, k_size, centred=False) if site.qk_norm else None
+        self.sinks = nn.Parameter(torch.zeros(part.heads)) if site.traits.sinks else None
         self.roles = {
             "qkv.weight": Role("input", rows=(queries, keys, keys), query_key_rows=queries + keys),
             "out.weight": Role("output"),
@@ -111,15 +117,25 @@ class Attention(nn.Module):
         qk, v = qkv_BTHD.split_with_sizes([part.heads + part.kv_heads, part.kv_heads], 2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = qk.split_with_sizes([part.heads, part.kv_heads], 2)
-            qk = torch.cat([self.q_norm(q), self.k_norm(k)], 2).to(v.dtype)
+            qk = torch.cat([_normalised(q, self.q_norm), _normalised(k, self.k_norm)], 2).to(v.dtype)
         if by is not None:
             qk = rotate(qk, by)
         q, k = qk.split_with_sizes([part.heads, part.kv_heads], 2)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(start, k, v)
-        mixed_BTW: Tensor = self.out(attend(q, k, v, part.window).transpose(1, 2).flatten(2))
+        if self.sinks is None:
+            mixed_BHTD = attend(q, k, v, part.window)
+        else:
+            mixed_BHTD = _attend_with_sinks(q, k, v, part.window, self.sinks)
+        mixed_BTW: Tensor = self.out(mixed_BHTD.transpose(1, 2).flatten(2))
         return mixed_BTW
+
+
+def _normalised(x_BTHD: Tensor, norm: Norm) -> Tensor:
+    """Each head alone, or all together, as the norm's width says."""
+    normed: Tensor = norm(x_BTHD if norm.width == x_BTHD.size(-1) else x_BTHD.flatten(2))
+    return normed.view(x_BTHD.shape)
 
 
 def attend(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int | None) -> Tensor:
@@ -130,7 +146,26 @@ def attend(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int | None) -
         return F.scaled_dot_product_attention(q_BHTD, k_BHSD, v_BHSD, enable_gqa=grouped)
     if queries == keys and keys <= (window or keys):
         return F.scaled_dot_product_attention(q_BHTD, k_BHSD, v_BHSD, is_causal=True, enable_gqa=grouped)
-    visible_TS = torch.ones(queries, keys, dtype=torch.bool, device=q_BHTD.device).tril(keys - queries)
-    if window:
-        visible_TS = visible_TS.triu(keys - queries - window + 1)
+    visible_TS = _visible(queries, keys, window, q_BHTD.device)
     return F.scaled_dot_product_attention(q_BHTD, k_BHSD, v_BHSD, visible_TS, enable_gqa=grouped)
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    visible_TS = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return visible_TS.triu(keys - queries - window + 1) if window else visible_TS
+
+
+def _attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks_H: Tensor) -> Tensor:
+    """As `attend`, with one more key for each head, whose score is its sink and whose value is zero."""
+    (batch, heads, queries, size), groups = q.shape, k.size(1)
+    sinks_BHT1 = sinks_H.to(q.dtype)[:, None, None].expand(batch, heads, queries, 1)
+    if queries == 1:  # without a copy of the cache
+        scores_BGHS = q.reshape(batch, groups, -1, size) @ k.mT * size**-0.5
+        odds_BGHS = torch.cat([scores_BGHS, sinks_BHT1.reshape(batch, groups, -1, 1)], -1).softmax(-1)
+        return (odds_BGHS[..., :-1] @ v).view(q.shape)
+    # The fused kernels know no sinks, so that key has a coordinate to itself, where each query has its sink.
+    q = F.pad(torch.cat([q * size**-0.5, sinks_BHT1], -1), (0, _KERNEL_MULTIPLE - 1))
+    k, v = (F.pad(tensor, (0, _KERNEL_MULTIPLE, 0, 1)) for tensor in (k, v))
+    k[:, :, -1, size] = 1
+    visible_TS = F.pad(_visible(queries, k.size(2) - 1, window, q.device), (0, 1), value=True)
+    return F.scaled_dot_product_attention(q, k, v, visible_TS, scale=1, enable_gqa=True)[..., :size]

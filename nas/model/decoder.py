@@ -8,6 +8,7 @@ from nas.arguments import checked
 from nas.errors import BadInput, brief
 from nas.model.attention import Attention, KVCache, LayerCache, Rotation, rotation
 from nas.model.feed_forward import Experts, FeedForward
+from nas.model.latent import LatentAttention
 from nas.model.norm import Norm
 from nas.model.roles import Kind, Role
 from nas.shape import Layer, Shape
@@ -15,27 +16,33 @@ from nas.shape.parts.attention import AttentionPart
 from nas.shape.parts.base import Part, Site
 from nas.shape.parts.experts import ExpertsPart
 from nas.shape.parts.feed_forward import FeedForwardPart
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
+from nas.shape.parts.latent import LatentAttentionPart
 
 # The module for each kind of part. It is built from the part and its site.
 MODULES: dict[type[Part], type[nn.Module]] = {
     AttentionPart: Attention,
+    LatentAttentionPart: LatentAttention,
     FeedForwardPart: FeedForward,
     ExpertsPart: Experts,
 }
 
 
 class Block(nn.Module):
-    """A pre-norm layer that works on the first `width` coordinates of a stream of any width."""
+    """A layer that works on the first `width` coordinates of a stream of any width."""
 
     def __init__(self, layer: Layer, site: Site, carry: bool) -> None:
         super().__init__()
         self.layer, self.writes = layer, site.writes
         # If no later layer reads all of this one, none reads what lies beyond it either.
         self.carries = carry and site.writes == layer.width
-        self.attention_norm = Norm(layer.width, site.reads, centred=site.gpt2)
+        before, after = site.traits.pre_norms, site.traits.post_norms
+        self.attention_norm = Norm(layer.width, site.reads, centred=site.gpt2) if before else None
         self.attention = MODULES[type(layer.attention)](layer.attention, site)
-        self.ff_norm = Norm(layer.width, layer.width, centred=site.gpt2)
+        self.attention_post_norm = Norm(layer.width, layer.width, centred=site.gpt2) if after else None
+        self.ff_norm = Norm(layer.width, layer.width, centred=site.gpt2) if before else None
         self.ff = MODULES[type(layer.feed_forward)](layer.feed_forward, site)
+        self.ff_post_norm = Norm(site.writes, site.writes, centred=site.gpt2) if after else None
 
     def forward(
         self, stream_BTW: Tensor, by: Rotation | None = None, cache: LayerCache | None = None, start: int = 0
@@ -45,9 +52,16 @@ class Block(nn.Module):
             x_BTW, carried_BTW = stream_BTW.split_with_sizes([self.layer.width, spare], -1)
         elif spare < 0:
             x_BTW = F.pad(stream_BTW, (0, -spare))
-        x_BTW = x_BTW + self.attention(self.attention_norm(x_BTW), by, cache, start)
-        x_BTW = _first(x_BTW, self.writes) + self.ff(self.ff_norm(x_BTW))
+        update_BTW = self.attention(_normed(x_BTW, self.attention_norm), by, cache, start)
+        x_BTW = x_BTW + _normed(update_BTW, self.attention_post_norm)
+        update_BTW = self.ff(_normed(x_BTW, self.ff_norm))
+        x_BTW = _first(x_BTW, self.writes) + _normed(update_BTW, self.ff_post_norm)
         return torch.cat([x_BTW, carried_BTW], -1) if spare > 0 and self.carries else x_BTW
+
+
+def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+    normed: Tensor = x if norm is None else norm(x)
+    return normed
 
 
 def _first(x: Tensor, count: int) -> Tensor:
@@ -60,6 +74,8 @@ class Decoder(nn.Module):
     @checked
     def __init__(self, shape: Shape) -> None:
         super().__init__()
+        if shape.hybrid:
+            raise BadInput(f"cannot build this shape: {NOT_SEARCHABLE}")
         self.shape = shape
         self.embedding = nn.Embedding(shape.vocab, shape.d_model)
         self.positions = nn.Embedding(shape.positions, shape.d_model) if shape.positions else None

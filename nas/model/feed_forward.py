@@ -16,7 +16,7 @@ class FeedForward(nn.Module):
 
     def __init__(self, part: FeedForwardPart, site: Site) -> None:
         super().__init__()
-        self.gated = not site.gpt2
+        self.gated = site.gated
         rows = (part.d_ff, part.d_ff) if self.gated else (part.d_ff,)
         self.up = nn.Linear(site.width, sum(rows), bias=site.gpt2)
         self.down = nn.Linear(part.d_ff, site.writes, bias=site.gpt2)
@@ -39,8 +39,12 @@ def _swiglu(hidden: Tensor) -> Tensor:
     return F.silu(gate) * value
 
 
+def _biased(x: Tensor, bias_EW: Tensor | None, experts: Tensor) -> Tensor:
+    return x if bias_EW is None else x + bias_EW[experts]
+
+
 class Experts(nn.Module):
-    """Top-k routing among SwiGLU experts, with no token dropped.
+    """Top-k routing among SwiGLU experts, with no token dropped, beside any shared experts.
 
     The chosen experts' weights are renormalised to sum to one, as in Mixtral. In training, each call
     leaves its load-balancing loss in `imbalance`: 1 for an even load, up to `experts / active`.
@@ -48,11 +52,16 @@ class Experts(nn.Module):
 
     def __init__(self, part: ExpertsPart, site: Site) -> None:
         super().__init__()
-        self.active = part.active_experts
-        self.router = nn.Linear(site.width, part.experts, bias=False)
+        self.active, biased = part.active_experts, site.traits.expert_bias
+        self.router = nn.Linear(site.width, part.experts, bias=biased)
         self.up = nn.Parameter(torch.empty(part.experts, 2 * part.d_ff, site.width))
         self.down = nn.Parameter(torch.empty(part.experts, site.writes, part.d_ff))
+        self.up_bias = nn.Parameter(torch.zeros(part.experts, 2 * part.d_ff)) if biased else None
+        self.down_bias = nn.Parameter(torch.zeros(part.experts, site.writes)) if biased else None
+        self.shared = FeedForward(part.shared, site) if part.shared_d_ff else None
         self.roles = {
+            "up_bias": Role("bias"),
+            "down_bias": Role("bias"),
             "router.weight": Role("router"),
             "up": Role("input", rows=(part.d_ff, part.d_ff)),
             "down": Role("output"),
@@ -77,7 +86,9 @@ class Experts(nn.Module):
             out_NKW = self._gathered(x_NW, chosen_NK)
         else:
             out_NKW = self._grouped(x_NW, chosen_NK)
-        out_NW: Tensor = (out_NKW * weights_NK[..., None]).sum(1)
+        out_NW: Tensor = (_biased(out_NKW, self.down_bias, chosen_NK) * weights_NK[..., None]).sum(1)
+        if self.shared is not None:
+            out_NW = out_NW + self.shared(x_NW)
         return out_NW.to(x_BTW.dtype).view(*x_BTW.shape[:-1], -1)
 
     def capturable(self, tokens: int) -> bool:
@@ -94,16 +105,20 @@ class Experts(nn.Module):
         sizes = chosen_NK.flatten().bincount(minlength=len(self.up)).tolist()
         # Unlike indexing, index_select sums its gradient in a fixed order on any number of threads.
         groups = x_NW.index_select(0, order // self.active).split_with_sizes(sizes)
+        biases = [None] * len(groups) if self.up_bias is None else self.up_bias.unbind()
         outputs = [
-            F.linear(_swiglu(F.linear(group, up)), down)
-            for group, up, down in zip(groups, self.up.unbind(), self.down.unbind(), strict=True)
+            F.linear(_swiglu(F.linear(group, up, bias)), down)
+            for group, up, bias, down in zip(
+                groups, self.up.unbind(), biases, self.down.unbind(), strict=True
+            )
             if len(group)
         ]
         return torch.cat(outputs)[order.argsort()].view(*chosen_NK.shape, -1)
 
     def _gathered(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
         """The same result from each token's own weights, which a compiler reads in place."""
-        hidden_NKF = _swiglu((self.up[chosen_NK] * x_NW[:, None, None]).sum(-1))
+        both_NKF = (self.up[chosen_NK] * x_NW[:, None, None]).sum(-1)
+        hidden_NKF = _swiglu(_biased(both_NKF, self.up_bias, chosen_NK))
         return (self.down[chosen_NK] * hidden_NKF[:, :, None]).sum(-1)
 
     def _grouped(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
@@ -111,6 +126,7 @@ class Experts(nn.Module):
         experts_S, order_S = chosen_NK.flatten().sort(stable=True)
         numbers_E = torch.arange(len(self.up), device=x_NW.device)
         ends_E = torch.searchsorted(experts_S, numbers_E, right=True, out_int32=True)
-        hidden_SF = _swiglu(grouped_linear(x_NW[order_S // self.active], self.up, ends_E))
+        both_SF = grouped_linear(x_NW[order_S // self.active], self.up, ends_E)
+        hidden_SF = _swiglu(_biased(both_SF, self.up_bias, experts_S))
         out_SW: Tensor = grouped_linear(hidden_SF, self.down, ends_E)
         return out_SW[order_S.argsort()].view(*chosen_NK.shape, -1)

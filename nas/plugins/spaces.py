@@ -29,6 +29,8 @@ class Budget:
 
     `model` holds the Shape fields that are never searched, and `knobs` the knobs that the spec sets.
     A shape must run in all of `runtimes`, and should have sizes that divide by their `multiples`.
+    `model_type` is the baseline's class, which shapes keep if it can hold them. Without `keeps_parts`, as
+    in some stored searches, built-in spaces do not start from the baseline's windows, heads and experts.
     """
 
     params: int
@@ -40,6 +42,8 @@ class Budget:
     baseline: Shape | None = None
     knobs: Mapping[str, Knob] = field(default_factory=dict)
     runtimes: Sequence[Runtime] = field(default=(), repr=False)  # a repr may be part of a fingerprint
+    model_type: str | None = field(default=None, repr=False)
+    keeps_parts: bool = field(default=True, repr=False)
 
     @property
     def least(self) -> float:
@@ -49,7 +53,8 @@ class Budget:
     @checked
     def shape(self, d_model: int, layers: Iterable[Layer], **fields: Any) -> Shape:
         """A shape of the search's family and vocabulary."""
-        return Shape(d_model=d_model, layers=tuple(layers), **{**self.model, **fields})
+        shape = Shape(d_model=d_model, layers=tuple(layers), **{**self.model, **fields})
+        return shape.as_type(self.model_type) if self.model_type else shape
 
     @checked
     def size(self, shape: Shape) -> int:
@@ -62,6 +67,8 @@ class Budget:
         if not self.least <= (size := self.size(shape)) <= self.params:
             side = "above" if size > self.params else "too far below"
             return f"its {size:,} parameters are {side} the budget of {self.params:,}"
+        if reason := shape.class_objection:
+            return reason
         if self.stock_only and not shape.stock:
             return "it needs custom code, and stock_only is set"
         devices = self.tensor_parallel
@@ -139,15 +146,20 @@ def build_valid(space: Space, values: Mapping[str, Value], budget: Budget) -> Sh
     return shape if shape is not None and budget.objection(shape) is None else None
 
 
-def draws(space: Space, budget: Budget, seed: int, patience: int = PATIENCE) -> Iterator[Draw]:
-    """Distinct shapes that meet the budget, in a seeded random order, until the space runs out."""
+def draws(
+    space: Space, budget: Budget, seed: int, patience: int = PATIENCE, in_order: bool = False
+) -> Iterator[Draw]:
+    """Distinct shapes that meet the budget, in a seeded random order, until the space runs out.
+
+    With `in_order`, a space that can be listed keeps its own order.
+    """
     knobs, rng = resolve_knobs(space, budget), random.Random(seed)
     options = [knob.options for knob in knobs.values() if knob.options is not None]
     listed = len(options) == len(knobs) and math.prod(map(len, options)) <= LISTABLE
     rows: Iterator[Any]
     if listed:
         grid = list(itertools.product(*options))
-        rows = iter(rng.sample(grid, len(grid)))
+        rows = iter(grid if in_order else rng.sample(grid, len(grid)))
     else:
         rows = ([knob.draw(rng) for knob in knobs.values()] for _ in itertools.count())
     seen, misses = set(), 0

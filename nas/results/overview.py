@@ -106,7 +106,9 @@ def overview(snapshot: Snapshot) -> Overview:
     return Overview(
         summary=summary(search),
         trials=trials,
-        configs={str(trial.id): hf_config(trial.shape, context) for trial in trials},
+        configs={
+            str(trial.id): hf_config(trial.shape, context, search.config_for(trial.shape)) for trial in trials
+        },
         curves=_curves(snapshot, [trial.record for trial in answer.load(keys[:MOST_CURVES])]),
         importance={name: _importance(complete, name) for name in answer.names},
         hypervolume=_hypervolume_history(snapshot, answer.names) if front else [],

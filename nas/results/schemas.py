@@ -69,3 +69,7 @@ class Measurements(TypedDict):
 class Tokenizer(TypedDict):
     tokenizer: Annotated[str | None, Field(description="The text of a tokenizer.json.")]
     special_tokens: Annotated[dict[str, str | None], Field(description="Those that it declares, by role.")]
+
+
+class BaseConfig(TypedDict):
+    config: Annotated[dict[str, Any] | None, Field(description="A Hugging Face config, if there was one.")]

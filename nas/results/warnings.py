@@ -86,6 +86,7 @@ def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
         yield f"The search ended early: {search.reason}."
     if objection := search.inputs.get("baseline_objection"):
         yield f"The baseline is only for comparison, and cannot be on the front: {objection}."
+    yield from search.inputs.get("notes", [])[:FEW_TRIALS]
     if stats.baseline and (baseline := snapshot.trial(stats.baseline)).state == "infeasible":
         yield f"The baseline is infeasible, so its costs are not compared: {baseline.reason}."
     for name in objectives:
@@ -165,7 +166,7 @@ def _proxy(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
     if trained and proxy.context < KV_CONTEXT and len(search.stats.kv_ratios) > 1:
         yield (
             f"KV heads were searched at a context of {proxy.context}, too short to show what fewer "
-            "of them cost. "
+            "of them, or a latent in their place, cost. "
             f"Raise proxy.context to {KV_CONTEXT} or more."
         )
 

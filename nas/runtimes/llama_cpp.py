@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from nas.data.cache import cache_dir, scratch_folder
 from nas.errors import BadInput, require_extra
-from nas.formats import gguf_layout
+from nas.formats import gguf_architectures, gguf_layout
+from nas.formats.gguf_architectures import WINDOWED, architecture, as_served
 from nas.formats.gguf_file import EXTRA, write_gguf
 from nas.formats.gguf_layout import BLOCKS, QUANTS, stored_bytes
 from nas.formats.weights import round_up
@@ -26,6 +27,7 @@ from nas.timer import Phase, Step
 _FLOAT_QUANTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _MAX_SEQUENCES = 256
 _CONTEXT_MULTIPLE = 256
+_MICROBATCH = 512  # tokens, which the cache of a local layer holds beside its window
 _ALL_LAYERS = -1
 _ERROR_LEVEL = 4
 # The processor's flags that matter most for speed, and llama.cpp's names for them.
@@ -125,9 +127,13 @@ class LlamaCpp(NativeRuntime):
 
     def objection(self, shape: Shape) -> str | None:
         block = BLOCKS[self.cache_type][0]
-        if shape.layers[0].head_dim % block:
+        layer = shape.layers[0]
+        if any(
+            size % block
+            for size in ([layer.kv_rank, layer.attention.rope_dim] if layer.kv_rank else [layer.head_dim])
+        ):
             return f"a {self.serving.kv_dtype} cache needs a head size that divides by {block}"
-        return gguf_layout.objection(shape, self.serving.context) or super().objection(shape)
+        return gguf_architectures.objection(shape, self.serving.context) or super().objection(shape)
 
     def weight_bytes(self, shape: Shape) -> int:
         return gguf_layout.file_bytes(shape, self.quant)
@@ -136,13 +142,22 @@ class LlamaCpp(NativeRuntime):
         return gguf_layout.bytes_per_weight(shape, self.quant)
 
     def cache_bytes(self, shape: Shape) -> int:
-        tokens = self.serving.batch * round_up(self.serving.context, _CONTEXT_MULTIPLE)
-        return stored_bytes(tokens * shape.kv_values_per_token, self.cache_type)
+        context, values = self.serving.context, 0
+        is_windowed = architecture(as_served(shape, context)) in WINDOWED
+        for layer in shape.layers:
+            tokens = min(layer.window + _MICROBATCH, context) if layer.window and is_windowed else context
+            values += round_up(tokens, _CONTEXT_MULTIPLE) * layer.attention.cache_values_per_token
+        return stored_bytes(self.serving.batch * values, self.cache_type)
 
     def notes(self, shape: Shape) -> Iterator[str]:
         yield from gguf_layout.fallback_notes(shape, self.quant)
         if (room := round_up(self.serving.context, _CONTEXT_MULTIPLE)) > self.serving.context:
             yield f"The cache is rounded up to {room:,} tokens per sequence."
+        if any(layer.cached_tokens(self.serving.context) < self.serving.context for layer in shape.layers):
+            if architecture(shape) in WINDOWED:
+                yield f"A local layer caches {_MICROBATCH} tokens more than its window, as in llama-server."
+            else:
+                yield f"It ignores {architecture(shape)}'s window, and so attends to and caches every token."
 
     def prepare(self, shape: Shape) -> "Model":
         self._require(shape)
@@ -185,6 +200,7 @@ class Context:
         params = library.llama_context_default_params()
         params.n_ctx = serving.batch * round_up(serving.context, _CONTEXT_MULTIPLE)
         params.n_seq_max = serving.batch
+        params.swa_full = False  # as in llama.cpp's own programs
         params.n_threads = params.n_threads_batch = serving.threads
         params.type_k = params.type_v = require_extra("gguf", EXTRA).GGMLQuantizationType[runtime.cache_type]
         params.op_offload = computes and runtime.on_gpu

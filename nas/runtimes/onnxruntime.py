@@ -9,6 +9,7 @@ import numpy as np
 
 from nas.data.cache import cache_dir, scratch_folder
 from nas.errors import BadInput, require_extra
+from nas.formats import onnx_graph
 from nas.formats.onnx_file import EXTRA, write_onnx
 from nas.formats.onnx_graph import BLOCK, FLOATS, HEAD_MULTIPLE, QUANTS, Graph, cache_names, cached_head_dim
 from nas.runtimes.native import NativeRuntime
@@ -46,7 +47,7 @@ class Model(NamedTuple):
 
 
 class OnnxRuntime(NativeRuntime):
-    """Serves an ONNX graph, with float or block-quantised weights. It runs every shape."""
+    """Serves an ONNX graph, with float or block-quantised weights. It runs all but latent attention."""
 
     quants = tuple(QUANTS)
     kv_dtypes = tuple(FLOATS)
@@ -78,6 +79,9 @@ class OnnxRuntime(NativeRuntime):
                 "pip uninstall onnxruntime && pip install onnxruntime-gpu"
             )
         return f"{runtime.__version__} ({runtime.get_build_info().removeprefix('ORT Build Info: ')})"
+
+    def objection(self, shape: Shape) -> str | None:
+        return onnx_graph.objection(shape) or super().objection(shape)
 
     def weight_bytes(self, shape: Shape) -> int:
         return _file_bytes(shape, self.quant, self.serving)

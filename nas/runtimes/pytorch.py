@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from nas.plugins import Runtime
 from nas.shape import Shape
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.timer import SECONDS, Phase, Step, Timing
 
 if TYPE_CHECKING:
@@ -13,12 +14,15 @@ if TYPE_CHECKING:
 
 
 class PyTorch(Runtime):
-    """Serves a `nas.model.Decoder`, as it is or through `torch.compile`. It runs every shape."""
+    """Serves a `nas.model.Decoder`, as it is or through `torch.compile`. It runs every shape but a hybrid."""
 
     uses_pytorch = True
 
     def version(self) -> str:
         return version("torch")
+
+    def objection(self, shape: Shape) -> str | None:
+        return NOT_SEARCHABLE if shape.hybrid else None
 
     def prepare(self, shape: Shape) -> "Decoder":
         from nas.model import served_model

@@ -1,6 +1,6 @@
 """Runtimes that load stock model classes. All but vLLM are known only to the cost model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NoReturn
 
 from nas.errors import BadInput
@@ -8,6 +8,8 @@ from nas.plugins import Runtime
 from nas.shape import Shape
 from nas.timer import Phase
 from nas.units import DTYPE_BYTES
+
+_LATENT_KERNEL = (512, 64)
 
 
 class StockRuntime(Runtime):
@@ -23,7 +25,15 @@ class StockRuntime(Runtime):
         return {"dtype": "bfloat16"}
 
     def objection(self, shape: Shape) -> str | None:
-        return None if shape.stock else "it needs a stock model class, so all layers must be alike"
+        return None if shape.stock else "it needs a stock model class, and none has these layers"
+
+    def notes(self, shape: Shape) -> Iterator[str]:
+        layer = shape.layers[0]
+        if layer.kv_rank and (layer.kv_rank, layer.rope_dim) != _LATENT_KERNEL:
+            yield (
+                "Its fast kernels for latent attention are written for DeepSeek's sizes, a rank of "
+                f"{_LATENT_KERNEL[0]} and a rope_dim of {_LATENT_KERNEL[1]}. Check that yours takes these."
+            )
 
     def bytes_per_weight(self, shape: Shape) -> tuple[float, float]:
         size = DTYPE_BYTES[self.serving.dtype]

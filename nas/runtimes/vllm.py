@@ -86,7 +86,10 @@ class VLLM(StockRuntime):
         return version
 
     def objection(self, shape: Shape) -> str | None:
-        if shape.stock and self.serving.device == "cpu" and shape.layers[0].head_dim not in _CPU_HEAD_SIZES:
+        layer, is_timed = shape.layers[0], self.serving.hardware is None
+        if shape.hybrid and is_timed:
+            return "a hybrid's timings are only predicted; set serving.hardware"
+        if shape.stock and self.serving.device == "cpu" and layer.head_dim not in _CPU_HEAD_SIZES:
             return f"on a CPU, the head size must be one of {', '.join(map(str, _CPU_HEAD_SIZES))}"
         return super().objection(shape)
 

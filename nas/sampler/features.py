@@ -20,27 +20,34 @@ def describe(shape: Shape) -> list[float]:
     layers, depth = shape.layers, shape.depth
     widths = np.log(shape.widths)
     relative = widths - math.log(shape.mean_width)
-    ff_ratios = np.log([layer.d_ff * layer.active_experts / layer.width for layer in layers])
+    ff_ratios = np.log([max(layer.active_d_ff, 1) / layer.width for layer in layers])
     return [
         math.log(depth),
         1 / depth,  # the second layer matters far more than the tenth
         math.log(shape.params.active - shape.params.embedding),
         math.log(shape.mean_width),
         math.log(shape.d_model),
-        math.log(shape.kv_values_per_token),
+        math.log(max(shape.kv_values_per_token, 1)),
         ff_ratios.mean(),
         relative.std(),
         relative[0],
         relative[-1],
         ff_ratios[-1] - ff_ratios[0],
         math.log(sum(layer.head_dim for layer in layers) / depth),
-        math.log(sum(layer.attention.kv_ratio for layer in layers) / depth),
+        math.log(sum(layer.attention.compression for layer in layers) / depth),
         math.log(sum(layer.experts / layer.active_experts for layer in layers) / depth),
-        math.log(sum(layer.cached_tokens(2**14) for layer in layers) / depth),
+        math.log(max(sum(layer.cached_tokens(2**14) for layer in layers) / depth, 1)),
         shape.tied,
         shape.resize == "pad",
         shape.family == "gpt2",
         shape.qk_norm,
+        sum(layer.window is not None for layer in layers) / depth,
+        sum(math.log(layer.window or 2**14) for layer in layers) / depth,
+        sum(layer.kv_rank is not None for layer in layers) / depth,
+        sum(layer.shared_d_ff / layer.active_d_ff for layer in layers if layer.shared_d_ff) / depth,
+        sum(layer.experts == 1 for layer in layers) / depth
+        if any(layer.experts > 1 for layer in layers)
+        else 0,
     ]
 
 

@@ -56,6 +56,7 @@ class Problem:
         build: Returns the shape of some knob values, or None if they make no valid shape.
         facts: Returns a shape's values of the instant criteria.
         rungs: The training lengths in tokens, rising.
+        in_order: Every candidate will be tried, so they are started in their own order.
     """
 
     knobs: Mapping[str, Knob]
@@ -65,6 +66,7 @@ class Problem:
     facts: Callable[[Shape], Mapping[str, float]]
     criteria: Sequence[Criterion]
     rungs: Sequence[int]
+    in_order: bool = False
 
     @property
     def objectives(self) -> list[Criterion]:

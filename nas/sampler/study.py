@@ -50,6 +50,9 @@ class Strategy:
         promotion, beats_start = self._best_promotion(history, starts_left)
         if beats_start or starts_left <= 0:
             return promotion
+        if self._acquisition.problem.in_order:
+            tried = {observed.shape.id for observed in history if observed.id is not None}
+            return next(iter(self._acquisition.candidates.untried(tried)), promotion)
         if self._study is None and self._sampler == "auto":
             self._study = DefaultStudy(self._acquisition)
         elif self._study is None:

@@ -7,8 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from nas.errors import BadInput
 from nas.scaling.solver import Array
 from nas.shape import Shape
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.shape.shrinking import DEPTH_POWER
 
 # The power of a size factor that widths take, given that of depth.
@@ -17,7 +19,7 @@ WIDTH_POWER = (1 - DEPTH_POWER) / 2
 
 @dataclass(frozen=True)
 class Features:
-    """Arrays with a row for each shape. All are logarithms, except the last three.
+    """Arrays with a row for each shape. All are logarithms, but for `tied` and those after it.
 
     Attributes:
         size: The non-embedding parameters that a token goes through.
@@ -25,10 +27,12 @@ class Features:
         width: The mean over layers.
         embedding: The embedding's width, as far as any layer uses it, over that mean.
         ff_ratio: The parameters of the feed-forward networks that a token goes through, over attention's.
-        kv_ratio: Query heads per KV head.
+        kv_ratio: Query heads per KV head, or what a latent saves of the cache in their place.
         hidden_context: The context over the part of it that a layer attends to.
         schedule: How widths vary (their spread, tilt and curvature), and the tilt of d_ff.
         options: Whether the shape has each of the choices that are either on or off.
+        latent: The share of the layers that have latent attention.
+        unrouted: With experts, the share of the active d_ff that is shared experts or dense layers.
     """
 
     depth: Array
@@ -44,11 +48,13 @@ class Features:
     tied: Array
     schedule: Array
     options: Array
+    latent: Array
+    unrouted: Array
 
     @classmethod
     def of(cls, shapes: Sequence[Shape], context: int) -> "Features":
-        rows = np.reshape([_row(shape, context) for shape in shapes], (len(shapes), 19))
-        return cls(*[*rows.T[:11], rows[:, 11:15], rows[:, 15:]])
+        rows = np.reshape([_row(shape, context) for shape in shapes], (len(shapes), 21))
+        return cls(*[*rows.T[:11], rows[:, 11:15], rows[:, 15:19], *rows.T[19:]])
 
     @classmethod
     def joined(cls, parts: Sequence["Features"]) -> "Features":
@@ -75,13 +81,16 @@ class Features:
 
 @lru_cache(maxsize=8192)
 def _row(shape: Shape, context: int) -> tuple[float, ...]:
+    if shape.hybrid:
+        raise BadInput(f"cannot predict this shape's loss: {NOT_SEARCHABLE}")
     params, depth = shape.params, shape.depth
+    routed = sum(layer.d_ff * layer.active_experts for layer in shape.layers if layer.experts > 1)
     active = params.non_embedding - params.idle
     sizes = [
         (
             layer.width,
-            layer.d_ff * layer.active_experts / layer.width,
-            layer.attention.kv_ratio,
+            layer.active_d_ff / layer.width,
+            layer.attention.compression,
             layer.head_dim,
             context / layer.attention.cached_tokens(context),
         )
@@ -109,4 +118,6 @@ def _row(shape: Shape, context: int) -> tuple[float, ...]:
         shape.qk_norm,
         shape.qkv_bias,
         shape.resize == "pad" and len(set(shape.widths)) > 1,
+        sum(layer.kv_rank is not None for layer in shape.layers) / depth,
+        1 - routed / sum(layer.active_d_ff for layer in shape.layers) if routed else 0,
     )

@@ -38,6 +38,8 @@ KNOBS: Mapping[str, Knob] = {
     "experts": Knob(lambda shapes: shapes.sparsity, 0.6, covered=True),
     "KV heads": Knob(lambda shapes: shapes.kv_ratio, 0.7, needs="context"),
     "windows": Knob(lambda shapes: shapes.hidden_context, 0.7, needs="context"),
+    "latent attention": Knob(lambda shapes: shapes.latent, 0.7, needs="context"),
+    "shared experts and dense layers": Knob(lambda shapes: 2 * shapes.unrouted, 0.5),
     "head size": Knob(lambda shapes: shapes.head_dim / 2, 0.6),
     "width schedules": Knob(lambda shapes: np.column_stack([2 * shapes.schedule, shapes.embedding]), 0.9),
     "tied embeddings": Knob(lambda shapes: shapes.tied, 0.7, needs="vocabulary"),

@@ -93,6 +93,11 @@ def add_queries(api: APIRouter, local: Local) -> None:
         """A trial's raw measurements, with samples and learning curves."""
         return answer({"measurements": local.measurements(name, id)})
 
+    @api.get("/searches/{name}/trials/{id}/base-config", response_model=schemas.BaseConfig)
+    def show_base_config(name: str, id: Id) -> Response:
+        """The config whose class and settings the trial's export keeps."""
+        return answer(local.base_config(name, id))
+
     @api.get(
         "/searches/{name}/trials/{id}/weights",
         response_class=Response,

@@ -3,7 +3,8 @@
 from nas.shape.explanation import Explanation, explain
 from nas.shape.huggingface import from_hf_config, hf_config
 from nas.shape.layer import MAX_LAYERS, MAX_SIZE, Layer
-from nas.shape.loading import load_shape
+from nas.shape.loading import Source, load_shape, load_source
+from nas.shape.patterns import global_share, patterned
 from nas.shape.presets import PRESETS
 from nas.shape.schedules import MIN_DEPTH, SCHEDULES, scheduled_widths
 from nas.shape.shape import Params, Shape
@@ -21,10 +22,14 @@ __all__ = [
     "Params",
     "Shape",
     "Sizing",
+    "Source",
     "explain",
     "from_hf_config",
+    "global_share",
     "hf_config",
     "load_shape",
+    "load_source",
+    "patterned",
     "scale_windows",
     "scheduled_widths",
 ]

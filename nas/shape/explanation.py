@@ -8,6 +8,7 @@ from typing import Any
 from nas.arguments import checked
 from nas.errors import about
 from nas.shape.layer import MAX_LAYERS, check_size
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.shape.presets import PRESETS, describe_preset, nearest_presets
 from nas.shape.shape import Shape
 from nas.units import cache_value_bytes, dtype_bytes, format_count
@@ -48,6 +49,11 @@ class Explanation:
     against_uniform: Change | None
     notes: tuple[Note, ...]
 
+    @property
+    def state_bytes(self) -> int:
+        """What a hybrid keeps beside its KV cache."""
+        return self.shape.state_bytes(self.conditions["batch"], self.conditions["dtype"])
+
     def to_dict(self) -> dict[str, Any]:
         """What `nas shape` prints as JSON."""
         shape, params = self.shape, self.shape.params
@@ -61,6 +67,7 @@ class Explanation:
             "flops_per_token": self.flops_per_token,
             "kv_values_per_token": shape.kv_values_per_token,
             "kv_bytes": self.kv_bytes,
+            "state_bytes": self.state_bytes,
             "weight_bytes": self.weight_bytes,
             "aspect_ratio": shape.aspect_ratio,
             "conditions": self.conditions,
@@ -99,12 +106,23 @@ def explain(
         change = Change(*(mine / theirs - 1 for mine, theirs in zip(ours, costs(uniform), strict=True)))
     conditions = {"context": context, "batch": batch, "dtype": dtype, "kv_dtype": kv_dtype}
     weight_bytes = params * weight_size
-    notes = (*_conditional_notes(shape, context), _levine(shape), _nearest(shape))
-    return Explanation(shape, conditions, flops, kv_bytes, weight_bytes, change, notes)
+    if shape.hybrid:  # the published work is on transformers
+        notes = [
+            Note(
+                "hybrid",
+                f"{NOT_SEARCHABLE.capitalize()}. Its state does not grow with the context.",
+                "the shape",
+            )
+        ]
+    else:
+        notes = [*_conditional_notes(shape, context), _levine(shape)]
+    return Explanation(shape, conditions, flops, kv_bytes, weight_bytes, change, (*notes, _nearest(shape)))
 
 
 def _uniform_twin(shape: Shape) -> Shape | None:
-    """Every layer at `d_model`, with the mean ratio of d_ff to width; None if the heads do not allow it."""
+    """Every layer at `d_model`, with the mean ratio of d_ff to width; None if its parts do not allow it."""
+    if any(layer.shared_d_ff or layer.mixer for layer in shape.layers):
+        return None
     width, ff_ratio = shape.d_model, sum(layer.d_ff for layer in shape.layers) / sum(shape.widths)
     same_size = len({layer.head_dim for layer in shape.layers}) == 1
     layers = []
@@ -146,7 +164,7 @@ def _conditional_notes(shape: Shape, context: int) -> Iterator[Note]:
         )
         yield Note("one_layer", text, _PETTY)
     # A token meets all of its active experts, so small experts alone are no bottleneck.
-    if thin := sum(layer.d_ff * layer.active_experts < layer.width for layer in shape.layers):
+    if thin := sum(layer.active_d_ff < layer.width for layer in shape.layers):
         text = f"d_ff is below d_model in {thin} of {shape.depth} layers. Loss worsened past that point."
         yield Note("thin_feed_forward", text, _PETTY)
     if len(set(shape.widths)) > 1:

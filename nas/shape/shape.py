@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 from typing import Any, Literal, TypeVar, get_args
@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar, get_args
 from nas.arguments import check_fields, checked, plain
 from nas.errors import BadInput, brief, unknown
 from nas.hashing import digest
-from nas.shape.families import STOCK_FAMILIES
+from nas.shape.families import FAMILIES, MODEL_TYPES, STOCK_FAMILIES
 from nas.shape.layer import MAX_LAYERS, Layer, check_size, without_defaults
-from nas.shape.parts.base import Site
+from nas.shape.parts.base import Site, Traits
 from nas.units import cache_value_bytes, dtype_bytes
 
 Family = Literal["llama", "gpt2"]
@@ -60,7 +60,8 @@ class Shape:
 
     `positions` is the number of learned positions (gpt2 only; 1,024 if left out). `resize` says what
     becomes of the coordinates that a narrow layer leaves out: they are carried forward, or dropped
-    and later padded with zeros.
+    and later padded with zeros. `model_type` is set where the sizes alone do not tell transformers'
+    class, as for `gemma3_text`, whose layers have further norms.
     """
 
     family: Family = "llama"
@@ -73,6 +74,7 @@ class Shape:
     qkv_bias: bool = False
     qk_norm: bool = False
     resize: Resize = "carry"
+    model_type: str | None = field(default=None, repr=False)  # a repr may be part of a fingerprint
 
     def __post_init__(self) -> None:
         if not self._has_usual_types():
@@ -81,8 +83,9 @@ class Shape:
         self._check_fields()
         vars(self)["rope_base"] = float(self.rope_base)
         if self.family == "gpt2":
-            vars(self)["positions"] = self.positions or GPT2_POSITIONS
-            if self.qkv_bias or self.qk_norm or self.rope_base != Shape.rope_base:
+            rotary = self.traits.rotary
+            vars(self)["positions"] = 0 if rotary else self.positions or GPT2_POSITIONS
+            if self.qkv_bias or self.qk_norm or not (rotary or self.rope_base == Shape.rope_base):
                 raise BadInput("qkv_bias, qk_norm and rope_base belong to the llama family, not gpt2")
             for layer in self.layers:
                 if error := layer.attention.gpt2_error or layer.feed_forward.gpt2_error:
@@ -99,12 +102,17 @@ class Shape:
         """A quick test, since a search builds shapes by the thousand."""
         if type(self.layers) is not tuple or set(map(type, self.layers)) != {Layer}:
             return False
-        return set(map(type, vars(self).values())) <= {bool, int, float, str, tuple}
+        return set(map(type, vars(self).values())) <= {bool, int, float, str, tuple, type(None)}
 
     def _check_fields(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise unknown(name, getattr(self, name), choices)
+        if self.model_type is not None:
+            if not isinstance(self.model_type, str) or self.model_type not in MODEL_TYPES:
+                raise unknown("model_type", self.model_type, MODEL_TYPES)
+            if self.family != (family := FAMILIES[self.model_type].family):
+                raise BadInput(f"{self.model_type} belongs to the {family} family, not {self.family}")
         check_size("vocab", self.vocab)
         check_size("d_model", self.d_model)
         check_size("positions", self.positions, least=0)
@@ -168,10 +176,19 @@ class Shape:
         """For each layer, how many coordinates its QKV reads and its feed-forward output writes."""
         return tuple((site.reads, site.writes) for site in self.sites)
 
+    @property
+    def traits(self) -> Traits:
+        return FAMILIES[self.model_type].traits if self.model_type else Traits()
+
+    @property
+    def hybrid(self) -> bool:
+        """Whether it has layers that can only be counted, such as recurrent ones."""
+        return any(layer.mixer for layer in self.layers)
+
     @cached_property
     def sites(self) -> tuple[Site, ...]:
         gpt2, carry = self.family == "gpt2", self.resize == "carry"
-        return _sites(self.d_model, self.widths, carry, gpt2, self.qkv_bias, self.qk_norm)
+        return _sites(self.d_model, self.widths, carry, gpt2, self.qkv_bias, self.qk_norm, self.traits)
 
     @cached_property
     def params(self) -> Params:
@@ -182,7 +199,7 @@ class Shape:
             count = len(list(run))
             attention += count * layer.attention.params(site)
             feed_forward += count * layer.feed_forward.params(site)
-            norms += count * (per_norm * (site.reads + site.width) + layer.attention.norm_params(site))
+            norms += count * layer.norm_params(site)
             idle += count * layer.feed_forward.idle_params(site)
         embedding = self.d_model * (self.vocab * (1 if self.tied else 2) + self.positions)
         return Params(embedding, attention, feed_forward, norms, idle)
@@ -209,6 +226,15 @@ class Shape:
         return math.ceil(values * batch * cache_value_bytes(dtype))
 
     @checked
+    def state_bytes(self, batch: int = 1, dtype: str = "bfloat16") -> int:
+        """What a hybrid keeps beside its cache, whatever the context. Recurrent states are in float32."""
+        size = 0
+        for layer, site in zip(self.layers, self.sites, strict=True):
+            inputs, state = layer.attention.state_values(site)
+            size += inputs * dtype_bytes(dtype) + state * dtype_bytes("float32")
+        return size * batch
+
+    @checked
     def weight_bytes_read(self, batch: int = 1, dtype: str = "bfloat16") -> float:
         """The expected bytes of weights that one decoding step reads, in the layers and the unembedding."""
         weights = float(self.params.non_embedding + self.d_model * self.vocab)
@@ -220,12 +246,38 @@ class Shape:
     @cached_property
     def stock_type(self) -> str | None:
         """The `model_type` of the transformers class that can hold this shape, if there is one."""
-        return next((family.model_type for family in STOCK_FAMILIES if family.holds(self)), None)
+        families = [FAMILIES[self.model_type]] if self.model_type else STOCK_FAMILIES
+        return next((family.model_type for family in families if family.holds(self)), None)
 
     @property
     def stock(self) -> bool:
         """Whether stock model classes can hold this shape; the others need custom code."""
         return self.stock_type is not None
+
+    @property
+    def class_objection(self) -> str | None:
+        """Why the class of its `model_type` cannot hold it, if it has one that cannot."""
+        if self.model_type is None or self.stock:
+            return None
+        return f"{self.model_type} cannot hold it, as {FAMILIES[self.model_type].objection(self)}"
+
+    @checked
+    def as_type(self, model_type: str) -> "Shape":
+        """These sizes as a model of that type, or this shape itself if its class cannot hold them."""
+        if (family := FAMILIES.get(model_type)) is None:
+            raise unknown("model_type", model_type, FAMILIES)
+        if model_type not in MODEL_TYPES or (family in STOCK_FAMILIES and family.holds(self)):
+            return self
+        return self if family.objection(self) else replace(self, family=family.family, model_type=model_type)
+
+    def untyped(self) -> "Shape":
+        """The plain Llama-style model of about this size, without its `model_type`'s traits."""
+        if self.model_type is None:
+            return self
+        layers = self.layers
+        if self.family == "gpt2":  # a gate takes a third of the weights
+            layers = tuple(replace(layer, d_ff=max(1, round(layer.d_ff * 2 / 3))) for layer in layers)
+        return replace(self, family="llama", model_type=None, layers=layers)
 
 
 def live_spans(d_model: Width, widths: Sequence[Width], carry: bool) -> list[tuple[Width, Width]]:
@@ -237,7 +289,7 @@ def live_spans(d_model: Width, widths: Sequence[Width], carry: bool) -> list[tup
 
 
 @lru_cache(maxsize=1024)  # a space tries many values of d_ff with the same widths
-def _sites(d_model: int, widths: tuple[int, ...], carry: bool, *flags: bool) -> tuple[Site, ...]:
+def _sites(d_model: int, widths: tuple[int, ...], carry: bool, *flags: Any) -> tuple[Site, ...]:
     spans = live_spans(d_model, widths, carry)
     return tuple(Site(width, *span, *flags) for width, span in zip(widths, spans, strict=True))
 
@@ -246,11 +298,11 @@ def _arguments(cls: Any, data: object, what: str) -> dict[str, Any]:
     """The constructor arguments in a JSON object, where null means left out."""
     if not isinstance(data, Mapping):
         raise BadInput(f"a {what} must be a JSON object, not {type(data).__name__}")
-    known = {field.name: field for field in fields(cls)}
+    known = {field.name: field.default for field in fields(cls)}
     for key in data:
         if key not in known:
             raise unknown(f"{what} key", key, known)
     given = {key: value for key, value in data.items() if value is not None}
-    if missing := [name for name, field in known.items() if field.default is MISSING and name not in given]:
+    if missing := [name for name, default in known.items() if default is MISSING and name not in given]:
         raise BadInput(f"a {what} needs {' and '.join(missing)}")
     return given

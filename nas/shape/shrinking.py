@@ -31,6 +31,7 @@ class Shrinking:
 
     The proxies have this `vocab` and, if they learn positions, at most this many `positions`. They keep
     `min_depth` layers if the shape has that many. Some stored searches had a `min_depth` of 1.
+    They have no `model_type`, since the training recipe is tuned for plain layers.
     """
 
     factor: float
@@ -39,6 +40,7 @@ class Shrinking:
     min_depth: int = MIN_DEPTH
 
     def __call__(self, shape: Shape) -> Shape:
+        shape = shape.untyped()
         return _shrink(self, shape, _patterned_layers(shape, self.factor, self.min_depth))
 
     def evenly(self, shape: Shape) -> Shape:

@@ -1,11 +1,13 @@
 """A shape from a few sizes, as the flags of `nas shape` give them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from nas.arguments import checked
 from nas.errors import BadInput
 from nas.shape.layer import MAX_LAYERS, MAX_SIZE, Layer, check_size
+from nas.shape.patterns import patterned
 from nas.shape.schedules import scheduled_widths
 from nas.shape.shape import GPT2_POSITIONS, Family, Resize, Shape
 
@@ -17,7 +19,8 @@ class Sizing:
 
     Under a schedule, d_ff keeps its ratio to the width and KV heads their ratio to the heads; `heads` keeps
     the head count and `head_dim` the head size. Scheduled widths, and a d_ff that comes from a ratio,
-    are rounded to `multiple`. Nothing else is ever adjusted.
+    are rounded to `multiple`. Nothing else is ever adjusted. `window`, `global_share` and `dense_layers`
+    are as in `patterned`.
     """
 
     depth: int
@@ -38,11 +41,23 @@ class Sizing:
     ratio: float = 0.3
     multiple: int | None = None
     resize: Resize = "carry"
+    window: int | None = field(default=None, repr=False)  # a repr may be part of a fingerprint
+    global_share: float = field(default=0.25, repr=False)
+    kv_rank: int | None = field(default=None, repr=False)
+    shared_experts: int = field(default=0, repr=False)
+    dense_layers: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("depth", "width", "d_ff", "heads", "head_dim", "kv_heads", "experts", "multiple"):
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
+        if self.window is not None:
+            check_size("window", self.window)
+        for name in ("shared_experts", "dense_layers"):
+            if check_size(name, getattr(self, name), least=0) and self.experts == 1:
+                raise BadInput(f"{name} needs routed experts; set experts")
+        if self.dense_layers >= self.depth:
+            raise BadInput(f"dense_layers ({self.dense_layers}) leaves none of {self.depth} layers routed")
         if self.depth > MAX_LAYERS:
             raise BadInput(f"depth: a shape has at most {MAX_LAYERS:,} layers, not {self.depth:,}")
         if self.d_ff is not None and self.ff_ratio is not None:
@@ -70,7 +85,7 @@ class Sizing:
             self.width,
             turn=self.turn,
             ratio=self.ratio,
-            ff_ratio=self._ff_ratio * self.experts,
+            ff_ratio=self._ff_ratio * (self.experts + self.shared_experts),
             kv_ratio=group,
             gated=self.family == "llama",
             multiple=self.multiple or (2 * base.heads if self.heads else group * base.head_dim),
@@ -113,7 +128,8 @@ class Sizing:
 
     def _layer(self, width: int, d_ff: int, heads: int, kv_heads: int | None) -> Layer:
         active = min(2, self.experts) if self.active_experts is None else self.active_experts
-        return Layer(width, d_ff, heads, kv_heads, self.head_dim, self.experts, active)
+        more: dict[str, Any] = {"shared_d_ff": self.shared_experts * d_ff, "kv_rank": self.kv_rank}
+        return Layer(width, d_ff, heads, kv_heads, self.head_dim, self.experts, active, **more)
 
     def _shape(self, layers: list[Layer], resize: Resize) -> Shape:
         return Shape(
@@ -121,7 +137,7 @@ class Sizing:
             vocab=self.vocab,
             d_model=self.width,
             tied=self.tied,
-            layers=tuple(layers),
+            layers=patterned(layers, self.window, self.global_share, self.dense_layers),
             positions=self.positions if self.family == "gpt2" else 0,
             resize=resize,
         )

@@ -14,12 +14,16 @@ def summary(shape: Shape) -> str:
         if not min(first, last) <= width <= max(first, last)
     ]
     widths = [first] if len(set(shape.widths)) == 1 else [first, *sorted(turns, key=shape.widths.index), last]
-    layer = shape.layers[0]
+    layer, routed = shape.layers[0], [layer for layer in shape.layers if layer.experts > 1]
+    local = [layer.window for layer in shape.layers if layer.window]
     words = [
         f"{shape.depth} x {'-'.join(map(str, widths))}",
-        f"d_ff {size_range(layer.d_ff for layer in shape.layers)}",
+        f"d_ff {size_range(layer.d_ff for layer in routed or shape.layers)}",
         layer.attention.summary(),
-        layer.feed_forward.summary(),
+        f"window {size_range(local)} in {len(local)} of {shape.depth}" if local else None,
+        routed[0].feed_forward.summary() if routed else None,
+        f"{shape.depth - len(routed)} dense" if 0 < len(routed) < shape.depth and not shape.hybrid else None,
+        "hybrid" if shape.hybrid else None,
         "tied" if shape.tied else None,
         "padded" if shape.resize == "pad" else None,
     ]

@@ -196,7 +196,7 @@ class StatsCounter:
                 self._largest_proxy = max(self._largest_proxy, proxy.params.non_embedding)
                 if (first := self._proxies.setdefault(proxy.id, trial.id)) != trial.id:
                     self._twins.setdefault(proxy.id, {first}).add(trial.id)
-                self._kv_ratios.add(trial.shape.layers[0].attention.kv_ratio)
+                self._kv_ratios.add(round(trial.shape.layers[0].attention.compression))
             if not reading.ok and trial.state == "infeasible":  # a result, not a failure
                 self._failures[reading.metric].pop(trial.id, None)
             elif not reading.ok:

@@ -164,6 +164,11 @@ class SearchRecord:
         name: str | None = self.inputs.get("space", {}).get(name_key(shape))
         return name
 
+    def config_for(self, shape: Shape) -> dict[str, Any] | None:
+        """The config whose settings the shape's export keeps: that which was listed, or the baseline's."""
+        configs: dict[str, dict[str, Any]] = self.inputs.get("configs", {})
+        return configs.get(shape.id) or configs.get(self.inputs.get("baseline", ""))
+
     def faults(self, metric: Metric, trials: Iterable[TrialRecord]) -> list[str]:
         """What is wrong with these trials' stored results, by the revisions that `metric` has."""
         if (stored := self.metrics.get(metric.name)) is None:

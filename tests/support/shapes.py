@@ -1,6 +1,7 @@
 """Shapes for tests: fixed small ones, and random ones that use every feature."""
 
 import random
+from dataclasses import replace
 
 from nas.shape import Layer, Shape
 
@@ -45,3 +46,18 @@ def random_shape(seed):
         resize=rng.choice(["carry", "pad"]) if can_pad else "carry",
         **(extras if family == "llama" else {"positions": 24}),
     )
+
+
+def with_random_parts(seed):
+    """A random llama shape in which some layers have latent attention or shared experts."""
+    rng = random.Random(seed)
+    shape = next(shape for step in range(99) if (shape := random_shape(100 * seed + step)).family == "llama")
+    layers = []
+    for layer in shape.layers:
+        if layer.experts > 1:
+            layer = replace(layer, shared_d_ff=rng.choice([0, 5, layer.d_ff]))
+        if rng.random() < 0.7:
+            latent = {"kv_rank": rng.randint(2, 9), "q_rank": rng.choice([None, 7]), "kv_heads": layer.heads}
+            layer = replace(layer, **latent, rope_dim=rng.choice([2, 4]), v_dim=rng.choice([3, 6, 16]))
+        layers.append(layer)
+    return replace(shape, layers=tuple(layers))

@@ -62,6 +62,8 @@ class CandidateFilter:
         self._nearest_miss: tuple[float, str] = (math.inf, "")
         self._smallest_misfit: tuple[float, str] = (math.inf, "")
         self._any_fits = not self._must_fit
+        tries_all = plan.space.listed and self._trials >= plan.space.default_trials
+        self._in_order = tries_all and plan.spec.run.sampler == "auto"
         self._passing = self._draws()
         self._drawn, self._failures, self._seconds = 0, 0, 0.0
         self.exhausted = False
@@ -109,7 +111,9 @@ class CandidateFilter:
         plan = self._plan
         criteria = [self._criterion(name, predict_gap) for name in plan.criteria]
         initial, rungs = self.draw(INITIAL_CANDIDATES), [rung.tokens for rung in plan.rungs]
-        return Problem(plan.space.knobs, initial, self.draw, self._build, self._facts, criteria, rungs)
+        return Problem(
+            plan.space.knobs, initial, self.draw, self._build, self._facts, criteria, rungs, self._in_order
+        )
 
     def _too_slow(self) -> bool:
         never_valued = any(name not in self._worst for name in self._names)
@@ -158,7 +162,7 @@ class CandidateFilter:
 
     def _draws(self) -> Iterator[Draw]:
         plan, misses = self._plan, 0
-        source = draws(self._space, plan.space.budget, plan.spec.seed)
+        source = draws(self._space, plan.space.budget, plan.spec.seed, in_order=self._in_order)
         if self._timings:  # only the shapes in the file can be searched
             source = filter(self._in_space, self._timings[0].draws)
         for draw in source:

@@ -38,7 +38,11 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
             "knobs": {name: str(knob) for name, knob in space.knobs.items() if not space.listed},
         },
         "corpus": corpus and {key: getattr(corpus, key) for key in _CORPUS_SIZES},
-        "notes": [*(corpus.notes if corpus else ()), *(plan.proxy_plan.notes if plan.proxy_plan else ())],
+        "notes": [
+            *space.notes,
+            *(corpus.notes if corpus else ()),
+            *(plan.proxy_plan.notes if plan.proxy_plan else ()),
+        ],
         "plan": plan.proxy_plan and plan.proxy_plan.to_dict(),
         "detectable_gap": detectable,
         "prior_gap": prior_alone,

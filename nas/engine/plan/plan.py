@@ -110,6 +110,9 @@ class Plan:
             "space": self.space.fingerprint,
             "baseline": baseline and baseline.id,
             "baseline_objection": self.space.baseline_objection,
+            "keeps_parts": self.space.budget.keeps_parts,
+            "configs": self.space.configs if self.space.budget.keeps_parts else {},
+            "notes": self.space.notes,
             "training": self.context.training_conditions(fidelity),
             "reference": self.context.reference.to_dict(),
             "shrinking": fidelity.shrinking and asdict(fidelity.shrinking),
@@ -207,7 +210,12 @@ def make_plan(
             corpus = _load_corpus(spec.data, folder, notify)
         vocab = corpus.vocab
     if reference is None:
-        space = make_space(spec, folder, registry, vocab or BYTE_VOCAB, runtimes)
+        keeps_parts = not inputs or inputs.get(
+            "keeps_parts", False
+        )  # a search goes on in the space it began in
+        space = make_space(spec, folder, registry, vocab or BYTE_VOCAB, runtimes, keeps_parts)
+        if expensive or gap:
+            space.require_trainable()
     else:
         space = SearchSpace.around(reference)
     if pool.address:

@@ -149,7 +149,7 @@ class Planner:
     @cached_property
     def _searches_attention(self) -> bool:
         def attention(shape: Shape) -> frozenset[tuple[float, int | None]]:
-            return frozenset((layer.heads / layer.kv_heads, layer.window) for layer in shape.layers)
+            return frozenset((layer.attention.compression, layer.window) for layer in shape.layers)
 
         return len(set(map(attention, [self.space.reference, *self.samples]))) > 1
 

@@ -248,7 +248,7 @@ def _tensor_memory(objective: BoundObjective, context: RunContext, pool: Pool) -
         shape = objective.full_fidelity.proxy_shape(shape)
     if trained:
         kind, least = context.proxy.device, TRAINING_BYTES * shape.params.total
-        activations = sum(12 * layer.width + 5 * layer.d_ff * layer.active_experts for layer in shape.layers)
+        activations = sum(12 * layer.width + 5 * layer.active_d_ff for layer in shape.layers)
         # A batch that does not fit is split, so its activations are no part of the least.
         usual = least + 4 * (shape.vocab + activations) * context.proxy.batch_tokens
     elif objective.needs == "model":

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from nas.plugins.knobs import as_knob
 from nas.plugins.pickling import PickledPlugin
 from nas.plugins.registry import Registry, built_ins
 from nas.plugins.spaces import build_valid, draws, name_key, resolve_knobs
-from nas.shape import Layer, Shape, load_shape
+from nas.shape import Layer, Shape, Source, load_source
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.spec import Spec
 from nas.spec.schema import MAX_PARAMS, BudgetSpec, SpaceSpec
 from nas.units import format_count
@@ -36,7 +37,7 @@ class SearchSpace:
     """A space with its budget and knobs. `reference` is the baseline, or else the space's first shape.
 
     A `listed` space has a fixed set of shapes, whose sizes the budget does not set. `default_trials` is
-    the number of trials if the spec sets none.
+    the number of trials if the spec sets none. `sources` has the baseline's, and those of listed shapes.
     """
 
     plugin: PickledPlugin
@@ -47,6 +48,23 @@ class SearchSpace:
     fingerprint: dict[str, str]
     listed: bool
     default_trials: int = DEFAULT_TRIALS
+    sources: Mapping[str, Source] = field(default_factory=dict)  # by what a message calls them
+
+    @property
+    def configs(self) -> dict[str, Mapping[str, Any]]:
+        """By shape id, the configs whose settings exports keep. The baseline's is for all other shapes."""
+        return {
+            source.shape.id: source.config for source in reversed([*self.sources.values()]) if source.config
+        }
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{name}: {note}" for name, source in self.sources.items() for note in source.notes]
+
+    def require_trainable(self) -> None:
+        for name, source in self.sources.items():
+            if source.shape.hybrid:
+                raise BadInput(f"{name}: {NOT_SEARCHABLE}. Compare it in a list, by exact or predicted costs")
 
     @property
     def baseline_objection(self) -> str | None:
@@ -65,7 +83,12 @@ def baseline_objection(budget: Budget, baseline: Shape) -> str | None:
 
 
 def make_space(
-    spec: Spec, folder: Path, registry: Registry, vocab: int, runtimes: Sequence[Runtime] = ()
+    spec: Spec,
+    folder: Path,
+    registry: Registry,
+    vocab: int,
+    runtimes: Sequence[Runtime] = (),
+    keeps_parts: bool = True,
 ) -> SearchSpace:
     with about("space.kind"):
         found = registry.find("space", spec.space.kind)
@@ -79,8 +102,11 @@ def make_space(
     with running_plugin(folder, failed):
         space = found.plugin(**options)
         named = dict(getattr(space, "named", {})) if listed else {}
+        sources = dict(getattr(space, "sources", {})) if listed else {}
     knob_names = {key for key in spec.space.rest if key not in options}
-    budget = _budget(spec, _stated_baseline(spec, folder, named), vocab, knob_names, listed)
+    stated = _stated_baseline(spec, folder, named, listed)
+    sources = {"baseline": stated, **sources} if stated else sources
+    budget = _budget(spec, stated.shape if stated else None, vocab, knob_names, listed, keeps_parts)
     if not listed:  # a listed shape that a runtime refuses is a trial, which says why it is infeasible
         budget = replace(budget, runtimes=runtimes)
     with running_plugin(folder, failed):
@@ -109,13 +135,16 @@ def make_space(
     plugin = PickledPlugin.pack(
         space, registry.files if found.in_file else (), None if found.address else found.plugin.__module__
     )
-    return SearchSpace(plugin, budget, knobs, baseline, baseline or first.shape, fingerprint, listed, trials)
+    reference = baseline or first.shape
+    return SearchSpace(plugin, budget, knobs, baseline, reference, fingerprint, listed, trials, sources)
 
 
 def built_in_space(spec: Spec, runtimes: Sequence[Runtime]) -> BoundSpace:
     """As a search of this spec has it, but with nothing drawn, so it may have no shape."""
-    space, baseline = built_ins("space")[spec.space.kind](), _stated_baseline(spec, Path(), {})
-    budget = _budget(spec, baseline, spec.model.vocab or 0, set(spec.space.rest), listed=False)
+    space, baseline = built_ins("space")[spec.space.kind](), _stated_baseline(spec, Path(), {}, False)
+    budget = _budget(
+        spec, baseline.shape if baseline else None, spec.model.vocab or 0, set(spec.space.rest), listed=False
+    )
     return _bound(space, replace(budget, runtimes=runtimes))
 
 
@@ -131,17 +160,22 @@ def _trials_for_all(space: Space, budget: Budget, knobs: Mapping[str, Knob], bas
     return count if baseline is None or baseline in shapes else count + 1
 
 
-def _stated_baseline(spec: Spec, folder: Path, named: Mapping[str, Shape]) -> Shape | None:
+def _stated_baseline(spec: Spec, folder: Path, named: Mapping[str, Shape], listed: bool) -> Source | None:
     """The name of a listed shape wins over that of a preset or a file."""
     if spec.baseline is None:
         return None
     with about("baseline"):
         try:
-            return named.get(spec.baseline) or load_shape(spec.baseline, folder)
+            source = (
+                Source(named[spec.baseline]) if spec.baseline in named else load_source(spec.baseline, folder)
+            )
         except BadInput as error:
             if not named:
                 raise
             raise BadInput(f"{unknown('listed shape', spec.baseline, named)} ({error})") from None
+        if source.shape.hybrid and not listed:
+            raise BadInput(f"{NOT_SEARCHABLE}. Set it beside other shapes with `nas shape`, or in a list")
+    return source
 
 
 def _conventional_shape(space: Any, budget: Budget) -> Shape | None:
@@ -152,12 +186,21 @@ def _conventional_shape(space: Any, budget: Budget) -> Shape | None:
     return baseline
 
 
-def _budget(spec: Spec, baseline: Shape | None, vocab: int, knob_names: set[str], listed: bool) -> Budget:
+def _budget(
+    spec: Spec,
+    baseline: Shape | None,
+    vocab: int,
+    knob_names: set[str],
+    listed: bool,
+    keeps_parts: bool = True,
+) -> Budget:
     model: dict[str, Any] = {"family": "llama", "vocab": vocab}
-    params = spec.budget.params
+    params, model_type = spec.budget.params, None
     if baseline is not None:
-        same_family = spec.model.family in (None, baseline.family)
-        model |= {name: getattr(baseline, name) for name in (_INHERITED if same_family else ["vocab"])}
+        plain = baseline.untyped()
+        same_family = spec.model.family in (None, plain.family)
+        model |= {name: getattr(plain, name) for name in (_INHERITED if same_family else ["vocab"])}
+        model_type = baseline.stock_type if same_family and keeps_parts else None
         params = params or getattr(baseline.params, spec.budget.count)
     model |= spec.model.given()
     with about("model"):
@@ -176,6 +219,8 @@ def _budget(spec: Spec, baseline: Shape | None, vocab: int, knob_names: set[str]
         tensor_parallel=spec.space.tensor_parallel,
         baseline=baseline,
         knobs=knobs,
+        model_type=model_type,
+        keeps_parts=keeps_parts,
     )
 
 

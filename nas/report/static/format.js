@@ -58,18 +58,26 @@ export const aspectRatio = ({ layers }) => mean(layers.map((layer) => layer.widt
 /** Such as `5 × 48-16-48, d_ff 44..136`: the widths at the ends and the turn. */
 export function shapeSummary({ layers, tied, resize }) {
   const widths = layers.map((layer) => layer.width);
-  const sizes = layers.map((layer) => layer.d_ff);
+  const routed = layers.filter((layer) => layer.experts > 1);
+  const local = layers.map((layer) => layer.window).filter(Boolean);
+  const range = (sizes) => [...new Set([Math.min(...sizes), Math.max(...sizes)])].join("..");
+  const hybrid = layers.some((layer) => layer.mixer);
   const ends = [widths[0], widths.at(-1)];
   const turns = [Math.max(...widths), Math.min(...widths)]
     .filter((width) => !ends.includes(width))
     .sort((a, b) => widths.indexOf(a) - widths.indexOf(b));
   const outline = new Set(widths).size === 1 ? [ends[0]] : [ends[0], ...turns, ends[1]];
-  const { heads, kv_heads, experts = 1, active_experts = 1 } = layers[0];
+  const { heads, kv_heads, kv_rank } = layers[0];
+  const { experts, active_experts = 1, d_ff, shared_d_ff } = routed[0] ?? {};
+  const shared = shared_d_ff ? ` and ${rounded(shared_d_ff / d_ff, 3)} shared` : "";
   const parts = [
     `${layers.length} × ${outline.join("-")}`,
-    `d_ff ${[...new Set([Math.min(...sizes), Math.max(...sizes)])].join("..")}`,
-    kv_heads < heads && `${heads / kv_heads} heads a KV head`,
-    experts > 1 && `${active_experts} of ${experts} experts`,
+    `d_ff ${range((routed.length ? routed : layers).map((layer) => layer.d_ff).filter(Boolean))}`,
+    kv_rank && `latent rank ${kv_rank}`,
+    !hybrid && kv_heads < heads && `${heads / kv_heads} heads a KV head`,
+    local.length && `window ${range(local)} in ${local.length} of ${layers.length}`,
+    experts && `${active_experts} of ${experts} experts${shared}`,
+    hybrid ? "hybrid" : experts && routed.length < layers.length && `${layers.length - routed.length} dense`,
     tied && "tied",
     resize === "pad" && "padded",
   ];

@@ -1,14 +1,17 @@
 """The interface of an imported family, and checked access to a config's values."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any, Literal, Protocol
 
 from nas.errors import BadInput
 from nas.shape.layer import MAX_LAYERS, Layer, check_size
 from nas.shape.parts.attention import AttentionPart
-from nas.shape.parts.base import Part
+from nas.shape.parts.base import Part, Traits
 from nas.shape.parts.feed_forward import FeedForwardPart
+
+Windowed = Literal["never", "all", "any"]  # which layers may have a family's one window
 
 # For each entry of `layer_types`, the key that says how many tokens such a layer caches.
 WINDOW_KEYS = {
@@ -36,6 +39,8 @@ class ShapeFields(Protocol):
     def qkv_bias(self) -> bool: ...
     @property
     def qk_norm(self) -> bool: ...
+    @property
+    def model_type(self) -> str | None: ...
 
 
 class Config(dict[str, Any]):
@@ -63,6 +68,15 @@ class Config(dict[str, Any]):
             raise BadInput(f"{key} must be true or false, not {value!r}")
         return value
 
+    def listed(self, key: str, depth: int | None, known: Mapping[str, str]) -> list[str]:
+        """A list with one of the `known` names for each layer, as what they stand for."""
+        names = self[key]
+        if not isinstance(names, list) or len(names) != (depth or len(names)) or len(names) > MAX_LAYERS:
+            raise BadInput(f"{key} must list a type for each of the {depth or 'at most 1,024'} layers")
+        if others := [name for name in map(str, names) if name not in known]:
+            raise BadInput(f"cannot count {others[0]!r} in {key}; known: {', '.join(known)}")
+        return [known[name] for name in names]
+
 
 class ImportedFamily(ABC):
     """One `model_type` of transformers."""
@@ -72,23 +86,45 @@ class ImportedFamily(ABC):
     defaults: Mapping[str, Any] = {}  # what transformers takes for a key that is left out
     aliases: Mapping[str, str] = {}  # other spellings of keys, which take precedence
     uncountable: tuple[str, ...] = ()  # switches for weights that a shape cannot hold
+    required: tuple[str, ...] = ()  # switches for weights that its shapes always have
+    superseded: tuple[str, ...] = ()  # keys for sizes, which `write` gives in another way
 
-    # The shapes that the class holds.
-    family, qkv_bias, qk_norm = "llama", False, False
-    parts: tuple[type[Part], type[Part]] = (AttentionPart, FeedForwardPart)
+    # The shapes that the class holds. A flag is its value, or the config's key for it.
+    family: Literal["llama", "gpt2"] = "llama"
+    qkv_bias: bool | str = False
+    qk_norm: bool | str = False
+    traits = Traits()
+    attention_part: type[Part] = AttentionPart
+    # Each way in which runs of equal feed-forward networks may follow each other.
+    feed_forwards: tuple[tuple[type[Part], ...], ...] = ((FeedForwardPart,),)
+    windowed: Windowed = "never"
+    heads_divide_width = False
 
     # A checkpoint's names for the Decoder's modules. A joined matrix has one for each piece.
     tensor_names: Mapping[str, list[str]] = {}
-    layer_prefix = "model.layers"
+    layer_prefix, head_name = "model.layers", "lm_head"
     transposed = False  # whether the layers' matrices are stored as (inputs, outputs)
+    gain_offset = 0  # what the class adds to the stored gains of its norms
 
     @abstractmethod
     def read(self, config: Config) -> dict[str, Any]:
         """The config's shape, as `Shape.from_dict` takes it."""
 
     @abstractmethod
-    def write(self, shape: ShapeFields, context: int) -> dict[str, Any]:
-        """The config's keys for a shape, besides those that all families share."""
+    def write(self, shape: ShapeFields) -> dict[str, Any]:
+        """The config's keys for a shape's sizes, besides those that all families share."""
+
+    def settings(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+        """Its other keys, if there is no config to carry them over from."""
+        return {}
+
+    def refitted(self, config: Config, shape: ShapeFields) -> dict[str, Any]:
+        """New values for the settings of a config that do not suit its new sizes."""
+        return {}
+
+    def extra_tensors(self, layer: Layer) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The names and sizes of a layer's tensors of zeros that a checkpoint has, and a Decoder has not."""
+        return iter(())
 
     def windows(self, config: Config, depth: int) -> list[int | None]:
         """Each layer's window, as transformers' cache has it. That obeys these keys in every family."""
@@ -116,11 +152,42 @@ class ImportedFamily(ABC):
         return window
 
     def holds(self, shape: ShapeFields) -> bool:
-        """Whether the class can be exactly this shape. Most need all layers to be equal."""
-        layer = shape.layers[0]
-        return (
-            layer.width == shape.d_model
-            and (shape.family, shape.qkv_bias, shape.qk_norm) == (self.family, self.qkv_bias, self.qk_norm)
-            and (type(layer.attention), type(layer.feed_forward)) == self.parts
-            and shape.layers == (layer,) * len(shape.layers)
-        )
+        """Whether the class can be exactly this shape. One with no `model_type` must have equal layers."""
+        alike = shape.model_type is not None or shape.layers == shape.layers[:1] * len(shape.layers)
+        return alike and shape.family == self.family and self.objection(shape) is None
+
+    def objection(self, shape: ShapeFields) -> str | None:
+        """Why the class cannot have these sizes, or None if it can."""
+        layers = [layer for layer, _ in groupby(shape.layers)]
+        for name in ("qkv_bias", "qk_norm"):
+            if isinstance(own := getattr(self, name), bool) and own != getattr(shape, name):
+                return f"its {name} is always {str(own).lower()}"
+        if any(layer.width != shape.d_model for layer in layers):
+            return "all its layers are d_model wide"
+        return self.layers_objection(layers)
+
+    def layers_objection(self, layers: list[Layer]) -> str | None:
+        first = layers[0]
+        if any(layer.mixer or type(layer.attention) is not self.attention_part for layer in layers):
+            return "it has another kind of attention"
+        if len({_head_sizes(layer) for layer in layers}) > 1:
+            return "all its layers have the same heads"
+        if self.heads_divide_width and first.width % first.heads:
+            return f"its heads must divide its width, and {first.heads} do not divide {first.width}"
+        windows = {layer.window for layer in layers}
+        if self.windowed == "never" and windows != {None}:
+            return "it has no sliding_window"
+        if len(windows - {None} if self.windowed == "any" else windows) > 1:
+            return "its layers have one sliding_window"
+        runs = tuple(type(part) for part, _ in groupby(layer.feed_forward for layer in layers))
+        if runs not in self.feed_forwards:
+            return "it has no such feed-forward networks"
+        return self.shared_objection(layers[-1])
+
+    def shared_objection(self, layer: Layer) -> str | None:
+        return "it has no shared experts" if layer.shared_d_ff else None
+
+
+def _head_sizes(layer: Layer) -> tuple[int | None, ...]:
+    latent = layer.kv_rank, layer.q_rank, layer.rope_dim, layer.v_dim
+    return layer.heads, layer.kv_heads, layer.head_dim, *latent

@@ -3,16 +3,16 @@
 from typing import Any
 
 from nas.shape.families.base import Config, ImportedFamily, ShapeFields
+from nas.shape.layer import BASIC_FIELDS
 from nas.shape.parts.attention import AttentionPart
 from nas.shape.parts.base import EPSILON
 from nas.shape.parts.experts import BALANCE_WEIGHT, ExpertsPart
 from nas.shape.parts.feed_forward import FeedForwardPart
+from nas.shape.parts.latent import LatentAttentionPart
 
 MODELING_MODULE = "modeling_aspect"
-_PARTS = {AttentionPart, FeedForwardPart, ExpertsPart}  # those that the modelling file implements
+_PARTS = {AttentionPart, LatentAttentionPart, FeedForwardPart, ExpertsPart}  # those of the modelling file
 _SHAPE_KEYS = ("family", "positions", "rope_base", "qkv_bias", "qk_norm", "resize")
-# These are written even at their defaults.
-_LAYER_KEYS = ("width", "d_ff", "heads", "kv_heads", "head_dim", "experts", "active_experts", "window")
 
 
 class Custom(ImportedFamily):
@@ -25,24 +25,31 @@ class Custom(ImportedFamily):
             "tied": config.get("tie_word_embeddings"),
         }
 
-    def write(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+    def write(self, shape: ShapeFields) -> dict[str, Any]:
         layers = [
-            {key: getattr(layer, key) for key in _LAYER_KEYS} | layer.to_dict() for layer in shape.layers
+            {key: getattr(layer, key) for key in BASIC_FIELDS} | layer.to_dict() for layer in shape.layers
         ]
         return {
             "hidden_size": shape.d_model,
             "num_hidden_layers": len(shape.layers),
-            "max_position_embeddings": shape.positions or context,
             "auto_map": {
                 "AutoConfig": f"{MODELING_MODULE}.AspectConfig",
                 "AutoModel": f"{MODELING_MODULE}.AspectModel",
                 "AutoModelForCausalLM": f"{MODELING_MODULE}.{self.class_name}",
             },
             **{key: getattr(shape, key) for key in _SHAPE_KEYS},
-            "norm_eps": EPSILON,
-            "router_aux_loss_coef": BALANCE_WEIGHT,
             "layers": layers,
         }
 
+    def settings(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+        return {
+            "max_position_embeddings": shape.positions or context,
+            "norm_eps": EPSILON,
+            "router_aux_loss_coef": BALANCE_WEIGHT,
+        }
+
     def holds(self, shape: ShapeFields) -> bool:
-        return all({type(layer.attention), type(layer.feed_forward)} <= _PARTS for layer in shape.layers)
+        return shape.model_type is None and all(
+            layer.mixer is None and {type(layer.attention), type(layer.feed_forward)} <= _PARTS
+            for layer in shape.layers
+        )

@@ -22,6 +22,7 @@ class GPT2(ImportedFamily):
         "num_hidden_layers": "n_layer",
     }
     uncountable = ("add_cross_attention", "pruned_heads")
+    superseded = ("n_ctx",)
     family = "gpt2"
     tensor_names = {
         "embedding": ["transformer.wte"],
@@ -49,13 +50,17 @@ class GPT2(ImportedFamily):
             "positions": config.size("n_positions"),
         }
 
-    def write(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+    def write(self, shape: ShapeFields) -> dict[str, Any]:
         return {
             "n_embd": shape.d_model,
             "n_layer": len(shape.layers),
             "n_head": shape.layers[0].heads,
             "n_inner": shape.layers[0].d_ff,
             "n_positions": shape.positions,
+        }
+
+    def settings(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+        return {
             "activation_function": "gelu_new",
             "layer_norm_epsilon": EPSILON,
             "attn_pdrop": 0.0,
@@ -63,7 +68,10 @@ class GPT2(ImportedFamily):
             "resid_pdrop": 0.0,
         }
 
-    def holds(self, shape: ShapeFields) -> bool:
-        layer = shape.layers[0]
-        plain = layer.attention.kv_ratio == 1 and layer.heads * layer.head_dim == layer.width
-        return plain and layer.window is None and super().holds(shape)
+    def layers_objection(self, layers: list[Layer]) -> str | None:
+        return ungrouped_objection(layers[0]) or super().layers_objection(layers)
+
+
+def ungrouped_objection(layer: Layer) -> str | None:
+    fits = layer.kv_heads == layer.heads and layer.heads * layer.head_dim == layer.width
+    return None if fits else "its heads fill its width, and each has its own keys and values"

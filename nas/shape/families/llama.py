@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nas.shape.families.base import Config, ImportedFamily, ShapeFields
-from nas.shape.layer import Layer
+from nas.shape.layer import Layer, cached_layer
 from nas.shape.parts.base import EPSILON, Sizes
 
 
@@ -43,49 +43,74 @@ class LlamaLike(ImportedFamily):
         """The fields of layer `index` for its feed-forward network."""
         return {"d_ff": config.size("intermediate_size")}
 
+    def layers(self, config: Config, width: int) -> list[Layer]:
+        attention, windows = self.attention(config), self.windows(config, config.depth("num_hidden_layers"))
+        return [
+            cached_layer(width, window=window, **attention, **self.feed_forward(config, index))
+            for index, window in enumerate(windows)
+        ]
+
+    def rope_base(self, config: Config) -> Any:
+        return rope_theta(config.get("rope_scaling") or config.get("rope_parameters")) or config["rope_theta"]
+
     def read(self, config: Config) -> dict[str, Any]:
         width = config.size("hidden_size")
-        layers = [
-            Layer(width, window=window, **self.attention(config), **self.feed_forward(config, index))
-            for index, window in enumerate(self.windows(config, config.depth("num_hidden_layers")))
-        ]
-        rope = config.get("rope_scaling") or config.get("rope_parameters")
-        rope_base = rope.get("rope_theta") if isinstance(rope, Mapping) else None
+        flags = {"qkv_bias": self.qkv_bias, "qk_norm": self.qk_norm}
         return {
+            "family": self.family,
+            "layers": self.layers(config, width),
             "vocab": config.size("vocab_size"),
             "d_model": width,
             "tied": config.flag("tie_word_embeddings"),
-            "layers": layers,
-            "rope_base": rope_base or config["rope_theta"],
-            "qkv_bias": self.qkv_bias,
-            "qk_norm": self.qk_norm,
+            "rope_base": self.rope_base(config),
+            **{name: config.flag(flag) if isinstance(flag, str) else flag for name, flag in flags.items()},
         }
 
-    def write(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+    def write(self, shape: ShapeFields) -> dict[str, Any]:
         layer = shape.layers[0]
+        flags = {self.qkv_bias: shape.qkv_bias, self.qk_norm: shape.qk_norm}
         return {
             "hidden_size": shape.d_model,
             "num_hidden_layers": len(shape.layers),
-            "max_position_embeddings": context,
             "intermediate_size": layer.d_ff,
             "num_attention_heads": layer.heads,
             "num_key_value_heads": layer.kv_heads,
             "head_dim": layer.head_dim,
+            **{key: value for key, value in flags.items() if isinstance(key, str)},
+        } | self.own_keys(shape.layers)
+
+    def own_keys(self, layers: tuple[Layer, ...]) -> dict[str, Any]:
+        """The keys for sizes that the family adds to a Llama config."""
+        return {}
+
+    def settings(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+        return {
+            "max_position_embeddings": context,
             "hidden_act": "silu",
             "rms_norm_eps": EPSILON,
             "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_base},
             "rope_theta": shape.rope_base,  # where transformers 4 and most converters look
-        } | self.own_keys(layer)
+        }
 
-    def own_keys(self, layer: Layer) -> dict[str, Any]:
-        """The keys that the family adds to an exported Llama config."""
-        return {}
+
+def rope_theta(parameters: object) -> Any:
+    return parameters.get("rope_theta") if isinstance(parameters, Mapping) else None
+
+
+def window_keys(layers: tuple[Layer, ...]) -> dict[str, Any]:
+    """Those of a family that lists which layers are local."""
+    return {
+        "sliding_window": next((layer.window for layer in layers if layer.window), None),
+        "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in layers],
+    }
+
+
+def periodic_types(depth: int, period: int, other: str = "sliding_attention") -> list[str]:
+    """The last layer of each period is global."""
+    return [other if (index + 1) % period else "full_attention" for index in range(depth)]
 
 
 class Llama(LlamaLike):
     model_type, class_name = "llama", "LlamaForCausalLM"
     uncountable = ("attention_bias", "mlp_bias")
-
-    def holds(self, shape: ShapeFields) -> bool:
-        layer = shape.layers[0]
-        return layer.window is None and layer.width % layer.heads == 0 and super().holds(shape)
+    heads_divide_width = True

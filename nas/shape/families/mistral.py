@@ -12,6 +12,7 @@ class Mistral(LlamaLike):
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
+    windowed = "all"
 
-    def own_keys(self, layer: Layer) -> dict[str, Any]:
-        return {"sliding_window": layer.window}
+    def own_keys(self, layers: tuple[Layer, ...]) -> dict[str, Any]:
+        return {"sliding_window": layers[0].window}

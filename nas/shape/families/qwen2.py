@@ -1,7 +1,7 @@
 from typing import Any
 
 from nas.shape.families.base import Config
-from nas.shape.families.llama import LlamaLike
+from nas.shape.families.llama import LlamaLike, window_keys
 from nas.shape.layer import Layer
 
 
@@ -16,7 +16,8 @@ class Qwen2(LlamaLike):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
-    qkv_bias = True
+    qkv_bias: bool | str = True
+    windowed = "any"
 
     def layer_types(self, config: Config, depth: int) -> list[str]:
         sliding = self.window_size(config, "sliding_window")
@@ -26,9 +27,11 @@ class Qwen2(LlamaLike):
     def window_size(self, config: Config, key: str) -> int | None:
         return switched_window_size(config, key)
 
-    def own_keys(self, layer: Layer) -> dict[str, Any]:
-        sliding = layer.window is not None
-        return {"sliding_window": layer.window, "use_sliding_window": sliding, "max_window_layers": 0}
+    def own_keys(self, layers: tuple[Layer, ...]) -> dict[str, Any]:
+        keys = window_keys(layers)
+        if len(set(keys["layer_types"])) == 1:
+            del keys["layer_types"]
+        return keys | {"use_sliding_window": keys["sliding_window"] is not None, "max_window_layers": 0}
 
 
 def switched_window_size(config: Config, key: str) -> int | None:

@@ -1,11 +1,20 @@
 from typing import Any
 
 from nas.errors import BadInput
-from nas.shape.families.base import Config
-from nas.shape.families.mixtral import Mixtral, read_experts, routing_keys
+from nas.shape.families.base import Config, ShapeFields
+from nas.shape.families.llama import LlamaLike
+from nas.shape.families.mixtral import Mixtral, read_experts
 from nas.shape.families.qwen2 import Qwen2, switched_window_size
 from nas.shape.layer import Layer
 from nas.shape.parts.base import Sizes
+from nas.shape.parts.experts import ExpertsPart
+from nas.shape.parts.feed_forward import FeedForwardPart
+
+EXPERT_TENSORS = {
+    "ff.router": ["mlp.gate"],
+    "ff.up.experts": ["mlp.experts.{expert}.gate_proj", "mlp.experts.{expert}.up_proj"],
+    "ff.down.experts": ["mlp.experts.{expert}.down_proj"],
+}
 
 
 class Qwen3Moe(Mixtral):
@@ -22,12 +31,10 @@ class Qwen3Moe(Mixtral):
     }
     aliases = {"num_local_experts": "num_experts"}
     uncountable = ("attention_bias",)
+    superseded = ("mlp_only_layers", "decoder_sparse_step")
     qk_norm = True
-    tensor_names = Mixtral.tensor_names | {
-        "ff.router": ["mlp.gate"],
-        "ff.up": ["mlp.experts.{expert}.gate_proj", "mlp.experts.{expert}.up_proj"],
-        "ff.down": ["mlp.experts.{expert}.down_proj"],
-    }
+    feed_forwards = ((ExpertsPart,), (FeedForwardPart, ExpertsPart))
+    tensor_names = LlamaLike.tensor_names | EXPERT_TENSORS
 
     def window_size(self, config: Config, key: str) -> int | None:
         return switched_window_size(config, key)
@@ -40,12 +47,16 @@ class Qwen3Moe(Mixtral):
                 return read_experts(config, "num_experts", "moe_intermediate_size")
         return {"d_ff": config.size("intermediate_size")}
 
-    def own_keys(self, layer: Layer) -> dict[str, Any]:
+    def own_keys(self, layers: tuple[Layer, ...]) -> dict[str, Any]:
+        layer, dense = layers[-1], [index for index, layer in enumerate(layers) if layer.experts == 1]
         return {
             "sliding_window": layer.window,
             "use_sliding_window": layer.window is not None,
             "num_experts": layer.experts,
-            **routing_keys(layer),
+            "num_experts_per_tok": layer.active_experts,
             "moe_intermediate_size": layer.d_ff,
-            "norm_topk_prob": True,
+            **({"mlp_only_layers": dense} if dense else {}),
         }
+
+    def settings(self, shape: ShapeFields, context: int) -> dict[str, Any]:
+        return super().settings(shape, context) | {"norm_topk_prob": True}

@@ -29,6 +29,11 @@ class AttentionPart(Part):
         return self.heads // self.kv_heads
 
     @property
+    def compression(self) -> float:
+        """The keys and values of all heads, over what is cached in their place."""
+        return self.kv_ratio
+
+    @property
     def rope_heads(self) -> int:
         """The number of vectors per token that RoPE rotates, each of length `rope_dim`."""
         return self.heads + self.kv_heads
@@ -49,6 +54,20 @@ class AttentionPart(Part):
     def cached_tokens(self, context: int) -> int:
         return min(context, self.window or context)
 
+    def state_values(self, site: Site) -> tuple[int, int]:
+        """What a sequence keeps whatever its length: a convolution's inputs, and a recurrent state."""
+        return 0, 0
+
+    @property
+    def score_flops(self) -> int:
+        """The FLOPs for one head to attend to one token."""
+        return 4 * self.head_dim
+
+    @property
+    def decoding_score_flops(self) -> int:
+        """The same, if that token is read from the cache."""
+        return self.score_flops
+
     def matrix_params(self, site: Site) -> int:
         return self.head_dim * (site.reads * (self.heads + 2 * self.kv_heads) + self.heads * site.width)
 
@@ -58,14 +77,20 @@ class AttentionPart(Part):
 
     def params(self, site: Site) -> int:
         qkv_bias = (self.heads + 2 * self.kv_heads) * self.head_dim if site.gpt2 or site.qkv_bias else 0
-        return self.matrix_params(site) + qkv_bias + (site.width if site.gpt2 else 0)
+        sinks = self.heads if site.traits.sinks else 0
+        return self.matrix_params(site) + qkv_bias + (site.width if site.out_bias else 0) + sinks
+
+    def qk_norm_sizes(self, site: Site) -> tuple[int, int]:
+        """Those of the norms of the queries and of the keys, if there are any."""
+        wide = site.traits.wide_qk_norm
+        return self.head_dim * (self.heads if wide else 1), self.head_dim * (self.kv_heads if wide else 1)
 
     def norm_params(self, site: Site) -> int:
         """Those of the norms inside the part."""
-        return 2 * self.head_dim if site.qk_norm else 0
+        return sum(self.qk_norm_sizes(site)) if site.qk_norm else 0
 
     def flops(self, site: Site, context: int) -> int:
-        return 2 * self.matrix_params(site) + 4 * self.cached_tokens(context) * self.heads * self.head_dim
+        return 2 * self.matrix_params(site) + self.cached_tokens(context) * self.heads * self.score_flops
 
     def sharded(self, devices: int) -> Sizes:
         """Heads are never split, so KV heads may be replicated."""

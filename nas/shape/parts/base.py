@@ -1,11 +1,36 @@
 """The interface of a layer's parts."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 EPSILON = 1e-5  # of every norm, in the model and in its exports
 
-Sizes = dict[str, int]  # new values for fields of a Layer
+Sizes = dict[str, Any]  # new values for fields of a Layer
+
+
+class Traits(NamedTuple):
+    """The weights that a model family has beyond a plain Llama's or GPT-2's, or lacks.
+
+    Attributes:
+        pre_norms, post_norms: Each sublayer's input is normalised; its output is.
+        wide_qk_norm: `qk_norm` covers all heads at once, and not each head.
+        out_bias: With `qkv_bias`, attention's output has a bias too.
+        sinks: Each head has a learned score that takes attention away from the tokens.
+        expert_bias: The router and the experts have biases.
+        shared_gate: The shared experts have a learned gate.
+        gated: The feed-forward networks have a gate, unless the family is gpt2.
+        rotary: A gpt2 shape has RoPE in place of learned positions.
+    """
+
+    pre_norms: bool = True
+    post_norms: bool = False
+    wide_qk_norm: bool = False
+    out_bias: bool = False
+    sinks: bool = False
+    expert_bias: bool = False
+    shared_gate: bool = False
+    gated: bool = True
+    rotary: bool = False
 
 
 class Site(NamedTuple):
@@ -21,6 +46,15 @@ class Site(NamedTuple):
     gpt2: bool = False
     qkv_bias: bool = False
     qk_norm: bool = False
+    traits: Traits = Traits()
+
+    @property
+    def gated(self) -> bool:
+        return self.traits.gated and not self.gpt2
+
+    @property
+    def out_bias(self) -> bool:
+        return self.gpt2 or (self.qkv_bias and self.traits.out_bias)
 
 
 class Part(ABC):

@@ -11,11 +11,11 @@ class FeedForwardPart(Part):
     d_ff: int
 
     def matrix_params(self, site: Site) -> int:
-        inputs = site.width if site.gpt2 else 2 * site.width  # SwiGLU has a gate
+        inputs = 2 * site.width if site.gated else site.width
         return self.d_ff * (inputs + site.writes)
 
     def matrices(self, site: Site) -> list[tuple[int, int]]:
-        return [(site.width, self.d_ff if site.gpt2 else 2 * self.d_ff), (self.d_ff, site.writes)]
+        return [(site.width, 2 * self.d_ff if site.gated else self.d_ff), (self.d_ff, site.writes)]
 
     def params(self, site: Site) -> int:
         return self.matrix_params(site) + (self.d_ff + site.writes if site.gpt2 else 0)

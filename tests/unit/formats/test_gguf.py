@@ -9,15 +9,16 @@ import llama_cpp
 import numpy as np
 import pytest
 import torch
+from configs import SEARCHABLE, random_config
 from served import gguf_logits, perturbed, relative_error
 from shapes import uniform, varying
 
 import nas
 from nas.data.tokenizer import byte_tokenizer_json
 from nas.export import write_model
-from nas.formats import gguf_layout
+from nas.formats import gguf_architectures, gguf_layout
 from nas.formats.gguf_file import write_gguf
-from nas.shape import Layer, Shape
+from nas.shape import Layer, Shape, from_hf_config, patterned
 
 
 def stack(*layers, **fields):
@@ -27,7 +28,15 @@ def stack(*layers, **fields):
 DENSE = Layer(32, 48, 4, 2)
 ROUTED = replace(DENSE, experts=4, active_experts=2)
 OTHER = Layer(32, 80, 2, 1, 8)
+SHARED = replace(ROUTED, shared_d_ff=96)
+LATENT = {"kv_heads": 4, "kv_rank": 12, "rope_dim": 6, "v_dim": 10}
 ARCHITECTURES = [
+    ("granite_swa", stack(*patterned([DENSE] * 4, window=5, global_share=0.5), qkv_bias=True)),
+    ("granite_swa", stack(*[replace(ROUTED, window=7)] * 2, tied=True)),
+    ("glm4moe", stack(*patterned([SHARED] * 3, dense_layers=1), qk_norm=True)),
+    ("glm4moe", stack(*[SHARED] * 2, qkv_bias=True)),
+    ("deepseek2", stack(*[replace(DENSE, **LATENT)] * 2, rope_base=500.0)),
+    ("deepseek2", stack(*patterned([replace(SHARED, **LATENT, q_rank=9)] * 3, dense_layers=1), tied=True)),
     ("llama", stack(DENSE, DENSE, rope_base=500.0)),
     ("llama", stack(*[Layer(32, 48, 6, 2, 6, window=24)] * 2, tied=True, qkv_bias=True)),
     ("llama", stack(ROUTED, ROUTED, qkv_bias=True)),
@@ -114,6 +123,49 @@ def test_types_are_those_of_llama_quantize_and_the_size_is_the_files(seed, tmp_p
         assert gguf_layout.file_bytes(shape, quant) == pytest.approx(real.stat().st_size, rel=0.01)
 
 
+def family_shape(kind, seed):
+    """With the tying that llama.cpp's architecture needs, and a d_ff of whole blocks in some."""
+    config = random_config(kind, seed) | {"tie_word_embeddings": kind == "gemma2", "attention_bias": None}
+    return from_hf_config(config | {"sliding_window": None} if kind == "smollm3" else config)
+
+
+@pytest.mark.parametrize("kind", SEARCHABLE)
+@pytest.mark.parametrize("seed", [0, 2])
+def test_llama_cpp_runs_and_quantises_each_family(kind, seed, tmp_path):
+    shape = family_shape(kind, seed)
+    if seed:  # rows of whole blocks
+        sizes = {"width": 256, "d_ff": 256, "heads": 8, "kv_heads": 8, "head_dim": 32}
+        layers = (
+            replace(layer, **sizes, shared_d_ff=256 if layer.shared_d_ff else 0) for layer in shape.layers
+        )
+        shape = replace(shape, d_model=256, layers=tuple(layers))
+    source = export(shape, tmp_path / "f32.gguf").file
+    assert np.isfinite(gguf_logits(source, TOKENS, prompt=12)).all()
+    zeros = sum(layer.experts for layer in shape.layers if layer.experts > 1) if kind == "glm4_moe" else 0
+    assert sum(tensor.n_elements for tensor in gguf.GGUFReader(source).tensors) == shape.params.total + zeros
+    params, real = llama_cpp.llama_model_quantize_default_params(), tmp_path / "real.gguf"
+    params.ftype, params.nthread = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, 1
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(real), ctypes.byref(params)) == 0
+    assert {tensor.name: stored for tensor, stored in gguf_layout.tensors(shape, "q4_k_m")} == types_in(real)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        (replace(family_shape("gemma2", 0), tied=False), "tied"),
+        (stack(*[replace(DENSE, **LATENT, q_rank=8)] * 27), "V2-Lite"),
+        (stack(replace(ROUTED, **LATENT)), "shared experts"),
+        (stack(SHARED, DENSE, SHARED), "dense ones before"),
+        (stack(SHARED, DENSE), "dense ones before"),
+        (stack(DENSE, replace(DENSE, **LATENT)), "same head size"),
+        (stack(replace(DENSE, window=3), replace(DENSE, window=4)), "same sliding window"),
+        (nas.load_shape("lfm2.5-350m"), "hybrid"),
+    ],
+)
+def test_what_no_architecture_holds_is_named(shape, reason):
+    assert reason in gguf_architectures.objection(shape, 24)
+
+
 def test_an_export_holds_the_bytes_that_llama_quantize_writes(tmp_path):
     shape = stack(*[Layer(256, 96, 4, 2)] * 2, tied=True)
     source, ours = (
@@ -148,8 +200,8 @@ def test_the_block_sizes_are_ggmls():
     ("shape", "reason"),
     [
         (varying(), "varying widths"),
-        (stack(replace(DENSE, window=23)), "no sliding window"),
-        (stack(DENSE, ROUTED), "same head size and experts"),
+        (stack(replace(DENSE, window=23), qk_norm=True), "no sliding window"),
+        (stack(DENSE, ROUTED), "need shared experts"),
         (stack(DENSE, Layer(32, 48, 2)), "same head size"),
         (stack(ROUTED, replace(ROUTED, d_ff=64)), "same d_ff"),
         (stack(DENSE, OTHER, qk_norm=True), "need tied embeddings"),

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from configs import SEARCHABLE, random_config
 from served import onnx_logits, perturbed, relative_error
 from shapes import random_shape, uniform, varying
 
@@ -13,7 +14,7 @@ import nas
 from nas.export import folder, write_model
 from nas.formats.onnx_file import write_onnx
 from nas.formats.onnx_graph import QUANTS, Graph
-from nas.shape import Layer, Shape
+from nas.shape import Layer, Shape, from_hf_config
 
 ROUTED = Shape(vocab=50, d_model=40, layers=(Layer(40, 70, 2, experts=3, active_experts=3),) * 2, tied=True)
 
@@ -30,6 +31,22 @@ def errors(shape, path, model, **options):
 def test_logits_equal_the_models_for_any_shape(seed, tmp_path):
     shape = random_shape(seed)
     assert errors(shape, tmp_path, perturbed(shape)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SEARCHABLE if not kind.startswith("deepseek")])
+def test_each_familys_layers_compute_what_the_decoders_do(kind, tmp_path):
+    shape, path = from_hf_config(random_config(kind, 0)), tmp_path / "model.onnx"
+    model, tokens = perturbed(shape), torch.arange(28).view(2, 14)
+    for quant, most in (("float", 1e-5), ("int8", 0.1)):
+        write_onnx(path, Graph(shape, quant, "float32", 24), lambda name: model.get_parameter(name).numpy())
+        assert relative_error(onnx_logits(path, tokens.numpy(), 9), model(tokens)) < most
+
+
+def test_latent_attention_is_refused(tmp_path):
+    shape = from_hf_config(random_config("deepseek_v3", 0))
+    assert "latent" in nas.load_runtime("onnxruntime").objection(shape)
+    with pytest.raises(nas.BadInput, match="latent"):
+        write_model(shape, tmp_path, format="onnx")
 
 
 @pytest.mark.parametrize("shape", [varying(), ROUTED, varying(family="gpt2", positions=24, tied=True)])

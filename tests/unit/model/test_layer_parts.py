@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from shapes import random_shape
+from served import perturbed
+from shapes import random_shape, with_random_parts
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from nas.errors import BadInput
 from nas.model import Decoder, KVCache
+from nas.model.attention import _attend_with_sinks
 from nas.model.roles import Role, parameter_roles
 from nas.shape import Layer, Shape, hf_config
 from nas.shape.parts.feed_forward import FeedForwardPart
@@ -19,9 +21,8 @@ def count(module):
     return sum(weight.numel() for weight in module.parameters())
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_part_counts_the_parameters_of_its_module(seed):
-    shape = random_shape(seed)
+@pytest.mark.parametrize("shape", [*map(random_shape, SEEDS), *map(with_random_parts, SEEDS)])
+def test_a_part_counts_the_parameters_of_its_module(shape):
     for block, layer, site in zip(Decoder(shape).blocks, shape.layers, shape.sites, strict=True):
         assert count(block.attention) == layer.attention.params(site) + layer.attention.norm_params(site)
         assert count(block.ff) == layer.feed_forward.params(site)
@@ -35,6 +36,40 @@ def test_the_parts_count_the_flops_of_a_decoding_step(seed):
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 1, dtype=torch.long), cache)
     assert counter.get_total_flops() == shape.flops_per_token(9)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_latent_and_shared_layers_decode_from_a_cache_of_the_counted_size(seed):
+    shape = with_random_parts(seed)
+    model, cache, tokens = perturbed(shape), KVCache(shape, 2, 13), torch.randint(shape.vocab, (2, 13))
+    stepped = torch.cat([model(piece, cache) for piece in tokens.split([1, 3, 1, 6, 1, 1], 1)], 1)
+    torch.testing.assert_close(stepped, model(tokens), atol=1e-4, rtol=1e-4)
+    assert cache.nbytes == shape.kv_bytes(13, 2, "float32")
+    for layer, held in zip(shape.layers, cache.layers, strict=True):
+        if layer.kv_rank:
+            size = (2, 1, layer.cached_tokens(13), layer.kv_rank + layer.rope_dim)
+            assert [tensor.shape for tensor in held.tensors] == [size]
+
+
+def test_a_latent_step_never_expands_its_cache():
+    layer = Layer(32, 8, 4, kv_rank=6, rope_dim=2)
+    shape, flops = Shape(vocab=9, d_model=32, layers=(layer,)), []
+    for context in (10, 110):
+        model, cache = Decoder(shape).eval(), KVCache(shape, 1, context)
+        cache.length = context - 1
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            model(torch.zeros(1, 1, dtype=torch.long), cache)
+        flops.append(counter.get_total_flops())
+    assert flops[1] - flops[0] == 100 * 4 * 4 * (6 + 2)  # tokens, heads, two products, and what is cached
+
+
+@pytest.mark.parametrize("count", [1, 7])
+def test_a_sink_takes_its_share_of_the_attention(count):
+    q, k, v = torch.randn(2, 4, count, 6), torch.randn(2, 2, 7, 6), torch.randn(2, 2, 7, 6)
+    sinks = torch.randn(4)
+    scores = (q @ k.repeat_interleave(2, 1).mT / 6**0.5).exp() * torch.ones(count, 7).tril(7 - count)
+    wanted = scores / (scores.sum(-1, keepdim=True) + sinks.exp()[:, None, None]) @ v.repeat_interleave(2, 1)
+    torch.testing.assert_close(_attend_with_sinks(q, k, v, None, sinks), wanted, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

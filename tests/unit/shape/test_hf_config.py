@@ -4,9 +4,10 @@ import json
 from dataclasses import replace
 
 import pytest
+from configs import HYBRIDS, SEARCHABLE, assert_same_counts, build, random_config
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from shapes import random_shape
+from shapes import random_shape, with_random_parts
 
 from nas.errors import BadInput
 from nas.shape import PRESETS, from_hf_config, hf_config
@@ -52,21 +53,6 @@ QUIRKS = [
     *((kind, GROUPED | {"num_experts": 9, "num_local_experts": 12}) for kind in ("mixtral", "qwen3_moe")),
     *((kind, GROUPED | {"num_local_experts": 9, "num_experts": 12}) for kind in ("mixtral", "qwen3_moe")),
 ]
-
-
-def build(config, folder):
-    transformers = pytest.importorskip("transformers")
-    import torch
-
-    (folder / "config.json").write_text(json.dumps(config))
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-
-
-def assert_same_counts(shape, model):
-    outer = ("embed_tokens", "wte", "wpe", "lm_head")
-    inner = sum(w.numel() for name, w in model.named_parameters() if not any(key in name for key in outer))
-    assert (shape.params.total, shape.params.non_embedding) == (model.num_parameters(), inner)
 
 
 @pytest.mark.parametrize(("kind", "keys"), [*QUIRKS, *((kind, {}) for kind in KINDS)])
@@ -123,7 +109,9 @@ def test_transformers_builds_each_preset_at_its_size(name, tmp_path):
     assert_same_counts(PRESETS[name], build(hf_config(PRESETS[name]), tmp_path))
 
 
-@pytest.mark.parametrize("shape", [*PRESETS.values(), *map(random_shape, range(100))])
+@pytest.mark.parametrize(
+    "shape", [*PRESETS.values(), *map(random_shape, range(100)), *map(with_random_parts, range(20))]
+)
 def test_a_config_gives_back_its_shape(shape):
     # Where no width changes there is nothing to carry or pad, and a stock config does not say which.
     expected = replace(shape, resize="carry") if shape.stock else shape
@@ -137,7 +125,17 @@ def test_the_class_name_stands_in_for_a_missing_model_type():
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"model_type": "gemma2"}, "'gemma2' architecture"),
+        ({"model_type": "gemma3n_text"}, "'gemma3n_text' architecture"),
+        ({"model_type": "llava", "text_config": {"model_type": "opt"}}, "'opt' architecture"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma2", "hidden_activation": "xielu"}, "hidden_activation"),
+        ({"model_type": "granite", "sliding_window": 8}, "sliding_window"),
+        ({"model_type": "gpt_neox", "attention_bias": False}, "attention_bias = False"),
+        ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"model_type": "deepseek_v3", "auto_map": {"AutoModelForCausalLM": "own.KimiModel"}}, "auto_map"),
+        ({"model_type": "nemotron_h", "moe_latent_size": 64}, "moe_latent_size"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "'[?]' in hybrid_override_pattern"),
+        ({"model_type": "lfm2", "conv_bias": True}, "conv_bias"),
         ({"architectures": ["FalconForCausalLM"]}, "FalconForCausalLM"),
         ({"hidden_size": 64}, "no model_type"),
         ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, "SequenceClass"),
@@ -171,6 +169,7 @@ def test_what_cannot_be_counted_is_refused_by_name(config, reason):
 
 
 CONFIGS = [{"model_type": kind, **keys} for kind, keys in QUIRKS] + [hf_config(random_shape(0))]
+CONFIGS += [random_config(kind, seed) for kind in (*SEARCHABLE, *HYBRIDS) for seed in (0, 1)]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 70) | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.just("rope_theta"), inner),
@@ -178,11 +177,12 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(derandomize=True, max_examples=1000, deadline=None, database=None)
 @given(st.sampled_from(CONFIGS), st.data(), VALUES)
 def test_a_damaged_config_is_counted_or_refused(config, data, value):
     key = data.draw(st.sampled_from(sorted(config)))
     try:
-        assert from_hf_config(config | {key: value}).params.total > 0
+        shape = from_hf_config(damaged := config | {key: value})
+        assert from_hf_config(hf_config(shape, like=damaged)).params == shape.params
     except BadInput as error:
         assert str(error)

@@ -25,7 +25,9 @@ PUBLISHED = {
 
 
 def test_presets_have_the_published_counts():
-    assert {name: (s.params.total, s.params.non_embedding) for name, s in PRESETS.items()} == PUBLISHED
+    assert {
+        name: (PRESETS[name].params.total, PRESETS[name].params.non_embedding) for name in PUBLISHED
+    } == PUBLISHED
     assert PRESETS["mixtral-8x7b"].params.active == 12_879_925_248
 
 
@@ -162,5 +164,10 @@ def test_notes_fit_the_shape(shape, topics):
 
 
 def test_the_nearest_models_leave_out_the_shape_itself():
-    assert "are gpt2-large (" in explain(PRESETS["gpt2-xl"]).notes[-1].text
+    assert "are gpt2-medium (" in explain(PRESETS["gpt2-large"]).notes[-1].text
+    assert "are qwen3-0.6b (" in explain(Sizing(depth=24, width=1024).shape()).notes[-1].text  # not GPT-2
+    assert (
+        "are qwen3-30b-a3b ("
+        in explain(Sizing(depth=40, width=2048, ff_ratio=0.5, experts=96).shape()).notes[-1].text
+    )
     assert "are llama-3.1-70b (" in explain(Sizing(depth=80, width=8192).shape()).notes[-1].text
