@@ -82,15 +82,27 @@ def attention(root: Path, device: str, name: str) -> list[Timed]:
     rows = rows[rows.get("window_size", rows.isl * 0).fillna(0) == 0]
     rows = rows.query("kv_cache_dtype == 'bfloat16' and head_dim in (64, 128) and num_heads >= 4")
     rows = rows.query("batch_size <= 256 and isl + step >= 64 and num_heads % num_key_value_heads == 0")
-    timed = []
-    for row in sample(rows):
-        layer = Layer(1, 1, row.num_heads, row.num_key_value_heads, row.head_dim)
-        if row.step:
-            operation = operations.attention(layer, row.batch_size, row.step + 1, Precision())
-        else:
-            operation = operations.prompt_attention(layer, row.batch_size * row.isl, row.isl, Precision())
-        timed.append(Timed(operation, row.latency / 1e3))
-    return timed
+    return [
+        _attending(Layer(1, 1, row.num_heads, row.num_key_value_heads, row.head_dim), row)
+        for row in sample(rows)
+    ]
+
+
+def latent_attention(root: Path, device: str, name: str) -> list[Timed]:
+    """DeepSeek's kernels. They are never fitted, so they test the constants of ordinary attention."""
+    rows = table(root, device, "mla", name)
+    rows = rows.query(
+        "kv_cache_dtype == 'bfloat16' and num_heads >= 4 and batch_size <= 256 and isl + step >= 64"
+    )
+    return [_attending(Layer(1, 1, row.num_heads, head_dim=128, kv_rank=512), row) for row in sample(rows)]
+
+
+def _attending(layer: Layer, row) -> Timed:
+    if row.step:
+        operation = operations.attention(layer, row.batch_size, row.step + 1, Precision())
+    else:
+        operation = operations.prompt_attention(layer, row.batch_size * row.isl, row.isl, Precision())
+    return Timed(operation, row.latency / 1e3)
 
 
 def links(root: Path, device: str) -> list[Timed]:
@@ -121,7 +133,11 @@ def fit_device(root: Path, device: str) -> tuple[dict[str, float], dict[str, np.
     errors = log_errors(timed, known_hardware()[device])
     constants = scaled(GPU, fit_factors(lambda factors: errors(scaled(GPU, factors)), SPREADS, weight=0.01))
     kinds, left = np.array([row.operation.kind for row in timed]), errors(constants)
-    return constants, {kind: left[kinds == kind] for kind in dict.fromkeys(kinds.tolist())}
+    by_kind = {kind: left[kinds == kind] for kind in dict.fromkeys(kinds.tolist())}
+    for kind, name in (("latent attention", "generation_mla"), ("latent prompt", "context_mla")):
+        unseen = uncached(device, latent_attention(root, device, name))
+        by_kind[kind] = log_errors(unseen, known_hardware()[device])(constants)
+    return constants, by_kind
 
 
 def mean_gpu(

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Shape
-from nas.shape import Source, load_source
+from nas.shape import ImportedShape, import_shape
 from nas.text import read_json
 
 MAX_SHAPES, MAX_NAME = 10_000, 100
@@ -24,7 +24,7 @@ class Listed:
             raise BadInput(f"{self.source}: expected a JSON list of 1 to {MAX_SHAPES:,} shapes")
         self.shapes: list[Shape] = []
         self.named: dict[str, Shape] = {}
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, ImportedShape] = {}
         for number, entry in enumerate(listed, 1):
             try:
                 self._add(number, entry, Path(self.source).parent)
@@ -39,7 +39,7 @@ class Listed:
             entry = entry.get("shape", entry)
         if not isinstance(entry, str | Mapping):
             raise BadInput(f"a shape must be a JSON object or a name, not {type(entry).__name__}")
-        source = load_source(entry, folder)
+        source = import_shape(entry, folder)
         if name is None and isinstance(entry, str):
             name = entry[-MAX_NAME:]
         self.shapes.append(source.shape)

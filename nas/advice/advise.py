@@ -33,7 +33,7 @@ from nas.scaling.features import Features
 from nas.scaling.law import Law
 from nas.scaling.prior import Prior
 from nas.settings import PathLike
-from nas.shape import MAX_SIZE, PRESETS, Shape, load_source
+from nas.shape import MAX_SIZE, PRESETS, Shape, import_shape
 from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.shape.presets import describe_preset, nearest_presets
 from nas.spec import Spec, validate
@@ -78,7 +78,7 @@ def advise(
     runs = own_law or Law.default()
     source = baseline if baseline is None or isinstance(baseline, str) else Path(baseline)
     with about("baseline"):
-        loaded = None if source is None else load_source(source)
+        loaded = None if source is None else import_shape(source)
         if (base := loaded.shape if loaded else None) and base.hybrid:
             raise BadInput(f"{NOT_SEARCHABLE}. Set it beside other shapes with `nas shape`")
     if budget is None and base is None:

@@ -28,7 +28,7 @@ from nas.cli.options import (
 )
 from nas.cli.output import console, print_csv, print_json, print_table
 from nas.errors import BadInput, about
-from nas.shape import PRESETS, SCHEDULES, Explanation, Layer, Sizing, Source, explain, load_source
+from nas.shape import PRESETS, SCHEDULES, Explanation, ImportedShape, Layer, Sizing, explain, import_shape
 from nas.shape.explanation import Note
 from nas.shape.layer import check_size
 from nas.shape.summary import size_range
@@ -173,11 +173,11 @@ def _sizing(flags: dict[str, Any], context: int) -> Sizing | None:
     return sizing
 
 
-def _load(source: str, db: str | None, server: str | None) -> Source:
+def _load(source: str, db: str | None, server: str | None) -> ImportedShape:
     trial = re.fullmatch(r"(.+):([0-9]{1,18})", source)
     if trial is None or os.path.lexists(source):
-        return load_source(source)
-    return Source(nas.load(trial[1], db=db, server=server).shape(int(trial[2])))
+        return import_shape(source)
+    return ImportedShape(nas.load(trial[1], db=db, server=server).shape(int(trial[2])))
 
 
 def _record(name: str, result: Explanation) -> dict[str, Any]:

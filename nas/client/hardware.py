@@ -16,6 +16,7 @@ from nas.hardware.devices import Hardware, known_hardware
 from nas.plugins.registry import Registry
 from nas.settings import PathLike
 from nas.shape import load_shape
+from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.spec import ServingSpec, validate
 from nas.spec.hardware import load_hardware
 
@@ -77,6 +78,8 @@ def calibrate(
         raise BadInput(f"{min(other)}: a calibration times this one device; remove the key")
     with about("baseline"):
         around = load_shape(baseline if isinstance(baseline, str) else Path(baseline))
+        if around.hybrid:
+            raise BadInput(NOT_SEARCHABLE)
     settings = resolve_serving(table, registry, gpu=table.device != "cpu" and bool(machine.gpus()))
     with watching(progress) as notify:
         return calibrate.calibrate(make_runtime(settings, registry, Path()), around, Path(to), notify)

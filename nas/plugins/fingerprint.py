@@ -8,6 +8,7 @@ import sysconfig
 import textwrap
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -16,9 +17,12 @@ from nas.arguments import unchecked
 from nas.errors import BadInput
 from nas.hashing import digest
 from nas.plugins.objectives import Objective
+from nas.shape import PRESETS
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OURS = ("nas", "nas_objectives", "nas_search_spaces")
+# Presets are only ever added, and a new one must not make a stored search's plug-in look changed.
+_HASHED_PRESETS = 9
 
 
 def code_fingerprint(plugin: FunctionType | type | Any) -> str:
@@ -49,6 +53,8 @@ class _Describer:
                 self.seen.add(id(value))
             return [self.describe(item) for item in value]
         self.seen.add(id(value))
+        if value is PRESETS:
+            value = dict(islice(PRESETS.items(), _HASHED_PRESETS))
         if isinstance(value, dict):
             return [[self.describe(key), self.describe(item)] for key, item in value.items()]
         if isinstance(value, Objective):

@@ -3,7 +3,7 @@
 from nas.shape.explanation import Explanation, explain
 from nas.shape.huggingface import from_hf_config, hf_config
 from nas.shape.layer import MAX_LAYERS, MAX_SIZE, Layer
-from nas.shape.loading import Source, load_shape, load_source
+from nas.shape.loading import ImportedShape, import_shape, load_shape
 from nas.shape.patterns import global_share, patterned
 from nas.shape.presets import PRESETS
 from nas.shape.schedules import MIN_DEPTH, SCHEDULES, scheduled_widths
@@ -18,17 +18,17 @@ __all__ = [
     "PRESETS",
     "SCHEDULES",
     "Explanation",
+    "ImportedShape",
     "Layer",
     "Params",
     "Shape",
     "Sizing",
-    "Source",
     "explain",
     "from_hf_config",
     "global_share",
     "hf_config",
+    "import_shape",
     "load_shape",
-    "load_source",
     "patterned",
     "scale_windows",
     "scheduled_widths",

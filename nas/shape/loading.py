@@ -20,7 +20,7 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[\w.-]{1,96}", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Source:
+class ImportedShape:
     """A shape, with the `config` that it was read from, if any, and `notes` on what that has besides."""
 
     shape: Shape
@@ -35,16 +35,16 @@ def load_shape(source: str | Path, base: Path | None = None) -> Shape:
     A relative path is taken from `base`. A preset's name wins over a file's: write `./gpt2` for the file.
     A file or a folder wins over a name on Hugging Face, from where only the config is fetched.
     """
-    return load_source(source, base).shape
+    return import_shape(source, base).shape
 
 
 @checked
-def load_source(source: str | Path | Mapping[str, Any], base: Path | None = None) -> Source:
+def import_shape(source: str | Path | Mapping[str, Any], base: Path | None = None) -> ImportedShape:
     """As `load_shape`, but with the config. It also takes the JSON object that such a file would hold."""
     if isinstance(source, Mapping):
         return _source_in(source)
     if isinstance(source, str) and (name := source.strip().lower()) in PRESETS:
-        return Source(PRESETS[name], _plain_json(PRESET_CONFIGS[name]))
+        return ImportedShape(PRESETS[name], _plain_json(PRESET_CONFIGS[name]))
     shown = path = (base or Path()) / os.path.expanduser(source)  # noqa: PTH111 (Path's raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         shown = path = path / _CONFIG
@@ -57,13 +57,13 @@ def load_source(source: str | Path | Mapping[str, Any], base: Path | None = None
         return _source_in(data)
 
 
-def _source_in(data: object) -> Source:
+def _source_in(data: object) -> ImportedShape:
     if isinstance(data, Mapping):
         if is_hf_config(data):
-            return Source(from_hf_config(data), _plain_json(text_config(data)), tuple(left_out(data)))
+            return ImportedShape(from_hf_config(data), _plain_json(text_config(data)), tuple(left_out(data)))
         # What `nas shape` and `nas pick` print holds the shape under this key.
         data = data.get("shape", data)
-    return Source(Shape.from_dict(data))
+    return ImportedShape(Shape.from_dict(data))
 
 
 def _plain_json(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -151,7 +151,8 @@ class SearchRecord:
 
     def scaled(self, shape: Shape) -> Shape | None:
         """The proxy that was trained, if the search scales the shape down, or its windows."""
-        revisions, proxy = metric.revisions if (metric := self.proxy_metric) else {}, shape
+        metric = self.proxy_metric
+        revisions, proxy = (metric.revisions, shape.untyped()) if metric else ({}, shape)
         if rule := self.inputs.get("shrinking"):
             shrinking = Shrinking(**{"min_depth": 1} | rule)  # as it was before rules stored one
             proxy = shrinking(shape) if "pattern" in revisions else shrinking.evenly(shape)

@@ -26,7 +26,7 @@ from nas.engine.plan.proxy_plan import ProxyPlan
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
 from nas.engine.plan.serving import require_installed, require_known_runtime, serving_of, space_runtimes
 from nas.engine.plan.space import SearchSpace, make_space
-from nas.engine.plan.timings import Timings, read_timings, with_timed_device
+from nas.engine.plan.timings import Timings, drawn_with_parts, read_timings, with_timed_device
 from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, NotHere, about, unknown
 from nas.metric_names import MetricName
@@ -210,9 +210,8 @@ def make_plan(
             corpus = _load_corpus(spec.data, folder, notify)
         vocab = corpus.vocab
     if reference is None:
-        keeps_parts = not inputs or inputs.get(
-            "keeps_parts", False
-        )  # a search goes on in the space it began in
+        # A search goes on in the space that it began in.
+        keeps_parts = inputs.get("keeps_parts", False) if inputs else drawn_with_parts(spec, folder)
         space = make_space(spec, folder, registry, vocab or BYTE_VOCAB, runtimes, keeps_parts)
         if expensive or gap:
             space.require_trainable()

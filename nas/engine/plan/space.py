@@ -16,7 +16,7 @@ from nas.plugins.knobs import as_knob
 from nas.plugins.pickling import PickledPlugin
 from nas.plugins.registry import Registry, built_ins
 from nas.plugins.spaces import build_valid, draws, name_key, resolve_knobs
-from nas.shape import Layer, Shape, Source, load_source
+from nas.shape import ImportedShape, Layer, Shape, import_shape
 from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.spec import Spec
 from nas.spec.schema import MAX_PARAMS, BudgetSpec, SpaceSpec
@@ -48,7 +48,7 @@ class SearchSpace:
     fingerprint: dict[str, str]
     listed: bool
     default_trials: int = DEFAULT_TRIALS
-    sources: Mapping[str, Source] = field(default_factory=dict)  # by what a message calls them
+    sources: Mapping[str, ImportedShape] = field(default_factory=dict)  # by what a message calls them
 
     @property
     def configs(self) -> dict[str, Mapping[str, Any]]:
@@ -160,14 +160,18 @@ def _trials_for_all(space: Space, budget: Budget, knobs: Mapping[str, Knob], bas
     return count if baseline is None or baseline in shapes else count + 1
 
 
-def _stated_baseline(spec: Spec, folder: Path, named: Mapping[str, Shape], listed: bool) -> Source | None:
+def _stated_baseline(
+    spec: Spec, folder: Path, named: Mapping[str, Shape], listed: bool
+) -> ImportedShape | None:
     """The name of a listed shape wins over that of a preset or a file."""
     if spec.baseline is None:
         return None
     with about("baseline"):
         try:
             source = (
-                Source(named[spec.baseline]) if spec.baseline in named else load_source(spec.baseline, folder)
+                ImportedShape(named[spec.baseline])
+                if spec.baseline in named
+                else import_shape(spec.baseline, folder)
             )
         except BadInput as error:
             if not named:

@@ -17,7 +17,7 @@ from nas.plugins.knobs import Value
 from nas.plugins.metric import Metric, Outcome
 from nas.plugins.revisions import faults, without_reference
 from nas.shape import Shape
-from nas.spec import ServingSpec, validate
+from nas.spec import ServingSpec, Spec, validate
 from nas.text import read_json
 
 FORMAT = 1
@@ -53,6 +53,7 @@ class _File(_Part):
     aspect_nas_timings: int
     objectives: dict[str, _Setup]
     shapes: list[_Entry]
+    keeps_parts: bool = False  # that of the budget which the shapes were drawn under
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,16 @@ def write_timings(
             )
             for shape, knobs, outcomes in timed
         ],
+        keeps_parts=True,
     )
     TIMINGS_FILE.write(path, json.dumps(file.model_dump()))
+
+
+def drawn_with_parts(spec: Spec, folder: Path) -> bool:
+    """False if the spec reads a file whose shapes were drawn before spaces kept their baseline's parts."""
+    tables = (table for table in (spec.serving, *spec.profile.values()) if not table.hardware)
+    paths = (folder / table.timings for table in tables if table.timings)
+    return all(_read(path).keeps_parts for path in paths if path.is_file())
 
 
 def with_timed_device(path: Path, serving: ServingSpec) -> ServingSpec:

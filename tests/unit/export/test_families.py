@@ -12,7 +12,7 @@ from shapes import with_random_parts
 from nas.data.tokenizer import byte_tokenizer_json
 from nas.errors import BadInput
 from nas.export import tensors, write_model
-from nas.shape import Layer, Shape, from_hf_config, hf_config, load_source, patterned
+from nas.shape import Layer, Shape, from_hf_config, hf_config, import_shape, patterned
 from nas.shape.families import FAMILIES
 
 transformers = pytest.importorskip("transformers")
@@ -92,7 +92,7 @@ def test_a_family_that_computes_otherwise_takes_no_trained_weights(tmp_path):
 
 
 def test_a_llama_keeps_its_rope_scaling_and_a_mistral_its_class():
-    llama, mistral = load_source("llama-3.2-1b"), load_source("mistral-small-3.1")
+    llama, mistral = import_shape("llama-3.2-1b"), import_shape("mistral-small-3.1")
     shape = replace(llama.shape, layers=llama.shape.layers[:3])
     config = hf_config(shape, like=llama.config)
     assert config["rope_scaling"]["factor"] == 32 and config["max_position_embeddings"] == 131072

@@ -271,3 +271,28 @@ def test_float32_has_no_tensor_cores():
         for dtype in ("bfloat16", "float32")
     )
     assert full.value > 5 * half.value and margin(full) > margin(half)
+
+
+def test_the_new_parts_cost_what_they_read():
+    def parts(layer, figure="latency", **serving):
+        model = nas.load_cost_model("h100", batch=64, context=16384, **serving)
+        return getattr(model, figure)(nas.Shape(vocab=1000, d_model=2048, layers=(layer,) * 8)).parts
+
+    full, latent = nas.Layer(2048, 4096, 16), nas.Layer(2048, 4096, 16, kv_rank=448)
+    assert parts(replace(full, window=2048))["cache"] == pytest.approx(parts(full)["cache"] / 8, rel=0.1)
+    assert parts(latent)["cache"] == pytest.approx(parts(full)["cache"] / 8, rel=0.4)
+    # KV heads are dealt to the devices, and a latent is copied to each.
+    for layer, copies in ((full, 1), (latent, 4)):
+        assert parts(layer, "memory", devices=4)["cache"] == copies * parts(layer, "memory")["cache"]
+    routed = replace(full, d_ff=1024, experts=16, active_experts=2)
+    shared = parts(replace(routed, shared_d_ff=4096))
+    assert shared["feed_forward"] == pytest.approx(parts(full)["feed_forward"])
+    assert shared["experts"] == pytest.approx(parts(routed)["experts"])
+
+
+@pytest.mark.parametrize("name", ["qwen3-next-80b", "nemotron-3-nano-30b", "lfm2.5-350m"])
+def test_a_hybrids_memory_has_its_state_and_its_step_reads_its_weights(name):
+    shape, model = nas.load_shape(name), nas.load_cost_model("b200", batch=8, context=4096)
+    assert model.memory(shape).parts["cache"] == pytest.approx(shape.kv_bytes(4096, 8) + shape.state_bytes(8))
+    reading = 1000 * shape.weight_bytes_read(8) / model.hardware.memory_bandwidth
+    assert reading < model.latency(shape).value < 3 * reading + 5

@@ -19,7 +19,7 @@ from nas.data.cache import cache_dir
 from nas.export import write_model
 from nas.runtimes import llama_cpp as llama_runtime
 from nas.runtimes.llama_cpp import Context, Model
-from nas.shape import Layer, Shape
+from nas.shape import Layer, Shape, patterned
 
 ROUTED = Shape(vocab=256, d_model=64, layers=(Layer(64, 96, 2, 1, experts=4, active_experts=2),) * 2)
 TAPERED = Shape(vocab=256, d_model=64, layers=(Layer(64, 96, 2, 1), Layer(64, 160, 2)))
@@ -213,3 +213,29 @@ def test_a_context_in_a_reference_cycle_is_freed_before_its_model(monkeypatch):
     del cycle
     gc.collect()
     assert freed == ["llama_free", "llama_model_free"]
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        patterned([nas.Layer(64, 64, 4, 2)] * 4, window=100, global_share=0.25),
+        (nas.Layer(64, 64, 4, 2, window=300),) * 2,
+        (nas.Layer(64, 64, 4, kv_rank=48, rope_dim=16),) * 2,
+    ],
+    ids=["local and global", "local", "latent"],
+)
+def test_llama_cpp_allocates_the_counted_cache_and_steps_with_it_full(layers):
+    runtime = nas.load_runtime("llama.cpp", context=1500, batch=2)
+    shape, library, log = nas.Shape(vocab=64, d_model=64, layers=layers), llama_runtime._library(), []
+    model = runtime.prepare(shape)
+    listener = library.llama_log_callback(lambda level, text, _: log.append(text.decode()))
+    library.llama_log_set(listener, None)
+    try:
+        Context(model, runtime)
+    finally:
+        library.llama_log_set(library.nas_log, None)
+    allocated = sum(map(float, re.findall(r"KV buffer size = +([\d.]+) MiB", "".join(log))))
+    assert runtime.cache_bytes(shape) / 2**20 == pytest.approx(allocated, abs=0.011)
+    for phase in ("decode", "prefill"):
+        step = runtime.step(model, phase)
+        assert step().shape == step().shape == (2,)

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nas.errors import BadInput
 from nas.model import Decoder, KVCache
-from nas.shape import PRESETS, Layer, Shape, explain, from_hf_config, hf_config, load_source
+from nas.shape import PRESETS, Layer, Shape, explain, from_hf_config, hf_config, import_shape
 
 transformers = pytest.importorskip("transformers")
 EVERY = pytest.mark.parametrize("kind", [*SEARCHABLE, *HYBRIDS])
@@ -72,7 +72,7 @@ def test_a_written_config_is_the_same_model(kind, seed, tmp_path):
     config = random_config(kind, seed)
     shape = from_hf_config(config)
     assert shape.stock_type == kind and Shape.from_dict(json.loads(json.dumps(shape.to_dict()))) == shape
-    assert load_source(shape.to_dict()).shape == shape
+    assert import_shape(shape.to_dict()).shape == shape
     for written in (hf_config(shape), hf_config(shape, like=config)):
         assert from_hf_config(written) == shape
         assert_same_counts(shape, build(written, tmp_path))
@@ -120,7 +120,7 @@ def test_of_a_multimodal_config_the_text_model_is_taken(outer, kind, named):
     text = random_config(kind, 0) | {"tie_word_embeddings": True}
     inner = {key: value for key, value in text.items() if named or key != "model_type"}
     config = {"model_type": outer, "architectures": ["Other"], "text_config": inner, "vision_config": {}}
-    source = load_source(config | {"eos_token_id": [1, 106], "tie_word_embeddings": False})
+    source = import_shape(config | {"eos_token_id": [1, 106], "tie_word_embeddings": False})
     assert source.shape == replace(from_hf_config(text), tied=False)
     assert source.notes == (f"The config is multimodal ({outer}), and only its text model is counted.",)
     assert source.config["eos_token_id"] == [1, 106] and "vision_config" not in source.config
@@ -144,15 +144,15 @@ def test_presets_have_their_published_sizes(name, total):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_transformers_takes_each_presets_settings(name, tmp_path):
-    source = load_source(name)
+    source = import_shape(name)
     assert_same_counts(source.shape, build(hf_config(source.shape, like=source.config), tmp_path))
 
 
-@pytest.mark.skipif("NAS_TEST_CONFIGS" not in os.environ, reason="no folder of published configs")
+@pytest.mark.skipif("NAS_TEST_DATA" not in os.environ, reason="needs published configs in NAS_TEST_DATA")
 def test_published_configs():
     """The folder has an index.csv with each `file` and its `transformers_parameters`."""
-    folder = Path(os.environ["NAS_TEST_CONFIGS"])
+    folder = Path(os.environ["NAS_TEST_DATA"], "configs")
     for row in csv.DictReader((folder / "index.csv").read_text().splitlines()):
-        source = load_source(folder / row["file"])
+        source = import_shape(folder / row["file"])
         if not any("multimodal" in note for note in source.notes):
             assert source.shape.params.total == int(row["transformers_parameters"]), row["file"]
