@@ -45,6 +45,11 @@ def attention_knobs(budget: Budget) -> dict[str, Knob]:
             raise BadInput(f"space.{name} does nothing without space.{needed}; set that too")
     if "kv_rank" in budget.knobs and budget.model["family"] != "llama":
         raise BadInput('space.kv_rank: latent attention needs model.family = "llama"')
+    ranks, ratios = budget.knobs.get("kv_rank", knobs["kv_rank"]), budget.knobs.get("kv_ratio", Choice([1]))
+    if 0 not in ranks and ratios != Choice([1]):
+        raise BadInput(
+            "space.kv_ratio does nothing with latent attention; remove it, or add 0 to space.kv_rank"
+        )
     if {"heads", "attention_ratio"} <= budget.knobs.keys():
         raise BadInput("space.heads and space.attention_ratio are both set; keep one")
     share = global_share(layers) if window else _USUAL_GLOBAL_SHARE
@@ -75,7 +80,11 @@ def expert_ff_ratios(layer: Layer | None) -> Range:
 
 def _size_knob(budget: Budget, name: str, own: int | None) -> Knob:
     """A stated range takes its scale from this one, and a stated choice may be 0."""
-    if isinstance(budget.knobs.get(name), Range):
+    if isinstance(stated := budget.knobs.get(name), Range):
+        if stated.low <= 0:
+            raise BadInput(
+                f"space.{name}: a range starts above zero; to try none, write {{choices = [0, ...]}}"
+            )
         return Range(1, 2, log=True)
     return Choice([own or 0], optional=not own)
 
@@ -86,7 +95,7 @@ def _is_used(budget: Budget, knobs: dict[str, Knob], name: str) -> bool:
 
 @dataclass(frozen=True)
 class Heads:
-    """How a layer's attention follows from its width. `like` gives the proportions of a latent head."""
+    """How a layer's attention follows from its width. `like` is the baseline's layer, for its proportions."""
 
     kv_ratio: int
     tensor_parallel: int
@@ -106,13 +115,21 @@ class Heads:
     def width_step(self) -> int:
         if self.head_dim is None:
             return 2 * (self.heads or 1)
-        return self.group if self.attention_ratio else self.head_dim * self.group
+        if not self.attention_ratio:
+            return self.head_dim * self.group
+        return self.group if self._divide_width else 1
+
+    @property
+    def _divide_width(self) -> bool:
+        """Several classes require that, so it holds unless the baseline shows that its own does not."""
+        return self.like is None or self.like.width % self.like.heads == 0
 
     def count(self, width: int) -> int:
-        """With `attention_ratio`, the nearest number that divides the width, as several classes require."""
         if self.head_dim is None or not self.attention_ratio:
             return self.heads or width // (self.head_dim or 1)
         groups, wanted = width // self.group, self.attention_ratio * width / self.head_dim / self.group
+        if not self._divide_width:
+            return self.group * max(1, round(wanted))
         near = range(max(1, int(wanted / 2)), min(groups, math.ceil(2 * wanted)) + 1)
         divisors = (count for count in near if groups % count == 0)
         return self.group * min(divisors, key=lambda count: abs(math.log(count / wanted)), default=1)

@@ -47,6 +47,12 @@ def common_knobs(budget: Budget) -> dict[str, Knob]:
         for value in _ends(budget.knobs[name]):
             if not isinstance(value, str) and value > 0 and not 1 / MAX_SIZE <= value <= MAX_SIZE:
                 raise BadInput(f"space.{name}: {value:,.10g} is out of range; no size is over {MAX_SIZE:,}")
+    if (
+        (own := followed_layer(budget))
+        and isinstance(widths := budget.knobs.get("width"), Choice)
+        and own.width in widths
+    ):
+        multiple = math.gcd(multiple, own.width)
     wanted, attention = _runtime_multiple(budget), attention_knobs(budget)
     fills_width = attention["attention_ratio"].optional and "attention_ratio" not in budget.knobs
     knobs: dict[str, Knob] = {
@@ -89,18 +95,18 @@ def _kv_ratios(usual: int, head_dim: int, multiple: int) -> list[int]:
     return list(dict.fromkeys([usual, 2 ** math.floor(math.log2(usual)), 2 ** math.ceil(math.log2(usual))]))
 
 
-def size_knobs(budget: Budget, ff_ratio: Range, routed: bool = False) -> dict[str, Knob]:
-    """Depth, width and d_ff. Given the depth, the budget leaves only one of the last two free.
-
-    Shapes that are `routed` like the baseline are far shallower than dense ones of their size.
-    """
+def depth_knob(budget: Budget, routed: bool) -> Range:
+    """Shapes that are `routed` like the baseline are far shallower than dense ones of their size."""
     depth = usual_depth(budget)
-    if routed and budget.baseline:
-        depth = min(
-            budget.baseline.depth * (budget.params / budget.size(budget.baseline)) ** (1 / 3), MAX_LAYERS
-        )
+    if routed and (baseline := budget.baseline):
+        depth = min(baseline.depth * (budget.params / budget.size(baseline)) ** (1 / 3), MAX_LAYERS)
+    return Range(max(1, round(depth / 3)), min(MAX_LAYERS, math.ceil(depth * 3)), log=True)
+
+
+def size_knobs(budget: Budget, ff_ratio: Range, routed: bool = False) -> dict[str, Knob]:
+    """Depth, width and d_ff. Given the depth, the budget leaves only one of the last two free."""
     return {
-        "depth": Range(max(1, round(depth / 3)), min(MAX_LAYERS, math.ceil(depth * 3)), log=True),
+        "depth": depth_knob(budget, routed),
         "width": Range(1, MAX_WIDTH, log=True, optional=True),
         "d_ff": Range(1, MAX_WIDTH, log=True, optional=True),
         "ff_ratio": replace(ff_ratio, optional=bool({"width", "d_ff"} & budget.knobs.keys())),
@@ -239,10 +245,8 @@ class _Layout:
                 continue
             taper = self.ff_taper ** (index / last - 0.5) if len(widths) > 1 else 1
             d_ff = self.d_ff(ff_ratio * taper * width)
-            if (
-                max(width, d_ff * (self.shared_experts + (self.active_experts if self.dense_layers else 1)))
-                > MAX_SIZE
-            ):
+            together = self.shared_experts + (self.active_experts if self.dense_layers else 1)
+            if max(width, d_ff * together) > MAX_SIZE:
                 raise _too_large(self.budget)
             layers.append(
                 _layer(width, d_ff, self.attention, self.experts, self.active_experts, self.shared_experts)
@@ -386,7 +390,7 @@ def _keeps_d_ff(shape: Shape, layout: _Layout, values: Mapping[str, Any]) -> boo
     knob = layout.budget.knobs.get("d_ff")
     if knob is None or layout.schedule != "uniform" or layout.ff_taper != 1:
         return True
-    d_ff = shape.layers[0].d_ff
+    d_ff = shape.layers[-1].d_ff  # any dense layers before routed ones have a multiple of it
     return bool(knob.low <= d_ff <= knob.high if isinstance(knob, Range) else d_ff == values["d_ff"])
 
 

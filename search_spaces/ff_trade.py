@@ -1,4 +1,3 @@
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,7 +6,7 @@ from nas import Budget, Choice, Knob, Range, Shape
 from nas.shape import MAX_LAYERS
 
 from ._parts import expert_knobs, typed_routed_layer
-from ._sizing import common_knobs, conventional, solve
+from ._sizing import common_knobs, conventional, depth_knob, solve
 
 
 class FFTrade:
@@ -22,14 +21,15 @@ class FFTrade:
         deepest = budget.params // (2 * max(float(narrowest), 1) ** 2)
         depth = Range(1, int(min(max(deepest, 1), MAX_LAYERS)), log=True)
         common = common_knobs(replace(budget, knobs={**budget.knobs, "width": stated}))
-        if (multiple := common["multiple"].options) and "width" not in budget.knobs and budget.model_type:
-            common["multiple"] = Choice([math.gcd(int(multiple[0]), width)])  # 2,880 is no multiple of 128
-        experts = expert_knobs(budget, routed) if (routed := typed_routed_layer(budget)) else {}
-        return {"depth": depth, "width": Choice([width]), **common, **experts}
+        knobs = {"depth": depth, "width": Choice([width]), **common}
+        if routed := typed_routed_layer(budget):  # whose attention is too small a part to bound the depth
+            knobs |= {"depth": depth_knob(budget, routed=True), **expert_knobs(budget, routed)}
+        return knobs
 
     def build(self, values: Mapping[str, Any], budget: Budget) -> Shape | None:
         width = max(values["width"], 1)
-        return solve(values, budget, Range(0.0, min(budget.params / width**2, 2**22 / width)))
+        active = max(values.get("active_experts", 1) + values.get("shared_experts", 0), 1)
+        return solve(values, budget, Range(0.0, min(budget.params / width**2, 2**22 / width / active)))
 
     def baseline(self, budget: Budget) -> Shape | None:
         return conventional(budget)

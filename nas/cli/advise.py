@@ -172,7 +172,7 @@ def _cells(row: "Suggestion", advice: "Advice") -> dict[str, str]:
     return {
         "Layers x width": f"{shape.depth} x {shape.d_model}",
         "d_ff": _sizes(shape, "d_ff") if served else "",
-        "Heads / KV": f"{_sizes(shape, 'heads')} / {_sizes(shape, 'kv_heads')}" if served else "",
+        "Heads / KV": f"{_sizes(shape, 'heads')} / {_cached_heads(shape)}" if served else "",
         "Experts": _experts(shape),
         "params\nexact": format_count(shape.params.total),
         "loss_gap\npredicted": gap,
@@ -191,6 +191,10 @@ def _sizes(shape: "Shape", name: str) -> str:
     return size_range(getattr(layer, name) for layer in routed or shape.layers)
 
 
+def _cached_heads(shape: "Shape") -> str:
+    return "latent" if shape.layers[0].kv_rank else _sizes(shape, "kv_heads")
+
+
 def _experts(shape: "Shape") -> str:
     experts = _sizes(shape, "experts")
     return "" if experts == "1" else f"{_sizes(shape, 'active_experts')} of {experts}"
@@ -205,7 +209,8 @@ def _print_recommendation(advice: "Advice") -> None:
         f"d_ff {_sizes(shape, 'd_ff')}",
         f"{_sizes(shape, 'heads')} heads",
     ]
-    sizes += [f"{_sizes(shape, 'kv_heads')} KV heads", _experts(shape) and f"{_experts(shape)} experts"]
+    sizes += ["latent attention" if shape.layers[0].kv_rank else f"{_cached_heads(shape)} KV heads"]
+    sizes += [_experts(shape) and f"{_experts(shape)} experts"]
     name = "keep the baseline" if chosen.baseline else ", ".join(filter(None, sizes))
     print(f"\nRecommended: {name}.\n{advice.reason}")
     compared = {"Recommended": None if chosen.baseline else chosen, "Baseline": advice.baseline}

@@ -219,7 +219,7 @@ def _column(result: Explanation) -> dict[str, str]:
 
     kv_heads = "latent" if span("kv_rank") else span("kv_heads", attending)
     return {
-        "Family": model.family,
+        "Family": model.model_type or model.family,
         "Layers": str(model.depth),
         "Mixers": ", ".join(f"{count} {mixer}".replace("gated_", "") for mixer, count in mixers.items()),
         "d_model": str(model.d_model),

@@ -26,7 +26,7 @@ from nas.shape import Shape, from_hf_config, hf_config
 from nas.shape.families import FAMILIES
 from nas.shape.families.base import ImportedFamily
 from nas.shape.families.custom import MODELING_MODULE
-from nas.shape.huggingface import export_family, text_config
+from nas.shape.huggingface import text_config
 from nas.shape.layer import check_size
 from nas.units import DTYPE_BYTES, format_count, format_quantity
 
@@ -189,17 +189,20 @@ def _weights(
 def _settings_notes(shape: Shape, config: Mapping[str, Any], like: Mapping[str, Any]) -> Iterator[str]:
     if not like:
         return
-    kind, old = config["model_type"], export_family(from_hf_config(like), like).model_type
-    if old != kind:
+    kind, original = config["model_type"], from_hf_config(like)
+    if (old := like.get("model_type", kind)) != kind:
         yield (
-            f"The baseline's class, {old}, cannot hold this shape. So the model is {kind}, and "
-            "has none of the baseline's settings but its special tokens."
+            f"The original's class, {old}, cannot hold this shape. So the model is {kind}, and has none of "
+            "the original's settings but its special tokens."
         )
         return
     sizes = {*FAMILIES[kind].write(shape), "architectures", "vocab_size", "tie_word_embeddings"}
     changed = [key for key in like if key in config and key not in sizes and like[key] != config[key]]
     but = f", but for {', '.join(changed)}, which had to change" if changed else ""
-    yield f"The config is a {kind} like the baseline's, with all its settings that are not sizes{but}."
+    yield f"The config has the original's class and all its settings that are not sizes{but}."
+    if original.layers[0].head_dim != shape.layers[0].head_dim:
+        scales = (key for key in ("query_pre_attn_scalar", "attention_multiplier") if key in config)
+        yield from (f"The head size has changed and {key} has not, so check that it suits." for key in scales)
 
 
 def _model_notes(shape: Shape, tokenizer: TokenizerFiles) -> Iterator[str]:

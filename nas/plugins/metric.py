@@ -77,6 +77,8 @@ class Metric:
 
     def revised(self, reference: Shape, contexts: tuple[int, int], min_depth: int = MIN_DEPTH) -> "Metric":
         """With all the revisions that concern it, in a search with these serving and training contexts."""
+        if self.kind == "derived":  # it is as right as the measurements that it is computed from
+            return self
         conditions = self.conditions | self.conditions.get("training", {})
         revisions: dict[str, Any] = {}
         if self.noisy and "reference" in conditions and conditions.get("runtime") == "compiled":

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from nas.plugins import Runtime
 from nas.shape import Shape
-from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.timer import SECONDS, Phase, Step, Timing
 
 if TYPE_CHECKING:
@@ -20,9 +19,6 @@ class PyTorch(Runtime):
 
     def version(self) -> str:
         return version("torch")
-
-    def objection(self, shape: Shape) -> str | None:
-        return NOT_SEARCHABLE if shape.hybrid else None
 
     def prepare(self, shape: Shape) -> "Decoder":
         from nas.model import served_model

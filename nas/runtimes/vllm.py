@@ -86,9 +86,7 @@ class VLLM(StockRuntime):
         return version
 
     def objection(self, shape: Shape) -> str | None:
-        layer, is_timed = shape.layers[0], self.serving.hardware is None
-        if shape.hybrid and is_timed:
-            return "a hybrid's timings are only predicted; set serving.hardware"
+        layer = shape.layers[0]
         if shape.stock and self.serving.device == "cpu" and layer.head_dim not in _CPU_HEAD_SIZES:
             return f"on a CPU, the head size must be one of {', '.join(map(str, _CPU_HEAD_SIZES))}"
         return super().objection(shape)

@@ -92,6 +92,7 @@ def from_hf_config(data: Mapping[str, Any]) -> Shape:
     shape = Shape.from_dict(family.read(config) | {"model_type": family.model_type})
     if reason := family.objection(shape):
         raise BadInput(f"cannot count this {family.model_type} config exactly: {reason}")
+    family.refitted(config, shape)  # a bad setting is refused now, and not by the export after a search
     untyped = replace(shape, model_type=None) if shape.family == "llama" else shape
     return untyped if untyped.stock_type == family.model_type else shape
 
@@ -105,7 +106,7 @@ def hf_config(shape: Shape, context: int = 1024, like: Mapping[str, Any] | None 
     """
     check_size("context", context)
     like = text_config(like) if like else {}
-    family = export_family(shape, like)
+    family = _export_family(shape, like)
     sizes = {
         "model_type": family.model_type,
         "architectures": [family.class_name],
@@ -125,7 +126,7 @@ def hf_config(shape: Shape, context: int = 1024, like: Mapping[str, Any] | None 
         return hf_config(shape, context) | tokens
     dropped = {*sizes, *_NOT_CARRIED, *family.aliases, *family.superseded}
     config = sizes | {key: value for key, value in like.items() if key not in dropped} | tokens
-    longest = config.get("max_position_embeddings")
+    longest = _with_defaults(family, config).get("max_position_embeddings")
     if not shape.positions and not (isinstance(longest, int) and longest >= context):
         config["max_position_embeddings"] = context
     if shape.rope_base != old.rope_base:
@@ -134,13 +135,13 @@ def hf_config(shape: Shape, context: int = 1024, like: Mapping[str, Any] | None 
     return config | family.refitted(_with_defaults(family, config), shape)
 
 
-def export_family(shape: Shape, like: Mapping[str, Any] | None = None) -> ImportedFamily:
+def _export_family(shape: Shape, like: Mapping[str, Any]) -> ImportedFamily:
     """The class of `like` if it computes the same as the shape's own, and otherwise that one."""
     own = FAMILIES[shape.stock_type] if shape.stock_type else CUSTOM
     if not own.holds(shape):
         reason = shape.class_objection or "no transformers model implements the parts of its layers"
         raise BadInput(f"cannot export this shape: {reason}")
-    wanted = _family_of(text_config(like)) if like else own
+    wanted = _family_of(like) if like else own
     return wanted if wanted in UNTYPED_FAMILIES and shape.model_type is None and wanted.holds(shape) else own
 
 

@@ -97,11 +97,8 @@ def _fetch(name: str) -> Path:
         cause = f"the model has no {_CONFIG}. Name the original, not an adapter or a GGUF copy"
     except Exception as error:  # it passes on the errors of its HTTP library, which differs between versions
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-    model = name.partition("/")[2].lower()
-    preset = max(
-        (known for known in PRESETS if re.match(rf"{re.escape(known)}\b", model)), key=len, default=None
-    )
-    instead = f"the preset {preset}" if preset else f"a copy of its {_CONFIG}"
+    model = re.sub(r"-(base|instruct|chat|it|pt|v0\.1)\b", "", name.partition("/")[2].lower())
+    instead = f"the preset {model}" if model in PRESETS else f"a copy of its {_CONFIG}"
     raise BadInput(
         f"{name} is no file or folder, and Hugging Face did not give it: {cause}. Or name {instead}"
     )

@@ -124,6 +124,15 @@ def test_a_list_keeps_its_order_and_names_and_each_configs_settings():
     assert exported(found, 6)[0]["routed_scaling_factor"] == 1.7
 
 
+def test_a_hybrid_is_compared_by_counts_and_a_repeated_shape_is_noted():
+    shapes = ["qwen3-0.6b", "lfm2.5-350m", {"name": "again", "shape": "qwen3-0.6b"}]
+    front = search(EXACT | {"space": {"kind": "list", "shapes": shapes}}).front()
+    assert [trial.name for trial in front] == ["lfm2.5-350m"]
+    assert "shape 3 (again): It has the sizes of shape 1 (qwen3-0.6b)" in " ".join(front.warnings)
+    with pytest.raises(nas.BadInput, match="it is a hybrid"):
+        search({"objectives": ["latency"], "space": {"kind": "list", "shapes": shapes}})
+
+
 def test_a_hybrid_is_not_trained_or_advised_on():
     with pytest.raises(nas.BadInput, match=r"shape 2 \(lfm2.5-350m\): it is a hybrid"):
         search({"space": {"kind": "list", "shapes": ["gpt2", "lfm2.5-350m"]}})
@@ -162,3 +171,9 @@ def test_a_released_timings_file_is_read_in_the_space_that_it_was_drawn_from(mon
     del file["keeps_parts"]
     Path("timed.json").write_text(json.dumps(file))
     assert [trial.state for trial in search(spec).trials()] == ["complete"] * 3
+
+
+def test_a_gap_from_scaled_windows_is_not_called_wrong():
+    spec = {"objectives": ["loss_gap", "kv_cache"], "budget": {"tokens": "1B"}, "run": {"trials": 2}}
+    spec |= {"proxy": {"tokens": 8192, "seeds": 1}, "serving": {"context": 16}}
+    assert not any("wrong" in warning for warning in search(spec, GEMMA).front().warnings)

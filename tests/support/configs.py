@@ -72,7 +72,7 @@ def random_config(kind, seed):
         "deepseek_v3": shared | latent,
         "qwen3_next": delta | sparse | {"mlp_only_layers": [0] if flag() else []},
         "qwen3_5_text": delta,
-        "qwen3_5_moe_text": delta | sparse,
+        "qwen3_5_moe_text": delta | sparse | {"decoder_sparse_step": 2},
         "lfm2": {
             "full_attn_idxs": [1, *rng.sample(range(2, depth), (depth - 2) // 2)],
             "conv_L_cache": pick(2, 4),

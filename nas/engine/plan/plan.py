@@ -213,8 +213,8 @@ def make_plan(
         # A search goes on in the space that it began in.
         keeps_parts = inputs.get("keeps_parts", False) if inputs else drawn_with_parts(spec, folder)
         space = make_space(spec, folder, registry, vocab or BYTE_VOCAB, runtimes, keeps_parts)
-        if expensive or gap:
-            space.require_trainable()
+        if expensive or gap:  # before proxies are planned
+            space.require_buildable()
     else:
         space = SearchSpace.around(reference)
     if pool.address:
@@ -248,6 +248,8 @@ def make_plan(
             fidelity = fidelity.resized(planned.proxy.params, space.reference, settings.context)
     rungs = make_rungs(fidelity, rung_count, settings.batch_tokens)
     objectives, timings = _bind_objectives(spec, binder, context, rungs)
+    if any(objective.needs != "shape" for objective in objectives.values()):
+        space.require_buildable()
     _check_context_lengths(context, objectives.values())
     steps = _bind_steps(spec, binder, context, fidelity, proxy_plan) if only is None else []
 

@@ -59,9 +59,14 @@ class SearchSpace:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{name}: {note}" for name, source in self.sources.items() for note in source.notes]
+        notes, firsts = [], dict[Shape, str]()
+        for name, source in self.sources.items():
+            notes += [f"{name}: {note}" for note in source.notes]
+            if name != "baseline" and (first := firsts.setdefault(source.shape, name)) != name:
+                notes.append(f"{name}: It has the sizes of {first}, so only that one is tried and exported.")
+        return notes
 
-    def require_trainable(self) -> None:
+    def require_buildable(self) -> None:
         for name, source in self.sources.items():
             if source.shape.hybrid:
                 raise BadInput(f"{name}: {NOT_SEARCHABLE}. Compare it in a list, by exact or predicted costs")
@@ -105,7 +110,9 @@ def make_space(
         sources = dict(getattr(space, "sources", {})) if listed else {}
     knob_names = {key for key in spec.space.rest if key not in options}
     stated = _stated_baseline(spec, folder, named, listed)
-    sources = {"baseline": stated, **sources} if stated else sources
+    if stated is not None:
+        stated = _in_its_class(stated) if keeps_parts and not listed else stated
+        sources = {"baseline": stated, **sources}
     budget = _budget(spec, stated.shape if stated else None, vocab, knob_names, listed, keeps_parts)
     if not listed:  # a listed shape that a runtime refuses is a trial, which says why it is infeasible
         budget = replace(budget, runtimes=runtimes)
@@ -182,6 +189,12 @@ def _stated_baseline(
     return source
 
 
+def _in_its_class(source: ImportedShape) -> ImportedShape:
+    """A Qwen config whose layers differ is read as a plain shape, for the sake of stored ids."""
+    kind = (source.config or {}).get("model_type")
+    return replace(source, shape=source.shape.as_type(kind)) if kind else source
+
+
 def _conventional_shape(space: Any, budget: Budget) -> Shape | None:
     """The space's own baseline. A space that defines none gets that of the default space."""
     if not hasattr(space, "baseline"):
@@ -243,6 +256,9 @@ def _runtime_message(spec: Spec, space: Space, budget: Budget) -> str | None:
 
 def _no_shape_message(spec: Spec, space: Space, budget: Budget) -> str:
     """Say that the space has nothing at this budget, and which budgets it could meet."""
+    if budget.stock_only and next(draws(space, replace(budget, stock_only=False), seed=0), None):
+        knobs = "".join(f", space.{name}" for name in budget.knobs)
+        return f"space.stock_only{knobs}: the {spec.space.kind} space has no shape that a stock class holds"
     sizes = []
     for factor in (1, 1.1, 1.5, 3, *(10**power for power in range(1, 11))):
         cap = int(min(budget.params * factor, MAX_PARAMS))

@@ -5,6 +5,7 @@ class DeepseekV2(DeepseekV3):
     model_type, class_name = "deepseek_v2", "DeepseekV2ForCausalLM"
     defaults = DeepseekV3.defaults | {
         "vocab_size": 102400,
+        "max_position_embeddings": 2048,
         "hidden_size": 4096,
         "intermediate_size": 11008,
         "num_hidden_layers": 32,

@@ -19,6 +19,7 @@ class DeepseekV3(SharedExperts):
     defaults = {
         **SharedExperts.defaults,
         "vocab_size": 129280,
+        "max_position_embeddings": 4096,
         "hidden_size": 7168,
         "intermediate_size": 18432,
         "num_hidden_layers": 61,

@@ -18,6 +18,7 @@ class Gemma2(LlamaLike):
         "num_key_value_heads": 4,
         "head_dim": 256,
         "sliding_window": 4096,
+        "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
     }
     uncountable = ("attention_bias", "use_bidirectional_attention")
@@ -33,9 +34,7 @@ class Gemma2(LlamaLike):
         return periodic_types(depth, 2)
 
     def own_keys(self, layers: tuple[Layer, ...]) -> dict[str, Any]:
-        keys = window_keys(layers)
-        # The class builds a sliding mask even if no layer uses it.
-        return keys | {"sliding_window": keys["sliding_window"] or self.defaults["sliding_window"]}
+        return window_keys(layers, self.defaults["sliding_window"])
 
     def settings(self, shape: ShapeFields, context: int) -> dict[str, Any]:
         return super().settings(shape, context) | {

@@ -11,7 +11,12 @@ class Gemma3(Gemma2):
     """A shape's `rope_base` is that of the global layers."""
 
     model_type, class_name = "gemma3_text", "Gemma3ForCausalLM"
-    defaults = Gemma2.defaults | {"vocab_size": 262208, "rope_theta": 1e6, "sliding_window_pattern": 6}
+    defaults = Gemma2.defaults | {
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "sliding_window_pattern": 6,
+    }
     superseded = ("sliding_window_pattern", "_sliding_window_pattern")
     qk_norm = True
 

@@ -11,6 +11,7 @@ class Glm4Moe(SharedExperts):
     defaults = {
         **SharedExperts.defaults,
         "vocab_size": 151552,
+        "max_position_embeddings": 131072,
         "intermediate_size": 10944,
         "num_hidden_layers": 46,
         "num_attention_heads": 96,

@@ -38,8 +38,5 @@ class GptOss(Mixtral):
         return periodic_types(depth, 2)
 
     def own_keys(self, layers: tuple[Layer, ...]) -> dict[str, Any]:
-        keys = super().own_keys(layers) | window_keys(layers)
-        return keys | {
-            "sliding_window": keys["sliding_window"] or self.defaults["sliding_window"],  # as for Gemma
-            "experts_per_token": keys["num_experts_per_tok"],  # its makers' own spelling
-        }
+        own_spelling = {"experts_per_token": layers[0].active_experts}
+        return super().own_keys(layers) | window_keys(layers, self.defaults["sliding_window"]) | own_spelling

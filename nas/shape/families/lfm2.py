@@ -19,6 +19,7 @@ class Lfm2(Hybrid):
         "num_key_value_heads": 8,
         "tie_word_embeddings": True,
         "rope_theta": 1e6,
+        "max_position_embeddings": 128000,
         "conv_L_cache": 3,
         "block_auto_adjust_ff_dim": True,
         "block_ffn_dim_multiplier": 1.0,

@@ -17,6 +17,7 @@ class LlamaLike(ImportedFamily):
         "num_attention_heads": 32,
         "tie_word_embeddings": False,
         "rope_theta": 1e4,
+        "max_position_embeddings": 2048,
     }
     tensor_names = {
         "embedding": ["model.embed_tokens"],
@@ -97,10 +98,10 @@ def rope_theta(parameters: object) -> Any:
     return parameters.get("rope_theta") if isinstance(parameters, Mapping) else None
 
 
-def window_keys(layers: tuple[Layer, ...]) -> dict[str, Any]:
-    """Those of a family that lists which layers are local."""
+def window_keys(layers: tuple[Layer, ...], unused: int | None = None) -> dict[str, Any]:
+    """Those of a family that lists which layers are local. Some need an `unused` window if none is."""
     return {
-        "sliding_window": next((layer.window for layer in layers if layer.window), None),
+        "sliding_window": next((layer.window for layer in layers if layer.window), unused),
         "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in layers],
     }
 

@@ -11,6 +11,7 @@ class Mistral(LlamaLike):
         "intermediate_size": 14336,
         "num_key_value_heads": 8,
         "sliding_window": 4096,
+        "max_position_embeddings": 131072,
     }
     windowed = "all"
 

@@ -29,6 +29,7 @@ class NemotronH(Hybrid):
         "intermediate_size": 21504,
         "num_key_value_heads": 8,
         "head_dim": 128,
+        "max_position_embeddings": 4096,
         "hybrid_override_pattern": "ME*-",
         "n_routed_experts": 8,
         "num_experts_per_tok": 2,

@@ -15,6 +15,7 @@ class Qwen2(LlamaLike):
         "use_sliding_window": False,
         "sliding_window": 4096,
         "max_window_layers": 28,
+        "max_position_embeddings": 32768,
     }
     qkv_bias: bool | str = True
     windowed = "any"

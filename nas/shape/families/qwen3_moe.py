@@ -40,11 +40,8 @@ class Qwen3Moe(Mixtral):
         return switched_window_size(config, key)
 
     def feed_forward(self, config: Config, index: int) -> Sizes:
-        if config.size("num_experts", least=0):
-            if not isinstance(dense := config.get("mlp_only_layers", []), list):
-                raise BadInput(f"mlp_only_layers must be a list of layer numbers, not {dense!r}")
-            if index not in dense and (index + 1) % config.size("decoder_sparse_step") == 0:
-                return read_experts(config, "num_experts", "moe_intermediate_size")
+        if is_routed(config, index):
+            return read_experts(config, "num_experts", "moe_intermediate_size")
         return {"d_ff": config.size("intermediate_size")}
 
     def own_keys(self, layers: tuple[Layer, ...]) -> dict[str, Any]:
@@ -60,3 +57,11 @@ class Qwen3Moe(Mixtral):
 
     def settings(self, shape: ShapeFields, context: int) -> dict[str, Any]:
         return super().settings(shape, context) | {"norm_topk_prob": True}
+
+
+def is_routed(config: Config, index: int) -> bool:
+    if not config.size("num_experts", least=0):
+        return False
+    if not isinstance(dense := config.get("mlp_only_layers", []), list):
+        raise BadInput(f"mlp_only_layers must be a list of layer numbers, not {dense!r}")
+    return index not in dense and (index + 1) % config.size("decoder_sparse_step") == 0

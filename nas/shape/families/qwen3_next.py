@@ -5,7 +5,8 @@ from typing import Any
 from nas.shape.families.base import Config
 from nas.shape.families.hybrid import Hybrid
 from nas.shape.families.llama import periodic_types
-from nas.shape.families.qwen3_moe import Qwen3Moe
+from nas.shape.families.mixtral import read_experts
+from nas.shape.families.qwen3_moe import is_routed
 from nas.shape.layer import Layer
 from nas.shape.parts.base import Sizes, Traits
 
@@ -27,10 +28,11 @@ class Qwen35(Hybrid):
         "num_attention_heads": 16,
         "num_key_value_heads": 4,
         "head_dim": 256,
+        "max_position_embeddings": 32768,
         "full_attention_interval": 4,
         **dict(zip(_MIXER_KEYS.values(), (32, 16, 128, 128, 4), strict=True)),
     }
-    uncountable: tuple[str, ...] = ("attention_bias",)
+    uncountable = ("attention_bias",)
     qk_norm, traits = True, Traits(shared_gate=True)
     mixers = {"linear_attention": "delta_net", "full_attention": "gated_attention"}
 
@@ -60,10 +62,7 @@ class Qwen3Next(Qwen35):
     }
 
     def feed_forward(self, config: Config, index: int) -> Sizes:
-        sizes = Qwen3Moe().feed_forward(config, index)
-        if "experts" in sizes:
-            sizes["shared_d_ff"] = config.size("shared_expert_intermediate_size")
-        return sizes
+        return _experts(config) if is_routed(config, index) else super().feed_forward(config, index)
 
     def own_keys(self, layers: tuple[Layer, ...]) -> dict[str, Any]:
         dense = [index for index, layer in enumerate(layers) if layer.experts == 1]
@@ -88,4 +87,15 @@ class Qwen35Moe(Qwen3Next):
         "num_experts": 256,
         "num_experts_per_tok": 8,
     }
-    uncountable = ("attention_bias", "mlp_only_layers")  # the class routes in every layer
+
+    def feed_forward(self, config: Config, index: int) -> Sizes:
+        return _experts(config)
+
+    def layers_objection(self, layers: list[Layer]) -> str | None:
+        is_dense = any(layer.experts == 1 for layer in layers)
+        return "all its layers are routed" if is_dense else super().layers_objection(layers)
+
+
+def _experts(config: Config) -> Sizes:
+    routed = read_experts(config, "num_experts", "moe_intermediate_size")
+    return routed | {"shared_d_ff": config.size("shared_expert_intermediate_size")}

@@ -59,7 +59,8 @@ class SharedExperts(LlamaLike):
 
     def refitted(self, config: Config, shape: ShapeFields) -> dict[str, Any]:
         """A token's experts are chosen within the best groups, if the experts can still form them."""
-        layer, groups, chosen = shape.layers[-1], config.get("n_group") or 1, config.get("topk_group") or 1
+        layer = shape.layers[-1]
+        groups, chosen = (config.optional_size(key) or 1 for key in ("n_group", "topk_group"))
         size, spare = divmod(layer.experts, groups)
         fits = not spare and size >= 2 and size * chosen >= layer.active_experts
         return {} if fits or layer.experts == 1 else {"n_group": 1, "topk_group": 1}

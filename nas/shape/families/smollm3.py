@@ -20,6 +20,7 @@ class SmolLM3(LlamaLike):
         "num_key_value_heads": 4,
         "tie_word_embeddings": True,
         "rope_theta": 2e6,
+        "max_position_embeddings": 32768,
         "use_sliding_window": False,
         "no_rope_layer_interval": 4,
     }

@@ -50,6 +50,8 @@ def test_new_sizes_load_in_the_baselines_class_with_its_settings(kind, seed, tmp
     assert settings.items() <= written.items() and not stale.keys() & written.keys()
     assert model.num_parameters() == shape.params.total and from_hf_config(written) == shape
     assert "all its settings that are not sizes." in done.notes[1]
+    rescaled = kind == "gemma2" and old.layers[0].head_dim != shape.layers[0].head_dim
+    assert ("query_pre_attn_scalar" in " ".join(done.notes)) == rescaled
     out = model(TOKENS, labels=TOKENS)
     assert out.loss.item() == pytest.approx(torch.tensor(shape.vocab).log().item(), rel=0.1)
 

@@ -1,5 +1,7 @@
 """The knobs for windows, latent attention and experts, and what spaces keep of a baseline."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,26 @@ def test_the_default_space_stays_in_the_baselines_class_and_keeps_its_parts(name
             assert getattr(ours, size) == getattr(theirs, size)
         assert 0.8 <= (ours.heads / ours.width) / (theirs.heads / theirs.width) <= 1.25
         assert spelled(shape.layers)[:5] == spelled(baseline.layers)[:5] or shape.depth < 6
+
+
+@pytest.mark.parametrize("name", TYPED)
+def test_the_baselines_own_sizes_are_in_the_spaces(name):
+    baseline = PRESETS[name]
+    for knobs in (
+        {"kind": "ff_trade"},
+        {"width": baseline.d_model},
+        {"d_ff": baseline.layers[-1].d_ff, "multiple": 32},
+    ):
+        shapes = searched(2, baseline=name, space=knobs)
+        assert [shape.stock_type for shape in shapes] == [baseline.model_type] * 2
+
+
+def test_a_qwen_whose_layers_differ_is_a_stock_baseline(here):
+    layers = patterned(PRESETS["qwen3-0.6b"].layers, 128)
+    shape = replace(PRESETS["qwen3-0.6b"], layers=layers).as_type("qwen3")
+    Path("config.json").write_text(json.dumps(hf_config(shape)))
+    assert make_space(Spec(baseline="config.json"), here, Registry(), 256).baseline == shape
+    assert {shape.stock_type for shape in searched(baseline="config.json")} == {"qwen3"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -135,8 +157,10 @@ def test_a_proxy_is_plain_and_keeps_the_parts(name):
         ({"space": {"global_share": 0.5}}, "space.global_share does nothing without space.window"),
         ({"space": {"window": 8, "global_share": 6}}, "space.global_share must be from 0 to 1"),
         ({"space": {"window": -8}}, "space.window: must be 0, for none, or more"),
-        ({"space": {"window": [0, 64]}}, "space.window: must be above zero"),
+        ({"space": {"window": [0, 64]}}, "space.window: a range starts above zero; .*choices"),
         ({"space": {"kv_rank": 10**9}}, "space.kv_rank: .* out of range"),
+        ({"space": {"kv_rank": 8, "kv_ratio": 2}}, "space.kv_ratio does nothing with latent"),
+        ({"space": {"window": 8, "depth": 4, "stock_only": True}}, "no shape that a stock class holds"),
         ({"space": {"q_rank": 8}}, "space.q_rank does nothing without space.kv_rank"),
         ({"space": {"kv_rank": 8}, "model": {"family": "gpt2"}}, "latent attention needs"),
         ({"space": {"heads": 4, "attention_ratio": 2}}, "both set"),

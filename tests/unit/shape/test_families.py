@@ -21,12 +21,19 @@ SEEDS = pytest.mark.parametrize("seed", range(4))
 CONTEXT = 12
 
 
-@EVERY
+@pytest.mark.parametrize(
+    "kind", [*SEARCHABLE, *HYBRIDS, "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"]
+)
 def test_left_out_keys_have_transformers_defaults(kind, tmp_path):
     config = {"model_type": kind} | ({"num_experts_per_tok": 6} if kind == "deepseek_v2" else {})
     shape, model = from_hf_config(config), build(config, tmp_path)
     assert_same_counts(shape, model)
     assert from_hf_config(model.config.to_dict()) == shape  # with every key as transformers saves it
+    longest = model.config.max_position_embeddings
+    for context in (longest, longest + 1):
+        assert hf_config(shape, context, config).get("max_position_embeddings") == (
+            context if context > longest else None
+        )
 
 
 @EVERY

@@ -135,6 +135,8 @@ def test_the_class_name_stands_in_for_a_missing_model_type():
         ({"model_type": "deepseek_v3", "auto_map": {"AutoModelForCausalLM": "own.KimiModel"}}, "auto_map"),
         ({"model_type": "nemotron_h", "moe_latent_size": 64}, "moe_latent_size"),
         ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "'[?]' in hybrid_override_pattern"),
+        ({"model_type": "deepseek_v3", "n_group": "8"}, "n_group must be"),
+        ({"model_type": "phi3", "rope_scaling": {"long_factor": [1.0]}}, "short_factor"),
         ({"model_type": "lfm2", "conv_bias": True}, "conv_bias"),
         ({"architectures": ["FalconForCausalLM"]}, "FalconForCausalLM"),
         ({"hidden_size": 64}, "no model_type"),

@@ -64,6 +64,8 @@ def test_only_the_config_is_fetched_and_it_then_serves_offline(asked, monkeypatc
     assert nas.load_shape("owner/model") == from_hf_config(CONFIG)
     with pytest.raises(nas.BadInput, match=r"offline.*Or name the preset qwen3-0\.6b$"):
         nas.load_shape("Qwen/Qwen3-0.6B-Base")
+    with pytest.raises(nas.BadInput, match="Or name a copy"):
+        nas.load_shape("microsoft/Phi-4-mini-instruct")
 
 
 @pytest.mark.parametrize(
