@@ -287,13 +287,12 @@ def _ends(knob: Knob) -> Sequence[Any]:
     return (knob.low, knob.high) if isinstance(knob, Range) else knob.options
 
 
-@lru_cache(maxsize=4096)
-def _uniform_size(layout: _Layout, d_model: int, d_ff: int) -> int:
-    """The size of a uniform shape, extrapolated from one layer and two after its dense ones."""
-    flat, least = replace(layout, ff_taper=1.0), layout.dense_layers + 1
-    shapes = (flat.shape(d_model, [d_model] * depth, d_ff / d_model) for depth in (least, least + 1))
+@lru_cache(maxsize=2**15)
+def _first_sizes(layout: _Layout, d_model: int, d_ff: int) -> tuple[int, int]:
+    """The size of a uniform shape of the layout's depth, and what each further layer adds."""
+    shapes = (layout.shape(d_model, [d_model] * (layout.depth + more), d_ff / d_model) for more in (0, 1))
     one, two = map(layout.budget.size, shapes)
-    return one + (layout.depth - least) * (two - one)
+    return one, two - one
 
 
 def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = None) -> Shape | None:
@@ -361,8 +360,12 @@ def _d_models(layout: _Layout, values: Mapping[str, Any], cap: float) -> list[in
         near = sorted({width // step * step, -(-width // step) * step}, key=lambda size: abs(size - width))
         return [size for size in near if size and knob.low <= size <= knob.high][:1]
 
+    # Draws of any depth and window share this layout, and so its cached sizes.
+    shallow = replace(layout, depth=layout.dense_layers + 1, ff_taper=1.0, window=0, global_share=1.0)
+
     def size(d_model: int) -> int:
-        return _uniform_size(layout, d_model, layout.d_ff(_drawn_ratio(values, d_model) * d_model))
+        first, each = _first_sizes(shallow, d_model, layout.d_ff(_drawn_ratio(values, d_model) * d_model))
+        return first + (layout.depth - shallow.depth) * each
 
     steps = range(step, min(MAX_WIDTH, math.isqrt(int(cap / layout.depth))) + step + 1, step)
     fitting = bisect_right(steps, cap, key=size)

@@ -26,6 +26,7 @@ TOKENS_PER_PARAMETER = 20
 # large, and nearly all dense, so they say little of these.
 _PART_ERRORS = {"runtime": 0.3, "experts": 0.25, "communication": 0.3}
 _QUANT_ERROR, _HYBRID_ERROR = 0.12, 0.3
+_LATENT_ERROR = 0.4  # of the time for attention, as its kernels take the constants of ordinary ones
 # A data sheet's FLOPs are those of 16-bit tensor cores. In float32, GPUs reach a half to a sixteenth of them.
 _FLOAT32_SLOWDOWN, _FLOAT32_ERROR = 10, 0.5
 # Away from what a calibration timed: for each e-fold of a number, and for a setting that differs.
@@ -177,6 +178,7 @@ class CostModel:
         unseen = _PART_ERRORS.keys() - ({"runtime"} if self._calibration else set())
         errors += [_PART_ERRORS[part] * shares[part] for part in sorted(unseen)]
         errors += [_HYBRID_ERROR] if shape.hybrid else []
+        errors += [_LATENT_ERROR * shares["cache"]] if shape.layers[0].kv_rank else []
         parts = {part: ms * share for part, share in shares.items() if share}
         return Figure.around(ms, math.hypot(*errors, *self._setting_errors(shape)), "ms", **parts)
 

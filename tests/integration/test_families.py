@@ -8,7 +8,10 @@ from configs import random_config
 from databases import execute
 
 import nas
+from nas.engine.plan.plan import make_plan
+from nas.plugins import draw_shapes
 from nas.shape import PRESETS, from_hf_config
+from nas.spec import load_spec
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("inline")
@@ -147,9 +150,9 @@ def test_advice_stays_in_the_family_and_its_spec_plans(name):
         PRESETS[name].model_type
     }
     Path("spec.toml").write_text(advice.spec.replace('plan = "auto"', 'plan = "none"'))
-    assert {sample["model_type"] for sample in nas.dry_run("spec.toml")["samples"]} == {
-        PRESETS[name].model_type
-    }
+    space = make_plan(load_spec("spec.toml"), Path()).space
+    drawn = draw_shapes(space.plugin.open(), space.budget, 5)
+    assert [draw.shape.stock_type for draw in drawn] == [PRESETS[name].model_type] * 5
 
 
 def test_advice_by_active_parameters_is_centred_on_the_baselines_depth():

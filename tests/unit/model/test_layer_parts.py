@@ -141,3 +141,14 @@ def test_a_part_that_no_exported_model_implements_is_refused():
 def test_the_repr_of_a_layer_is_the_one_in_stored_fingerprints():
     sizes = "width=8, d_ff=6, heads=2, kv_heads=2, head_dim=4, experts=1, active_experts=1, window=None"
     assert repr(Layer(8, 6, 2)) == f"Layer({sizes})"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_latent_and_shared_layers_train_in_mixed_precision(seed):
+    shape = with_random_parts(seed)
+    model, tokens = perturbed(shape).requires_grad_(), torch.randint(shape.vocab, (2, 9))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(tokens).float().logsumexp(-1).mean()
+    loss.backward()
+    assert loss.item() == pytest.approx(model(tokens).logsumexp(-1).mean().item(), rel=0.02)
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
