@@ -17,10 +17,9 @@ _HEAD_SLACK = 1.25
 def followed_layer(budget: Budget) -> Layer | None:
     """The baseline's last layer, as a routed model's first may be dense. None if its parts are not kept."""
     baseline = budget.baseline
-    keeps = (
-        baseline is not None and budget.keeps_parts and baseline.untyped().family == budget.model["family"]
-    )
-    return baseline.layers[-1] if baseline and keeps else None
+    if baseline is None or not budget.keeps_parts or (budget.stock_only and not baseline.stock):
+        return None
+    return baseline.layers[-1] if baseline.untyped().family == budget.model["family"] else None
 
 
 def typed_routed_layer(budget: Budget) -> Layer | None:

@@ -13,13 +13,12 @@ from nas.shape.layer import check_size
 from nas.shape.shape import Shape
 
 INIT_STD = 0.02
-TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _NULL_HAS_MEANING = (
     "num_key_value_heads",
     "sliding_window",
     "q_lora_rank",
     "n_shared_experts",
-    "block_ffn_dim_multiplier",
 )
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")
 _ACTIVATIONS_WITH_WEIGHTS = ("prelu", "xielu")
@@ -41,7 +40,7 @@ _TEXT_TYPES = {
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 # A multimodal config states these for its text model.
-_OUTER_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", *TOKEN_KEYS)
+_OUTER_KEYS = ("tie_word_embeddings", "dtype", "torch_dtype", *_TOKEN_KEYS)
 # These describe one checkpoint's files, or its layers, so they are not carried over to another.
 _NOT_CARRIED = (
     "_name_or_path",
@@ -57,7 +56,7 @@ _NOT_CARRIED = (
 
 def is_hf_config(data: Mapping[str, Any]) -> bool:
     """Whether a JSON object is meant as a Hugging Face config rather than as a shape."""
-    if "d_model" in data and "layers" in data:  # a shape may have a `model_type` too
+    if "layers" in data and data.keys() & {"d_model", "vocab"}:  # a shape may have a `model_type` too
         return False
     return any(key in data for key in ("model_type", "architectures", "hidden_size", "n_embd"))
 
@@ -114,14 +113,14 @@ def hf_config(shape: Shape, context: int = 1024, like: Mapping[str, Any] | None 
         "tie_word_embeddings": shape.tied,
     } | family.write(shape)
     # If left out, the ids default to those of another model's tokenizer.
-    tokens = dict.fromkeys(TOKEN_KEYS if family.model_type == shape.model_type else TOKEN_KEYS[:2])
+    tokens = dict.fromkeys(_TOKEN_KEYS if family.model_type == shape.model_type else _TOKEN_KEYS[:2])
     if not like:
         return sizes | {"initializer_range": INIT_STD} | tokens | family.settings(shape, context)
     old = from_hf_config(like)
     if old.vocab == shape.vocab:
-        tokens = {key: like[key] for key in TOKEN_KEYS if key in like}
+        tokens = {key: like[key] for key in _TOKEN_KEYS if key in like}
     else:
-        tokens = dict.fromkeys(TOKEN_KEYS)
+        tokens = dict.fromkeys(_TOKEN_KEYS)
     if family is CUSTOM or family is not _family_of(like):
         return hf_config(shape, context) | tokens
     dropped = {*sizes, *_NOT_CARRIED, *family.aliases, *family.superseded}

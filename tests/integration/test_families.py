@@ -150,7 +150,7 @@ def test_advice_stays_in_the_family_and_its_spec_plans(name):
         PRESETS[name].model_type
     }
     Path("spec.toml").write_text(advice.spec.replace('plan = "auto"', 'plan = "none"'))
-    space = make_plan(load_spec("spec.toml"), Path()).space
+    space = make_plan(load_spec(Path("spec.toml")), Path()).space
     drawn = draw_shapes(space.plugin.open(), space.budget, 5)
     assert [draw.shape.stock_type for draw in drawn] == [PRESETS[name].model_type] * 5
 

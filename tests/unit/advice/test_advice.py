@@ -279,9 +279,10 @@ def test_nothing_that_the_user_did_not_choose_stands_in_the_way():
     assert min(row.shape.depth for row in nas.advise(where="depth>=90", baseline="llama-3.1-8b").front) >= 90
 
 
-def test_it_says_what_it_holds_fixed_and_what_it_leaves_out(here):
+def test_it_says_what_it_holds_fixed_and_keeps_the_baselines_window(here):
     shape = nas.load_shape("smollm2-135m")
     windowed = replace(shape, layers=(replace(shape.layers[0], window=128),) * shape.depth)
     Path("windowed.json").write_text(json.dumps(windowed.to_dict()))
     advice = nas.advise(baseline="windowed.json", experts=8)
-    assert advice.fixed["experts"] == 8 and any("sliding window" in text for text in advice.warnings)
+    assert advice.fixed["experts"] == 8
+    assert {layer.window for row in advice.front for layer in row.shape.layers} == {128}

@@ -86,6 +86,14 @@ def test_a_qwen_whose_layers_differ_is_a_stock_baseline(here):
     assert {shape.stock_type for shape in searched(baseline="config.json")} == {"qwen3"}
 
 
+def test_stock_only_leaves_out_the_parts_that_make_a_baseline_custom(here):
+    baseline = replace(PRESETS["smollm2-135m"], layers=patterned(PRESETS["smollm2-135m"].layers, 128))
+    Path("shape.json").write_text(json.dumps(baseline.to_dict()))
+    assert {shape.stock_type for shape in searched(baseline="shape.json", space={"stock_only": True})} == {
+        "llama"
+    }
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_space_has_windows_and_latent_attention(kind):
     knobs = {"window": [64, 1024], "global_share": {"choices": [0, "1/2"]}, "kv_rank": {"choices": [0, 48]}}

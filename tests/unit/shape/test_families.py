@@ -100,6 +100,13 @@ def test_the_decoder_has_the_familys_weights_and_decodes_from_its_cache(kind, se
     assert cache.nbytes == shape.kv_bytes(CONTEXT, 2, "float32")
 
 
+def test_a_typed_shape_that_lacks_a_key_is_not_taken_for_a_config():
+    data = PRESETS["gemma-3-1b"].to_dict()
+    del data["d_model"]
+    with pytest.raises(BadInput, match="a shape needs d_model"):
+        import_shape(data)
+
+
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_a_hybrid_is_explained_but_not_built(kind):
     shape = from_hf_config(random_config(kind, 0))

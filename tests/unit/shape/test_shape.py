@@ -164,7 +164,7 @@ def test_notes_fit_the_shape(shape, topics):
 
 
 def test_the_nearest_models_leave_out_the_shape_itself():
-    assert "are gpt2-medium (" in explain(PRESETS["gpt2-large"]).notes[-1].text
+    assert "gpt2-large" not in explain(PRESETS["gpt2-large"]).notes[-1].text
     assert "are qwen3-0.6b (" in explain(Sizing(depth=24, width=1024).shape()).notes[-1].text  # not GPT-2
     assert (
         "are qwen3-30b-a3b ("

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from corpora import counting
-from shapes import random_shape, uniform, varying
+from shapes import random_shape, uniform, varying, with_random_parts
 
 import nas
 from nas.settings import Proxy
@@ -29,9 +29,9 @@ def stepper(shape, rows, context):
 
 
 @pytest.mark.parametrize("recipe", ["muon", "adamw"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(9))
 def test_the_gpu_learns_what_the_cpu_does(seed, recipe):
-    shape, proxy = random_shape(seed), replace(GPU, recipe=recipe)
+    shape, proxy = (random_shape if seed < 6 else with_random_parts)(seed), replace(GPU, recipe=recipe)
     model, report = train(shape, counting(shape.vocab, 190_000, 10_000), proxy, 12_000, seed)
     on_cpu = train(shape, counting(shape.vocab, 190_000, 10_000), replace(proxy, device="cpu"), 12_000, seed)[
         1
