@@ -24,7 +24,7 @@ class Listed:
             raise BadInput(f"{self.source}: expected a JSON list of 1 to {MAX_SHAPES:,} shapes")
         self.shapes: list[Shape] = []
         self.named: dict[str, Shape] = {}
-        self.sources: dict[str, ImportedShape] = {}
+        self.imported_shapes: dict[str, ImportedShape] = {}
         for number, entry in enumerate(listed, 1):
             try:
                 self._add(number, entry, Path(self.source).parent)
@@ -43,7 +43,7 @@ class Listed:
         if name is None and isinstance(entry, str):
             name = entry[-MAX_NAME:]
         self.shapes.append(source.shape)
-        self.sources[f"shape {number} ({name})" if name else f"shape {number}"] = source
+        self.imported_shapes[f"shape {number} ({name})" if name else f"shape {number}"] = source
         if name is None:
             return
         if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= MAX_NAME):

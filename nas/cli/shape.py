@@ -205,10 +205,8 @@ def _column(result: Explanation) -> dict[str, str]:
     model, params, change = result.shape, result.shape.params, result.against_uniform
 
     attending = [layer for layer in model.layers if layer.attention.cache_layout]
-    routed, local = (
-        [layer for layer in model.layers if layer.experts > 1],
-        [layer for layer in attending if layer.window],
-    )
+    routed = [layer for layer in model.layers if layer.experts > 1]
+    local = [layer for layer in attending if layer.window]
     mixers = Counter(layer.mixer for layer in model.layers if layer.mixer not in (None, "none"))
 
     def span(key: str, layers: Sequence[Layer] = model.layers) -> str:
@@ -217,6 +215,7 @@ def _column(result: Explanation) -> dict[str, str]:
     def among(layers: Sequence[Layer]) -> str:
         return f" in {len(layers)} layers" if 0 < len(layers) < model.depth else ""
 
+    experts = f"{span('active_experts', routed)} of {span('experts', routed)}{among(routed)}"
     kv_heads = "latent" if span("kv_rank") else span("kv_heads", attending)
     return {
         "Family": model.model_type or model.family,
@@ -228,9 +227,7 @@ def _column(result: Explanation) -> dict[str, str]:
         "Heads / KV heads": f"{span('heads', attending)} / {kv_heads}",
         "Head size": span("head_dim", attending),
         "Latent rank": span("kv_rank") and f"{span('kv_rank')} + {span('rope_dim')} for RoPE",
-        "Experts": f"{span('active_experts', routed)} of {span('experts', routed)}{among(routed)}"
-        if routed
-        else "",
+        "Experts": experts if routed else "",
         "Shared d_ff": span("shared_d_ff"),
         "Window": span("window") + among(local),
         "Vocabulary": f"{model.vocab:,}, tied" if model.tied else f"{model.vocab:,}",

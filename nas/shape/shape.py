@@ -256,8 +256,10 @@ class Shape:
 
     @property
     def class_objection(self) -> str | None:
-        """Why the class of its `model_type` cannot hold it, if it has one that cannot."""
-        if self.model_type is None or self.stock:
+        """Why no class, stock or custom, can hold it, if its `model_type` is to blame."""
+        if self.model_type is None:
+            return "a hybrid needs a model_type" if self.hybrid else None
+        if self.stock:
             return None
         return f"{self.model_type} cannot hold it, as {FAMILIES[self.model_type].objection(self)}"
 

@@ -107,7 +107,7 @@ def make_space(
     with running_plugin(folder, failed):
         space = found.plugin(**options)
         named = dict(getattr(space, "named", {})) if listed else {}
-        sources = dict(getattr(space, "sources", {})) if listed else {}
+        sources = dict(getattr(space, "imported_shapes", {})) if listed else {}
     knob_names = {key for key in spec.space.rest if key not in options}
     stated = _stated_baseline(spec, folder, named, listed)
     if stated is not None:

@@ -11,6 +11,7 @@ import torch
 from configs import HYBRIDS, SEARCHABLE, assert_same_counts, build, random_config
 from torch.utils.flop_counter import FlopCounterMode
 
+from nas import Budget
 from nas.errors import BadInput
 from nas.model import Decoder, KVCache
 from nas.shape import PRESETS, Layer, Shape, explain, from_hf_config, hf_config, import_shape
@@ -170,3 +171,7 @@ def test_published_configs():
         source = import_shape(folder / row["file"])
         if not any("multimodal" in note for note in source.notes):
             assert source.shape.params.total == int(row["transformers_parameters"]), row["file"]
+
+
+def test_a_hybrid_without_its_type_cannot_be_listed():
+    assert "needs a model_type" in Budget(10**9, tolerance=1.0).objection(PRESETS["lfm2.5-350m"].untyped())
