@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from nas import BadInput, Budget, Choice, Knob, Layer, Range
@@ -14,6 +15,7 @@ _USUAL_GLOBAL_SHARE = 0.25
 _HEAD_SLACK = 1.25
 
 
+@lru_cache(maxsize=64)  # every draw asks
 def followed_layer(budget: Budget) -> Layer | None:
     """The baseline's last layer, as a routed model's first may be dense. None if its parts are not kept."""
     baseline = budget.baseline

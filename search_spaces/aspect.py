@@ -4,7 +4,8 @@ from typing import Any
 from nas import Budget, Knob, Layer, Range, Shape
 
 from ._parts import expert_ff_ratios, expert_knobs, typed_routed_layer
-from ._sizing import common_knobs, conventional, size_knobs, solve
+from ._sizing import common_knobs, conventional, size_knobs
+from ._solver import solve
 
 
 class Aspect:

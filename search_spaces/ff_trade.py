@@ -6,7 +6,8 @@ from nas import Budget, Choice, Knob, Range, Shape
 from nas.shape import MAX_LAYERS
 
 from ._parts import expert_knobs, typed_routed_layer
-from ._sizing import common_knobs, conventional, depth_knob, solve
+from ._sizing import common_knobs, conventional, depth_knob
+from ._solver import solve
 
 
 class FFTrade:

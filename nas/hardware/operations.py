@@ -11,7 +11,7 @@ from nas.hardware.devices import Hardware
 from nas.hardware.parallel import Split, Stage
 from nas.shape import Layer
 from nas.shape.parts.base import Site
-from nas.shape.parts.feed_forward import FeedForwardPart
+from nas.shape.parts.experts import ExpertsPart
 from nas.units import DTYPE_BYTES
 
 Array = NDArray[np.float64]
@@ -175,7 +175,9 @@ class Pass:
         if routed:
             yield matrix("experts", rows, layer.width, layer.experts, *sizes)
             yield _penalised(experts(layer, site, rows, precision), precision.experts)
-        dense = FeedForwardPart(layer.shared_d_ff) if routed else layer.feed_forward
+        dense = layer.feed_forward
+        if isinstance(dense, ExpertsPart):
+            dense = dense.shared
         for inputs, outputs in dense.matrices(site) if dense.d_ff else ():
             yield _penalised(matrix("feed_forward", rows, inputs, outputs, *sizes), precision.matrix)
         # Norms, RoPE and the activation only move values. Their launches are in the runtime's `layer`.

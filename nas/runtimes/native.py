@@ -4,7 +4,6 @@ from typing import Any
 
 from nas.plugins import Runtime
 from nas.shape import Shape
-from nas.shape.parts.hybrid import NOT_SEARCHABLE
 from nas.timer import SECONDS, Phase, Timing, blocks_seconds, cpu_clock, time_in_blocks
 
 # Nominal bytes per second on one core: read by a decoding step, and written to set a timing up.
@@ -19,8 +18,6 @@ class NativeRuntime(Runtime):
         return self.serving.device == "cuda"
 
     def objection(self, shape: Shape) -> str | None:
-        if shape.hybrid:
-            return NOT_SEARCHABLE
         if 0 < shape.positions < self.serving.context:
             return (
                 f"it has learned {shape.positions:,} positions, and the context is {self.serving.context:,}"

@@ -129,8 +129,7 @@ def hf_config(shape: Shape, context: int = 1024, like: Mapping[str, Any] | None 
     if not shape.positions and not (isinstance(longest, int) and longest >= context):
         config["max_position_embeddings"] = context
     if shape.rope_base != old.rope_base:
-        key = "rotary_emb_base" if shape.family == "gpt2" else "rope_theta"
-        config = _with_rope_base(config, shape.rope_base) | {key: shape.rope_base}
+        config = _with_rope_base(config, shape.rope_base) | {family.rope_key: shape.rope_base}
     return config | family.refitted(_with_defaults(family, config), shape)
 
 

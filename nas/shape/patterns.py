@@ -9,8 +9,7 @@ from nas.errors import BadInput
 from nas.shape.layer import Layer
 
 
-@checked
-def global_layers(depth: int, share: float) -> list[bool]:
+def _global_layers(depth: int, share: float) -> list[bool]:
     """Which layers are global, in the repeating pattern with about this share of them.
 
     Each period has one layer of the rarer kind, and ends in a global one. If the share is above zero and
@@ -31,7 +30,7 @@ def global_share(layers: Sequence[Layer]) -> float:
     """The share that gives these layers' pattern, or else the share of them that are global."""
     pattern = [layer.window is None for layer in layers]
     first = pattern.index(True) + 1 if any(pattern) else 0
-    periodic = first > 1 and pattern == global_layers(len(layers), 1 / first)
+    periodic = first > 1 and pattern == _global_layers(len(layers), 1 / first)
     return 1 / first if periodic else sum(pattern) / len(layers)
 
 
@@ -43,7 +42,7 @@ def patterned(
 
     A dense layer has the d_ff of all the experts that a token would go through.
     """
-    is_global = global_layers(len(layers), global_share if window else 1)
+    is_global = _global_layers(len(layers), global_share if window else 1)
     return tuple(
         _variant(layer, None if is_global[index] else window, index < dense_layers)
         for index, layer in enumerate(layers)

@@ -180,7 +180,7 @@ class Shape:
     def traits(self) -> Traits:
         return FAMILIES[self.model_type].traits if self.model_type else Traits()
 
-    @property
+    @cached_property
     def hybrid(self) -> bool:
         """Whether it has layers that can only be counted, such as recurrent ones."""
         return any(layer.mixer for layer in self.layers)
@@ -228,10 +228,10 @@ class Shape:
     @checked
     def state_bytes(self, batch: int = 1, dtype: str = "bfloat16") -> int:
         """What a hybrid keeps beside its cache, whatever the context. Recurrent states are in float32."""
-        size = 0
-        for layer, site in zip(self.layers, self.sites, strict=True):
+        size, input_bytes = 0, dtype_bytes(dtype)
+        for layer, site in zip(self.layers, self.sites, strict=True) if self.hybrid else ():
             inputs, state = layer.attention.state_values(site)
-            size += inputs * dtype_bytes(dtype) + state * dtype_bytes("float32")
+            size += inputs * input_bytes + state * dtype_bytes("float32")
         return size * batch
 
     @checked

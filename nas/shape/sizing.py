@@ -48,11 +48,10 @@ class Sizing:
     dense_layers: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("depth", "width", "d_ff", "heads", "head_dim", "kv_heads", "experts", "multiple"):
+        sizes = ("depth", "width", "d_ff", "heads", "head_dim", "kv_heads", "experts", "multiple", "window")
+        for name in sizes:
             if getattr(self, name) is not None:
                 check_size(name, getattr(self, name))
-        if self.window is not None:
-            check_size("window", self.window)
         for name in ("shared_experts", "dense_layers"):
             if check_size(name, getattr(self, name), least=0) and self.experts == 1:
                 raise BadInput(f"{name} needs routed experts; set experts")

@@ -28,19 +28,21 @@ UNTYPED_FAMILIES = (GPT2(), Llama(), Mistral(), Mixtral(), Qwen2(), Qwen3(), Qwe
 # A shape with no `model_type` is exported as the first of these that holds it.
 STOCK_FAMILIES = (*UNTYPED_FAMILIES, DeepseekV3())
 _OTHERS = (
-    *(
-        Gemma2(),
-        Gemma3(),
-        Phi3(),
-        Olmo2(),
-        Granite(),
-        SmolLM3(),
-        GPTNeoX(),
-        GptOss(),
-        Glm4Moe(),
-        DeepseekV2(),
-    ),
-    *(Qwen3Next(), Qwen35(), Qwen35Moe(), Lfm2(), NemotronH()),
+    Gemma2(),
+    Gemma3(),
+    Phi3(),
+    Olmo2(),
+    Granite(),
+    SmolLM3(),
+    GPTNeoX(),
+    GptOss(),
+    Glm4Moe(),
+    DeepseekV2(),
+    Qwen3Next(),
+    Qwen35(),
+    Qwen35Moe(),
+    Lfm2(),
+    NemotronH(),
 )
 CUSTOM = Custom()
 FAMILIES = {family.model_type: family for family in (*STOCK_FAMILIES, *_OTHERS, CUSTOM)}

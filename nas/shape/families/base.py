@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from nas.errors import BadInput
 from nas.shape.layer import MAX_LAYERS, Layer, check_size
@@ -11,6 +11,7 @@ from nas.shape.parts.attention import AttentionPart
 from nas.shape.parts.base import Part, Traits
 from nas.shape.parts.feed_forward import FeedForwardPart
 
+T = TypeVar("T")
 Windowed = Literal["never", "all", "any"]  # which layers may have a family's one window
 
 # For each entry of `layer_types`, the key that says how many tokens such a layer caches.
@@ -68,14 +69,14 @@ class Config(dict[str, Any]):
             raise BadInput(f"{key} must be true or false, not {value!r}")
         return value
 
-    def listed(self, key: str, depth: int | None, known: Mapping[str, str]) -> list[str]:
-        """A list with one of the `known` names for each layer, as what they stand for."""
-        names = self[key]
-        if not isinstance(names, list) or len(names) != (depth or len(names)) or len(names) > MAX_LAYERS:
-            raise BadInput(f"{key} must list a type for each of the {depth or 'at most 1,024'} layers")
-        if others := [name for name in map(str, names) if name not in known]:
-            raise BadInput(f"cannot count {others[0]!r} in {key}; known: {', '.join(known)}")
-        return [known[name] for name in names]
+
+def listed_types(key: str, names: object, depth: int | None, known: Mapping[str, T]) -> list[T]:
+    """What each layer's type stands for, in the config's list `key`. Without a `depth`, the list gives it."""
+    if not isinstance(names, list) or len(names) != (depth or len(names)) or len(names) > MAX_LAYERS:
+        raise BadInput(f"{key} must list a type for each of the {depth or 'at most 1,024'} layers")
+    if others := [name for name in map(str, names) if name not in known]:
+        raise BadInput(f"cannot count {others[0]!r} in {key}; known: {', '.join(known)}")
+    return [known[name] for name in names]
 
 
 class ImportedFamily(ABC):
@@ -86,6 +87,7 @@ class ImportedFamily(ABC):
     defaults: Mapping[str, Any] = {}  # what transformers takes for a key that is left out
     aliases: Mapping[str, str] = {}  # other spellings of keys, which take precedence
     uncountable: tuple[str, ...] = ()  # switches for weights that a shape cannot hold
+    rope_key = "rope_theta"  # where RoPE's base is, unless it is among RoPE's other parameters
     required: tuple[str, ...] = ()  # switches for weights that its shapes always have
     superseded: tuple[str, ...] = ()  # keys for sizes, which `write` gives in another way
 
@@ -129,9 +131,10 @@ class ImportedFamily(ABC):
     def windows(self, config: Config, depth: int) -> list[int | None]:
         """Each layer's window, as transformers' cache has it. That obeys these keys in every family."""
         names = config["layer_types"] if "layer_types" in config else self.layer_types(config, depth)
-        if not isinstance(names, list) or len(names) != depth:
-            raise BadInput(f"layer_types must list a type for each of the {depth} layers")
-        return [self._window(config, str(name)) for name in names]
+        keys = listed_types("layer_types", names, depth, WINDOW_KEYS)
+        return [
+            self._window(config, name, key) if key else None for name, key in zip(names, keys, strict=True)
+        ]
 
     def layer_types(self, config: Config, depth: int) -> list[str]:
         """Those of a config that lists none."""
@@ -142,11 +145,7 @@ class ImportedFamily(ABC):
         """The value of one of the keys for a window, if it is in force."""
         return config.optional_size(key)
 
-    def _window(self, config: Config, layer_type: str) -> int | None:
-        if layer_type not in WINDOW_KEYS:
-            raise BadInput(f"cannot count {layer_type!r} in layer_types; known: {', '.join(WINDOW_KEYS)}")
-        if (key := WINDOW_KEYS[layer_type]) is None:
-            return None
+    def _window(self, config: Config, layer_type: str, key: str) -> int:
         if (window := self.window_size(config, key)) is None:
             raise BadInput(f"layer_types has {layer_type}, but {key} is not set, or is switched off")
         return window

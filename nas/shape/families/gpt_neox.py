@@ -4,7 +4,7 @@ from typing import Any
 
 from nas.shape.families.base import Config, ShapeFields
 from nas.shape.families.gpt2 import ungrouped_objection
-from nas.shape.families.llama import LlamaLike, rope_theta
+from nas.shape.families.llama import LlamaLike
 from nas.shape.layer import Layer
 from nas.shape.parts.base import EPSILON, Traits
 
@@ -20,6 +20,7 @@ class GPTNeoX(LlamaLike):
         "num_attention_heads": 64,
         "rotary_emb_base": 1e4,
     }
+    rope_key = "rotary_emb_base"
     required = ("attention_bias",)
     family, traits = "gpt2", Traits(rotary=True)
     tensor_names = LlamaLike.tensor_names | {
@@ -34,10 +35,6 @@ class GPTNeoX(LlamaLike):
 
     def attention(self, config: Config) -> dict[str, Any]:
         return {"heads": config.size("num_attention_heads")}
-
-    def rope_base(self, config: Config) -> Any:
-        stated = rope_theta(config.get("rope_scaling") or config.get("rope_parameters"))
-        return stated or config["rotary_emb_base"]
 
     def write(self, shape: ShapeFields) -> dict[str, Any]:
         keys = super().write(shape)

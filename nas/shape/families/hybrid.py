@@ -1,35 +1,31 @@
 """What the hybrid families share. Their configs are read and written, but their weights are not."""
 
-from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from nas.shape.families.base import Config, ShapeFields
+from nas.shape.families.base import Config, ShapeFields, listed_types
 from nas.shape.families.llama import LlamaLike
 from nas.shape.layer import Layer
+from nas.shape.parts.hybrid import ATTENTION_MIXERS
 
 
 class Hybrid(LlamaLike):
     mixers: Mapping[str, str]  # a layer's mixer, by its name in `layer_types`
+    mixer_sizes: Mapping[str, str]  # for a mixer that is not attention, the config's key for each field
 
-    @abstractmethod
-    def mixer(self, config: Config, mixer: str) -> dict[str, Any]:
-        """The fields of a layer for a mixer that is not attention."""
+    def mixer(self, config: Config) -> dict[str, Any]:
+        """The fields of a layer with such a mixer."""
+        return {name: config.size(key) for name, key in self.mixer_sizes.items()}
 
-    @abstractmethod
     def mixer_keys(self, layer: Layer) -> dict[str, Any]:
         """The config's keys for such a layer."""
-
-    def layer_mixers(self, config: Config) -> list[str]:
-        depth = config.depth("num_hidden_layers")
-        if "layer_types" in config:
-            return config.listed("layer_types", depth, self.mixers)
-        return [self.mixers[name] for name in self.layer_types(config, depth)]
+        return {key: getattr(layer, name) for name, key in self.mixer_sizes.items()}
 
     def layers(self, config: Config, width: int) -> list[Layer]:
-        layers = []
-        for index, mixer in enumerate(self.layer_mixers(config)):
-            sizes = self.attention(config) if mixer.endswith("attention") else self.mixer(config, mixer)
+        depth, layers = config.depth("num_hidden_layers"), []
+        names = config["layer_types"] if "layer_types" in config else self.layer_types(config, depth)
+        for index, mixer in enumerate(listed_types("layer_types", names, depth, self.mixers)):
+            sizes = self.attention(config) if mixer in ATTENTION_MIXERS else self.mixer(config)
             layers.append(Layer(width, mixer=mixer, **sizes, **self.feed_forward(config, index)))
         return layers
 

@@ -29,15 +29,13 @@ class Lfm2(Hybrid):
     uncountable = ("conv_bias",)
     qk_norm = True
     mixers = {"conv": "conv", "full_attention": "attention"}
+    # Each channel is convolved alone, as if it were a head.
+    mixer_sizes = {"heads": "hidden_size", "conv_kernel": "conv_L_cache"}
 
     def layer_types(self, config: Config, depth: int) -> list[str]:
         if not isinstance(full := config.get("full_attn_idxs", list(range(depth))), list):
             raise BadInput(f"full_attn_idxs must be a list of layer numbers, not {full!r}")
         return ["full_attention" if index in full else "conv" for index in range(depth)]
-
-    def mixer(self, config: Config, mixer: str) -> dict[str, Any]:
-        """Each channel is convolved alone, as if it were a head."""
-        return {"heads": config.size("hidden_size"), "conv_kernel": config.size("conv_L_cache")}
 
     def mixer_keys(self, layer: Layer) -> dict[str, Any]:
         return {"conv_L_cache": layer.conv_kernel}

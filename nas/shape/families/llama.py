@@ -52,7 +52,8 @@ class LlamaLike(ImportedFamily):
         ]
 
     def rope_base(self, config: Config) -> Any:
-        return rope_theta(config.get("rope_scaling") or config.get("rope_parameters")) or config["rope_theta"]
+        stated = rope_theta(config.get("rope_scaling") or config.get("rope_parameters"))
+        return stated or config[self.rope_key]
 
     def read(self, config: Config) -> dict[str, Any]:
         width = config.size("hidden_size")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nas.shape.families.base import Config, ShapeFields
+from nas.shape.families.base import Config, ShapeFields, listed_types
 from nas.shape.families.hybrid import Hybrid
 from nas.shape.families.mixtral import read_experts
 from nas.shape.layer import Layer
@@ -48,24 +48,22 @@ class NemotronH(Hybrid):
     superseded = ("layers_block_type",)
     traits = Traits(gated=False)
     mixers = {"mamba": "mamba", "attention": "attention", "mlp": "none"}
+    mixer_sizes = _MIXER_KEYS
 
     def read(self, config: Config) -> dict[str, Any]:
         return super().read(config) | {"tied": False}  # the class ignores tie_word_embeddings
 
-    def mixer(self, config: Config, mixer: str) -> dict[str, Any]:
-        return {name: config.size(key) for name, key in _MIXER_KEYS.items()}
-
     def layers(self, config: Config, width: int) -> list[Layer]:
         if "layers_block_type" in config:
-            blocks = config.listed("layers_block_type", None, _BLOCKS)
+            blocks = listed_types("layers_block_type", config["layers_block_type"], None, _BLOCKS)
         else:
-            config["hybrid_override_pattern"] = list(str(config["hybrid_override_pattern"]))
-            blocks = config.listed("hybrid_override_pattern", None, _LETTERS)
+            letters = list(str(config["hybrid_override_pattern"]))
+            blocks = listed_types("hybrid_override_pattern", letters, None, _LETTERS)
         return [self._layer(config, width, block) for block in blocks]
 
     def _layer(self, config: Config, width: int, block: str) -> Layer:
         if block in ("mamba", "attention"):
-            sizes = self.mixer(config, block) if block == "mamba" else self.attention(config)
+            sizes = self.mixer(config) if block == "mamba" else self.attention(config)
             return Layer(width, 0, mixer=block, **sizes)
         network: dict[str, Any] = self.feed_forward(config, 0)
         if block == "moe":
@@ -75,7 +73,7 @@ class NemotronH(Hybrid):
 
     def mixer_keys(self, layer: Layer) -> dict[str, Any]:
         if layer.mixer == "mamba":
-            return {key: getattr(layer, name) for name, key in _MIXER_KEYS.items()}
+            return super().mixer_keys(layer)
         if layer.experts == 1:
             return {"intermediate_size": layer.d_ff}
         return {

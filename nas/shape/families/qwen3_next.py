@@ -35,15 +35,10 @@ class Qwen35(Hybrid):
     uncountable = ("attention_bias",)
     qk_norm, traits = True, Traits(shared_gate=True)
     mixers = {"linear_attention": "delta_net", "full_attention": "gated_attention"}
+    mixer_sizes = _MIXER_KEYS
 
     def layer_types(self, config: Config, depth: int) -> list[str]:
         return periodic_types(depth, config.size("full_attention_interval"), "linear_attention")
-
-    def mixer(self, config: Config, mixer: str) -> dict[str, Any]:
-        return {name: config.size(key) for name, key in _MIXER_KEYS.items()}
-
-    def mixer_keys(self, layer: Layer) -> dict[str, Any]:
-        return {key: getattr(layer, name) for name, key in _MIXER_KEYS.items()}
 
 
 class Qwen3Next(Qwen35):
