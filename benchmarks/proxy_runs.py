@@ -146,7 +146,7 @@ def train_once(run: Run, corpus: Corpus) -> float:
 
     from nas.training.recipes import new_model, optimizers_for
     from nas.training.run import steps_for, train_model
-    from nas.training.trainer import Checkpoint
+    from nas.training.loop import Checkpoint
 
     shape, proxy = shapes()[run.shape].shape, Proxy(lr_scale=run.lr_scale)
     steps = steps_for(shape, proxy, run.tokens)

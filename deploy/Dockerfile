@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile -t aspect-nas .
 FROM python:3.11-slim
 
-# torch.compile needs a C++ compiler. tini reaps the processes that Ray leaves behind.
+# torch.compile needs C and C++ compilers. tini reaps the processes that Ray leaves behind.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ tini \
     && rm -rf /var/lib/apt/lists/*
@@ -22,7 +22,12 @@ RUN pip install --no-cache-dir -c constraints.txt ".[$EXTRAS]" && rm -rf build
 RUN useradd --create-home --uid 10001 nas \
     && echo '{}' > /home/nas/ray_bootstrap_config.yaml \
     && install -d -o nas -g nas /cache /checkpoints /data
+# GKE mounts NVIDIA's driver in /usr/local/nvidia, and leaves it to the image to look there. Other container
+# runtimes add the driver if the image asks for its capabilities. Which GPUs it gets is left to them.
 ENV HOME=/home/nas \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     NAS_CACHE=/cache \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \

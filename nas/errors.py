@@ -12,6 +12,11 @@ from pathlib import Path
 from typing import Any
 
 _LONGEST_WORD, _LONGEST_LINE, _MOST_LINES = 250, 800, 20
+# As PyTorch's allocators, the driver, Triton, cuBLAS and cuDNN say it.
+_NO_MEMORY = re.compile(
+    r"DefaultCPUAllocator|\b(CUDA|HIP)\b[^\n]{0,20}out of memory|\b(OutOf)?MemoryError\b"
+    r"|_STATUS_\w*ALLOC(ATION)?_FAILED"
+)
 
 
 class NasError(Exception):
@@ -74,6 +79,22 @@ KINDS: dict[str, type[NasError]] = {
 
 class Infeasible(Exception):
     """Raised by an objective for a shape that cannot work: it diverges, say, or does not fit in memory."""
+
+
+def says_out_of_memory(text: str) -> bool:
+    return _NO_MEMORY.search(text) is not None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Most libraries raise a plain RuntimeError, and a compiler wraps that in another."""
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or (isinstance(error, RuntimeError) and says_out_of_memory(str(error)))
+
+
+def headline(error: BaseException) -> str:
+    """An error in one line. A first line that ends in a colon, as a compiler's does, only introduces it."""
+    first, *rest = filter(str.strip, f"{type(error).__name__}: {error}".splitlines())
+    return f"{first} {rest[0].strip()}" if rest and first.rstrip().endswith(":") else first
 
 
 @contextmanager

@@ -11,13 +11,17 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 KVDtype = Literal["float32", "bfloat16", "float16", "float8", "q8_0", "q4_0"]
 RecipeName = Literal["muon", "adamw"]
 Basis = Literal["tokens", "flops", "time"]
+Mode = Literal["auto", "eager", "graph", "compiled"]
 ExportFormat = Literal["hf", "gguf", "onnx"]
 
 MAX_DEVICES = 1024
 # The format that each of these runtimes loads.
 EXPORT_FORMATS = {"llama.cpp": "gguf", "onnxruntime": "onnx"}
 # The runtimes that serve `nas.model`'s own Decoder.
-PYTORCH_RUNTIMES = ("eager", "compiled")
+PYTORCH_RUNTIMES = ("eager", "graph", "compiled")
+# The default on a GPU, where eager timing would mostly count the kernels that Python launches.
+GPU_RUNTIME = "graph"
+GRAPH_NEEDS_A_GPU = 'a CUDA graph needs a GPU; on the CPU, choose "eager" or "compiled"'
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,11 @@ class Serving(_Settings):
 @checked
 @dataclass(frozen=True, repr=False)
 class Proxy(_Settings):
-    """The settings that all of a search's training runs share."""
+    """The settings that all of a search's training runs share.
+
+    `mode` is how a step runs. With "auto", it is eager on the CPU; on a GPU it is replayed as a CUDA graph,
+    and compiled as well if the run is long enough.
+    """
 
     _ALWAYS_IN_KEY = ("context", "batch_tokens", "recipe", "equal", "lr_scale", "device", "threads")
 
@@ -72,6 +80,7 @@ class Proxy(_Settings):
     lr_scale: float = 1.0
     device: str = "cpu"
     threads: int = 1
+    mode: Mode = "auto"
 
 
 def conditions_of(settings: _Settings) -> dict[str, Any]:

@@ -9,6 +9,7 @@ _KEPT = (
     "max_grad_norm",
     "spikes",
     "precision",
+    "mode",
 )
 
 
@@ -40,6 +41,6 @@ def loss(candidate: nas.Candidate) -> nas.Measurement:
     return nas.Measurement(
         report["loss"],
         metrics={name: report[name] for name in further if report[name] is not None},
-        details={key: report[key] for key in _KEPT},
+        details={key: report[key] for key in _KEPT if key in report},
         warnings=warnings,
     )

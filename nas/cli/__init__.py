@@ -97,6 +97,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "runtimes": plugins.runtimes,
     "hardware": hardware.hardware,
     "calibrate": hardware.calibrate,
+    "doctor": hardware.doctor,
     "serve": serve.serve,
     "worker": serve.worker,
 }

@@ -1,4 +1,4 @@
-"""Commands that list hardware and calibrate this device, and how predictions are printed."""
+"""Commands that list hardware, and check or calibrate this device, and how predictions are printed."""
 
 import sys
 from pathlib import Path
@@ -85,6 +85,17 @@ def calibrate(
             "To screen a search's shapes before it times them here, name it in serving.calibration."
         )
     print_notes(found["warnings"], sys.stderr)
+
+
+def doctor(format: FormatOption = Format.table) -> None:
+    """Check this machine, its GPU above all. Exit with 0, 1 for a failure, or 4 if there is no GPU."""
+    from nas.doctor.report import examine, print_report
+
+    if format is not Format.csv:
+        raise typer.Exit(print_report(format is Format.json, nas.list_runtimes()))
+    report = examine()
+    print_data(format, report, report["checks"])
+    raise typer.Exit(report["status"])
 
 
 def format_figure(figure: "Figure") -> str:

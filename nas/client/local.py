@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 # These say where and how patiently a search runs, and change no result.
 _FREE_KEYS = [
     *(("run", key) for key in ("ray", "node", "wait", "workers", "checkpoints", "retries", "timeout")),
+    ("run", "hardware"),
+    ("run", "gpus"),
     ("serving", "node"),
 ]
 
@@ -132,7 +134,7 @@ class Local:
         from nas.engine.search.gap import with_earlier_runs
         from nas.engine.search.tasks import plan_search
 
-        return estimate_cost(with_earlier_runs(plan_search(spec, folder, notify), self.store))
+        return estimate_cost(with_earlier_runs(plan_search(spec, folder, notify, dry_run=True), self.store))
 
     def start(self, spec: Spec, folder: Path, fresh: bool, notify: Notify, detach: bool) -> tuple[str, bool]:
         from nas.engine.search.gap import with_earlier_runs

@@ -159,7 +159,7 @@ def _device(runtime: Runtime, shapes: Sequence[Shape]) -> machine.Device:
     if serving.gpu_layers is not None:
         raise BadInput("gpu_layers: a hardware file is of one device, so time the CPU or the GPU alone")
     if (device := machine.this_node().devices.get(serving.device)) is None:
-        raise BadInput('device: PyTorch finds no GPU on this machine; choose "cpu"')
+        raise BadInput(f'device: {machine.no_gpu()}; choose "cpu"')
     if reason := next(filter(None, map(runtime.objection, shapes)), None):
         raise BadInput(f"{serving.runtime} cannot run the shapes to time: {reason}")
     sizes = [runtime.weight_bytes(shape) + runtime.cache_bytes(shape) for shape in shapes]

@@ -37,6 +37,7 @@ CPU |= {"request": 1e-4, "host": 1e-6, "prompt_host": 1e-6}
 _ASSUMED: Tables = {
     # Plain transformers is reported to need 800 microseconds a layer. Its attention copies the cache.
     "gpu/eager": {"host": 8e-4, "prompt_host": 8e-4, "layer": 6e-5, "attention_bandwidth": 0.4},
+    "gpu/graph": {"layer": 5e-5, "host": 0.0, "prompt_host": 0.0},  # a dozen small kernels a layer
     "gpu/compiled": {"host": 1.5e-4},
     "gpu/llama.cpp": {"bandwidth": 0.8, "flops": 0.5, "layer": 4e-5},
     "gpu/onnxruntime": {"host": 1.5e-4},

@@ -256,12 +256,18 @@ class CostModel:
 
     def _training(self, shape: Shape, tokens: int, device: Hardware) -> Figure:
         context = min(self.serving.context, _TRAINING_CONTEXT)
-        split = Split(shape, _TRAINING_TOKENS // context, tensor=1, pipeline=1)
-        rows = split.rows * context
-        operations = Pass(split, context, Precision(), rows).operations(split.stages[0])
-        operations = [(count, operation) for count, operation in operations if operation.part != "runtime"]
-        operations.append((1, matrix("unembedding", rows, shape.d_model, shape.vocab, 2, 2)))
-        forward = float(Work([operations], device).seconds(self._fitted.device_constants(device)).sum())
-        step = 3 * forward / _TRAINING_BUSY  # the backward pass costs two forward ones
-        hours = step * tokens / rows / 3600
-        return Figure.around(hours, _TRAINING_ERROR, "GPU-hours")
+        rows = _TRAINING_TOKENS // context
+        step = pass_seconds(shape, rows, context, device, self._fitted) / _TRAINING_BUSY
+        return Figure.around(step * tokens / (rows * context) / 3600, _TRAINING_ERROR, "GPU-hours")
+
+
+def pass_seconds(
+    shape: Shape, rows: int, context: int, device: Hardware, fitted: Fitted | None = None
+) -> float:
+    """The kernels' time for a forward and a backward pass over so many sequences, in 16 bits."""
+    split, tokens = Split(shape, rows, tensor=1, pipeline=1), rows * context
+    operations = Pass(split, context, Precision(), tokens).operations(split.stages[0])
+    operations = [(count, operation) for count, operation in operations if operation.part != "runtime"]
+    operations.append((1, matrix("unembedding", tokens, shape.d_model, shape.vocab, 2, 2)))
+    constants = (fitted or Fitted.shipped()).device_constants(device)
+    return 3 * float(Work([operations], device).seconds(constants).sum())  # backward costs two forward ones

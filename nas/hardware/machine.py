@@ -15,6 +15,7 @@ import proclimits
 import psutil
 
 from nas.errors import NotHere
+from nas.hardware.gpus import find, problem
 
 VERSION = version("aspect-nas")
 _LIBRARIES = ("aspect-nas", "torch", "ray", "optuna", "scikit-learn", "numpy", "tokenizers")
@@ -47,10 +48,17 @@ class Node:
 def gpus() -> tuple[Device, ...]:
     if version("torch").endswith("+cpu"):
         return ()
-    import torch
+    return tuple(Device(gpu.name, gpu.total_memory) for gpu in find().devices)
 
-    found = (torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count()))
-    return tuple(Device(gpu.name, gpu.total_memory) for gpu in found)
+
+def no_gpu() -> str:
+    """That PyTorch finds no GPU here, with the cause if the machine has one."""
+    return "PyTorch finds no GPU on this machine" + (f" ({cause})" if (cause := problem()) else "")
+
+
+def unusable_gpu() -> str | None:
+    """Why this machine's GPU cannot be used, if PyTorch was built to use one."""
+    return None if gpus() or version("torch").endswith("+cpu") else problem()
 
 
 @cache

@@ -1,11 +1,11 @@
 """Causal grouped-query attention with rotary positions, and its KV cache, which is written in place."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.arguments import checked
 from nas.errors import BadInput
+from nas.model.kernels import attend, attend_with_sinks
 from nas.model.norm import Norm
 from nas.model.roles import Role
 from nas.shape import Shape
@@ -14,7 +14,6 @@ from nas.shape.parts.base import Site
 from nas.shape.parts.hybrid import NOT_SEARCHABLE
 
 Rotation = tuple[Tensor, Tensor]
-_KERNEL_MULTIPLE = 8  # of the head sizes that fused attention takes on a GPU
 
 
 def rotation(positions_T: Tensor, heads: int, head_dim: int, base: float, dtype: torch.dtype) -> Rotation:
@@ -127,7 +126,7 @@ class Attention(nn.Module):
         if self.sinks is None:
             mixed_BHTD = attend(q, k, v, part.window)
         else:
-            mixed_BHTD = _attend_with_sinks(q, k, v, part.window, self.sinks)
+            mixed_BHTD = attend_with_sinks(q, k, v, part.window, self.sinks)
         mixed_BTW: Tensor = self.out(mixed_BHTD.transpose(1, 2).flatten(2))
         return mixed_BTW
 
@@ -136,36 +135,3 @@ def _normalised(x_BTHD: Tensor, norm: Norm) -> Tensor:
     """Each head alone, or all together, as the norm's width says."""
     normed: Tensor = norm(x_BTHD if norm.width == x_BTHD.size(-1) else x_BTHD.flatten(2))
     return normed.view(x_BTHD.shape)
-
-
-def attend(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int | None) -> Tensor:
-    """Attention in which the queries are the last T of the S tokens."""
-    queries, keys = q_BHTD.size(2), k_BHSD.size(2)
-    grouped = q_BHTD.size(1) != k_BHSD.size(1)
-    if queries == 1:
-        return F.scaled_dot_product_attention(q_BHTD, k_BHSD, v_BHSD, enable_gqa=grouped)
-    if queries == keys and keys <= (window or keys):
-        return F.scaled_dot_product_attention(q_BHTD, k_BHSD, v_BHSD, is_causal=True, enable_gqa=grouped)
-    visible_TS = _visible(queries, keys, window, q_BHTD.device)
-    return F.scaled_dot_product_attention(q_BHTD, k_BHSD, v_BHSD, visible_TS, enable_gqa=grouped)
-
-
-def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    visible_TS = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
-    return visible_TS.triu(keys - queries - window + 1) if window else visible_TS
-
-
-def _attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks_H: Tensor) -> Tensor:
-    """As `attend`, with one more key for each head, whose score is its sink and whose value is zero."""
-    (batch, heads, queries, size), groups = q.shape, k.size(1)
-    sinks_BHT1 = sinks_H.to(q.dtype)[:, None, None].expand(batch, heads, queries, 1)
-    if queries == 1:  # without a copy of the cache
-        scores_BGHS = q.reshape(batch, groups, -1, size) @ k.mT * size**-0.5
-        odds_BGHS = torch.cat([scores_BGHS, sinks_BHT1.reshape(batch, groups, -1, 1)], -1).softmax(-1)
-        return (odds_BGHS[..., :-1] @ v).view(q.shape)
-    # The fused kernels know no sinks, so that key has a coordinate to itself, where each query has its sink.
-    q = F.pad(torch.cat([q * size**-0.5, sinks_BHT1], -1), (0, _KERNEL_MULTIPLE - 1))
-    k, v = (F.pad(tensor, (0, _KERNEL_MULTIPLE, 0, 1)) for tensor in (k, v))
-    k[:, :, -1, size] = 1
-    visible_TS = F.pad(_visible(queries, k.size(2) - 1, window, q.device), (0, 1), value=True)
-    return F.scaled_dot_product_attention(q, k, v, visible_TS, scale=1, enable_gqa=True)[..., :size]

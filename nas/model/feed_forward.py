@@ -1,10 +1,14 @@
 """Feed-forward networks, dense and routed."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nas.model.grouped import grouped_linear, has_fused_kernel
+from nas.model import cuda
+from nas.model.grouped import aligned_linear, grouped_linear, has_grouped_kernel, is_aligned
 from nas.model.roles import Role
 from nas.shape.parts.base import Site
 from nas.shape.parts.experts import ExpertsPart
@@ -25,7 +29,7 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.gated:
             hidden = F.gelu(self.up(x), approximate="tanh")
-        elif x.requires_grad and x.is_cpu:  # there, two products beat concatenating the gradients of one
+        elif x.requires_grad and not cuda.is_gpu(x.device):  # there, two products beat joining gradients
             gate, value = (F.linear(x, half) for half in self.up.weight.chunk(2))
             hidden = F.silu(gate) * value
         else:
@@ -40,7 +44,7 @@ def _swiglu(hidden: Tensor) -> Tensor:
 
 
 def _biased(x: Tensor, bias_EW: Tensor | None, experts: Tensor) -> Tensor:
-    return x if bias_EW is None else x + bias_EW[experts]
+    return x if bias_EW is None else x + F.embedding(experts, bias_EW)
 
 
 class Experts(nn.Module):
@@ -79,25 +83,38 @@ class Experts(nn.Module):
         if self.training:
             load_E = torch.zeros_like(probs_NE).scatter_(1, chosen_NK, 1.0).mean(0) / self.active
             self.imbalance = len(load_E) * (load_E * probs_NE.mean(0)).sum()
-        static = torch.compiler.is_compiling() or (x_NW.is_cuda and torch.cuda.is_current_stream_capturing())
-        if not static:
-            out_NKW = self._dispatched(x_NW, chosen_NK)
-        elif self._gathers(x_NW.size(0)):
-            out_NKW = self._gathered(x_NW, chosen_NK)
-        else:
-            out_NKW = self._grouped(x_NW, chosen_NK)
+        out_NKW = self._method(x_NW.size(0))(x_NW, chosen_NK)
         out_NW: Tensor = (_biased(out_NKW, self.down_bias, chosen_NK) * weights_NK[..., None]).sum(1)
         if self.shared is not None:
             out_NW = out_NW + self.shared(x_NW)
         return out_NW.to(x_BTW.dtype).view(*x_BTW.shape[:-1], -1)
 
+    @property
+    def fused(self) -> bool:
+        """Whether one kernel runs all experts. Under autocast, their weights are cast and padded for it."""
+        device, dtype = self.up.device, self._autocast_dtype
+        fits = dtype is not None or is_aligned(*self.up.shape[1:], *self.down.shape[1:])
+        return fits and has_grouped_kernel(device, dtype or self.up.dtype, len(self.up))
+
     def capturable(self, tokens: int) -> bool:
         """Whether a CUDA graph can hold a pass over this many tokens."""
-        return self._gathers(tokens) or (has_fused_kernel(self.up) and has_fused_kernel(self.down))
+        return self.fused or self._gathers(tokens)
+
+    @property
+    def _autocast_dtype(self) -> torch.dtype | None:
+        kind = self.up.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+    def _method(self, tokens: int) -> Callable[[Tensor, Tensor], Tensor]:
+        if torch.compiler.is_compiling():
+            return self._gathered if self._gathers(tokens) else self._grouped
+        if self.fused and (cuda.for_graph() or self._autocast_dtype is not None):
+            return self._grouped
+        return self._gathered if cuda.for_graph() and self._gathers(tokens) else self._dispatched
 
     def _gathers(self, tokens: int) -> bool:
         """So few tokens seldom share an expert, so each may as well read its own."""
-        return tokens * self.active <= len(self.up)
+        return not self.training and tokens * self.active <= len(self.up)
 
     def _dispatched(self, x_NW: Tensor, chosen_NK: Tensor) -> Tensor:
         """Sort the tokens by expert and run each expert once. The group sizes are read on the host."""
@@ -126,7 +143,9 @@ class Experts(nn.Module):
         experts_S, order_S = chosen_NK.flatten().sort(stable=True)
         numbers_E = torch.arange(len(self.up), device=x_NW.device)
         ends_E = torch.searchsorted(experts_S, numbers_E, right=True, out_int32=True)
-        both_SF = grouped_linear(x_NW[order_S // self.active], self.up, ends_E)
+        dtype = self._autocast_dtype
+        linear = grouped_linear if dtype is None else partial(aligned_linear, dtype=dtype)
+        both_SF = linear(x_NW.index_select(0, order_S // self.active), self.up, ends_E)
         hidden_SF = _swiglu(_biased(both_SF, self.up_bias, experts_S))
-        out_SW: Tensor = grouped_linear(hidden_SF, self.down, ends_E)
-        return out_SW[order_S.argsort()].view(*chosen_NK.shape, -1)
+        out_SW: Tensor = linear(hidden_SF, self.down, ends_E)
+        return out_SW.index_select(0, order_S.argsort()).view(*chosen_NK.shape, -1)

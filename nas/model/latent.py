@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nas.model.attention import LayerCache, Rotation, attend, rotate
+from nas.model.attention import LayerCache, Rotation, rotate
+from nas.model.kernels import attend
 from nas.model.norm import Norm
 from nas.model.roles import Role
 from nas.shape.parts.base import Site

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nas.model import cuda
 from nas.model.roles import Kind, Role
 from nas.shape.parts.base import EPSILON
 
@@ -34,7 +35,7 @@ class Norm(nn.Module):
 
 
 def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    if x.requires_grad and x.is_cpu and x.dtype in (torch.float32, torch.float64):
+    if x.requires_grad and not cuda.is_gpu(x.device) and x.dtype in (torch.float32, torch.float64):
         normed: Tensor = _CpuRmsNorm.apply(x, weight)  # type: ignore[no-untyped-call]
         return normed
     return F.rms_norm(x, weight.shape, weight.to(x.dtype), EPSILON)

@@ -1,5 +1,6 @@
 """The PyTorch model as it is served: building it, one step of it, and that step's time and memory."""
 
+import gc
 import time
 from dataclasses import replace
 from functools import partial
@@ -13,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from nas.arguments import checked
 from nas.errors import BadInput
+from nas.model import cuda
 from nas.model.attention import KVCache
 from nas.model.decoder import Decoder
 from nas.model.feed_forward import Experts
-from nas.settings import PYTORCH_RUNTIMES, Serving
+from nas.settings import GRAPH_NEEDS_A_GPU, PYTORCH_RUNTIMES, Serving
 from nas.shape import Shape
 from nas.timer import SECONDS, WARM_UP_STEPS, Clock, Phase, Step, Timing, cpu_clock, time_in_turns
 
@@ -27,10 +29,7 @@ DTYPES = {
     "float8": torch.float8_e4m3fn,
 }
 _DRAWN_VALUES = 2**17
-_NOT_CAPTURED = (
-    "Experts were timed compiled but without a CUDA graph, so the time includes launching their kernels. "
-    "A graph needs bfloat16, widths and a d_ff that divide by 8, and a GPU such as the H100 or B200."
-)
+_NO_KERNEL = "Their kernel needs bfloat16, sizes that divide by 8, and a GPU such as the H100 or B200."
 
 
 @checked
@@ -73,23 +72,31 @@ def time_against(
     threads = torch.get_num_threads()
     torch.set_num_threads(serving.threads)
     try:
-        if serving.runtime == "compiled":
-            torch.compiler.reset()  # every shape is a recompilation, and PyTorch allows only a few
         with torch.no_grad():
-            ours, theirs = serving_step(model, serving, phase), serving_step(reference, serving, phase)
-            timing = time_in_turns(ours, theirs, _clock(serving), seconds)
+            timing = time_in_turns(
+                serving_step(model, serving, phase),
+                serving_step(reference, serving, phase),
+                _clock(serving),
+                seconds,
+            )
     finally:
         torch.set_num_threads(threads)
-    if (serving.runtime, serving.device) == ("compiled", "cuda") and not _capturable(model, serving, phase):
-        return replace(timing, warnings=[_NOT_CAPTURED])
-    return timing
+        if serving.runtime == "compiled":
+            # Every shape is a recompilation, of which PyTorch allows only a few, and compiled code keeps
+            # its KV cache in reference cycles.
+            torch.compiler.reset()
+            gc.collect()
+    return replace(timing, warnings=_warnings(model, serving, phase) or _warnings(reference, serving, phase))
 
 
 @checked
 def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
     """All that a server does in one step, from token ids to the next ones, to be run again and again."""
     if serving.runtime not in PYTORCH_RUNTIMES:
-        raise BadInput(f"a PyTorch model is served eager or compiled, not by {serving.runtime!r}")
+        raise BadInput(f"a PyTorch model is served by {', '.join(PYTORCH_RUNTIMES)}, not {serving.runtime!r}")
+    on_gpu = cuda.is_gpu(model.unembedding.device)
+    if serving.runtime == "graph" and not on_gpu:
+        raise BadInput(GRAPH_NEEDS_A_GPU)
     cache = served_cache(model.shape, serving)
     count = _new_tokens(serving, phase)
     for tensor in cache.tensors():
@@ -100,40 +107,35 @@ def serving_step(model: Decoder, serving: Serving, phase: Phase) -> Step:
         cache.length = serving.context - count
         return F.linear(model.hidden(tokens_BT, cache)[:, -1], model.unembedding).argmax(-1)
 
-    if serving.runtime == "eager":
-        return step
-    compiled = torch.compile(step, dynamic=False, fullgraph=True)
-    if serving.device == "cuda" and _capturable(model, serving, phase):
-        return _captured(compiled)
-    return compiled
+    run = torch.compile(step, dynamic=False, fullgraph=True) if serving.runtime == "compiled" else step
+    if serving.runtime == "eager" or not (on_gpu and _capturable(model, serving, phase)):
+        return run
+    with cuda.warming_up():
+        for _ in range(WARM_UP_STEPS):
+            run()
+    return cuda.capture(run)[0]
 
 
 def _new_tokens(serving: Serving, phase: Phase) -> int:
     return 1 if phase == "decode" else serving.context
 
 
+def _experts(model: Decoder) -> list[Experts]:
+    return [module for module in model.modules() if isinstance(module, Experts)]
+
+
 def _capturable(model: Decoder, serving: Serving, phase: Phase) -> bool:
-    tokens = serving.batch * _new_tokens(serving, phase)
-    return all(module.capturable(tokens) for module in model.modules() if isinstance(module, Experts))
+    return all(layer.capturable(serving.batch * _new_tokens(serving, phase)) for layer in _experts(model))
 
 
-def _captured(step: Step) -> Step:
-    """The step as a CUDA graph, which launches all its kernels at once."""
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(WARM_UP_STEPS):
-            step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = step()
-
-    def replay(keep_alive: Step = step) -> object:  # the graph points into the step's cache and tokens
-        graph.replay()
-        return result
-
-    return replay
+def _warnings(model: Decoder, serving: Serving, phase: Phase) -> list[str]:
+    if serving.runtime == "eager" or not cuda.is_gpu(model.unembedding.device):
+        return []
+    if not _capturable(model, serving, phase):
+        return [f"Experts were timed without a CUDA graph, so the time includes their launches. {_NO_KERNEL}"]
+    if serving.runtime == "graph" and not all(layer.fused for layer in _experts(model)):
+        return [f"Experts were timed with copies of their weights, which a server avoids. {_NO_KERNEL}"]
+    return []
 
 
 def _clock(serving: Serving) -> Clock:
@@ -148,11 +150,13 @@ def _clock(serving: Serving) -> Clock:
 def peak_bytes(model: Decoder, serving: Serving) -> int:
     """The most memory that the weights, the KV cache and the activations hold during a prefill."""
     weights, device = sum(weight.nbytes for weight in model.parameters()), model.unembedding.device
-    if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats(device)
-        before = torch.accelerator.memory_allocated(device)
+    if cuda.is_gpu(device):
+        # At their first use, libraries such as cuBLAS take workspaces through the allocator, and keep them.
         serving_step(model, serving, "prefill")()
-        return weights + torch.accelerator.max_memory_allocated(device) - before
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        serving_step(model, serving, "prefill")()
+        return weights + torch.cuda.max_memory_allocated(device) - before
     # The CPU allocator keeps no peak, but it reports every block to the profiler, kernels' scratch included.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         serving_step(model, serving, "prefill")()

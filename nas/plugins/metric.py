@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from nas.hashing import digest
 from nas.plugins.objectives import Goal, Role
 from nas.plugins.revisions import for_shape, proxy_revisions, with_reference
+from nas.settings import PYTORCH_RUNTIMES
 from nas.shape import Shape
 from nas.shape.shrinking import MIN_DEPTH
 
@@ -84,6 +85,11 @@ class Metric:
         if self.noisy and "reference" in conditions and conditions.get("runtime") == "compiled":
             revisions["experts"] = True
         trains_target = self.own_length and {"hardware", "training"} <= self.conditions.keys()
+        on_gpu = conditions.get("device") == "cuda"
+        if on_gpu and "reference" in conditions and conditions.get("runtime") in PYTORCH_RUNTIMES:
+            revisions["flash" if self.noisy else "workspace"] = True
+        if on_gpu and (trains_target or conditions.get("equal") == "time"):
+            revisions["step"] = True
         if not trains_target:
             revisions |= proxy_revisions(
                 conditions, contexts if self.cost == "expensive" else None, min_depth

@@ -28,6 +28,12 @@ _REVISIONS = {
         lambda shape, _: any(layer.experts > 1 for layer in shape.layers),
         "compiled timing could send every token through every expert",
     ),
+    "flash": _Revision(
+        lambda shape, _: any(layer.window for layer in shape.layers),
+        "on a GPU, a prefill with windows had no fused kernel",
+    ),
+    "step": _Revision(lambda *_: True, "on a GPU, another training step was timed than the one that ran"),
+    "workspace": _Revision(lambda *_: True, "on a GPU, the memory could include a library's workspace"),
     "pattern": _Revision(needs_pattern, "proxies did not keep the pattern of their layers"),
     "windows": _Revision(
         lambda shape, contexts: scale_windows(shape, *contexts) != shape,

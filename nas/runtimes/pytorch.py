@@ -1,10 +1,12 @@
-"""The `eager` and `compiled` runtimes. PyTorch is imported on first use, so that sizes are instant."""
+"""The `eager`, `graph` and `compiled` runtimes. PyTorch is imported on first use, so sizes are instant."""
 
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from nas.errors import BadInput
 from nas.plugins import Runtime
+from nas.settings import GRAPH_NEEDS_A_GPU, Serving
 from nas.shape import Shape
 from nas.timer import SECONDS, Phase, Step, Timing
 
@@ -39,3 +41,14 @@ class PyTorch(Runtime):
         from nas.model.serving import peak_bytes
 
         return peak_bytes(model, replace(self.serving, runtime="eager"))
+
+
+class Graph(PyTorch):
+    """Replays a `nas.model.Decoder` as a CUDA graph, as servers do, so launching kernels takes no time."""
+
+    platforms = ("cuda", "rocm")
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        if serving.device != "cuda":
+            raise BadInput(GRAPH_NEEDS_A_GPU)

@@ -97,7 +97,7 @@ def _inspect(spec: Spec, stored: SearchRecord | None, policy: Policy, dry_run: b
     if stored is None:
         _check_limits(spec, policy, folder)
     if dry_run:
-        return estimate_cost(plan_search(spec, folder, stop_if_slow))
+        return estimate_cost(plan_search(spec, folder, stop_if_slow, dry_run=True))
     with suppress(_Slow, NotHere):  # the job's machine may have what this one lacks
         plan = plan_search(spec, folder, stop_if_slow, local=True, stored=stored)
         if stored is not None:

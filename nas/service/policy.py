@@ -77,6 +77,7 @@ class Policy:
             "baseline": spec.baseline,
             "data": [spec.data.path, spec.data.tokenizer],
             "prior.law": spec.prior.law,
+            "run.hardware": spec.run.hardware,
             "space": spec.space.rest,
             "serving": _files_of(spec.serving),
             "profile": list(map(_files_of, spec.profile.values())),

@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PrivateAttr,
     StrictBool,
     ValidationError,
     ValidationInfo,
@@ -23,7 +24,7 @@ from nas.arguments import checked
 from nas.errors import BadInput, brief, unknown
 from nas.hardware.devices import known_hardware
 from nas.metric_names import RESERVED_PROFILE
-from nas.settings import MAX_DEVICES, Basis, Dtype, KVDtype, Proxy, RecipeName, Serving
+from nas.settings import GPU_RUNTIME, MAX_DEVICES, Basis, Dtype, KVDtype, Mode, Proxy, RecipeName, Serving
 from nas.shape.layer import MAX_SIZE
 from nas.shape.shape import Family
 from nas.spec.values import plain_values
@@ -172,6 +173,7 @@ class ProxySpec(Section):
     recipe: RecipeName = Proxy.recipe
     equal: Basis = Proxy.equal
     lr_scale: Annotated[float, Field(gt=0)] = Proxy.lr_scale
+    mode: Mode | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -233,6 +235,14 @@ class ServingSpec(Section):
     price: Annotated[float, BeforeValidator(_number), Field(gt=0, le=1e12)] | None = None
     calibration: Text | None = None
 
+    _gpu_runtime: str = PrivateAttr(GPU_RUNTIME)
+
+    def with_gpu_runtime(self, runtime: str) -> "ServingSpec":
+        """With another default for a GPU, which its profiles inherit. It is no key, and is not stored."""
+        table = self.model_copy()
+        table._gpu_runtime = runtime
+        return table
+
     def for_profile(self, profile: "ServingSpec") -> "ServingSpec":
         """With the profile's keys.
 
@@ -271,7 +281,8 @@ class ServingSpec(Section):
         """The settings in full, on a machine with or without a GPU. `defaults` gives the runtime's own."""
         given = self.model_dump(exclude_none=True, exclude={"memory", "node", "timings", "calibration"})
         if given.get("device", "auto") == "auto":
-            given["device"] = "cuda" if gpu else "cpu"
+            given["device"] = "cuda" if gpu or self.runtime == "graph" else "cpu"
+        given.setdefault("runtime", self._gpu_runtime if given["device"] == "cuda" else Serving.runtime)
         given = {**defaults(given), **given}
         given.setdefault("dtype", "bfloat16" if given["device"] == "cuda" else "float32")
         given.setdefault("kv_dtype", given["dtype"])
@@ -316,6 +327,8 @@ class RunSpec(Section):
     cpus_per_trial: Size = 1
     gpus_per_trial: Amount | None = None
     workers: Size | None = None
+    hardware: Text | None = None
+    gpus: Annotated[Size, Field(le=MAX_TRIALS)] | None = None
 
 
 class Spec(Section):

@@ -90,12 +90,16 @@ class SearchWriter:
         self._write(write)
         return trial
 
-    def stage(self, trial: TrialRecord, readings: Sequence[Reading]) -> None:
-        """Add readings to a trial in memory, so that its state can be judged. `commit` stores them."""
+    def stage(self, trial: TrialRecord, readings: Sequence[Reading], charge: float = 1.0) -> None:
+        """Add readings to a trial in memory, so that its state can be judged. `commit` stores them.
+
+        `charge` is the share of their time that counts as compute.
+        """
         with self._index.changing(trial):
             trial.readings += readings
         self._staged[trial.id] += len(readings)
-        self.search.compute += sum(reading.outcome.seconds for reading in readings if reading.id is None)
+        seconds = sum(reading.outcome.seconds for reading in readings if reading.id is None)
+        self.search.compute += charge * seconds
 
     def commit(self, trial: TrialRecord, verdict: Verdict) -> None:
         """Store the trial's staged readings, its state and the front, in one transaction."""

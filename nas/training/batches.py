@@ -2,20 +2,22 @@
 
 The batch size starts small and doubles twice. Early in a run, more steps lower the loss faster than
 larger ones, and a loss says little about a shape until it is past its first steep fall.
+Plans count steps too, so importing this loads no PyTorch.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from nas.errors import BadInput
 from nas.settings import Proxy
 
-Batch = tuple[Tensor, Tensor]  # inputs and targets, both (rows, context)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Batch = tuple["Tensor", "Tensor"]  # inputs and targets, both (rows, context)
 
 # Each phase before the full batch: its steps, and the divisor of its batch size.
 RAMP = ((256, 4), (384, 2))
@@ -60,6 +62,8 @@ def _count_windows(text: NDArray[Any], context: int, part: str) -> int:
 
 
 def _read(text: NDArray[Any], windows: NDArray[Any], context: int) -> Batch:
+    import torch
+
     tokens = torch.from_numpy(text[windows[:, None] * context + np.arange(context + 1)].astype(np.int64))
     return tokens[:, :-1], tokens[:, 1:]
 

@@ -5,18 +5,21 @@ from contextlib import contextmanager
 
 import torch
 
-from nas.errors import Infeasible
+from nas.errors import Infeasible, is_out_of_memory
+from nas.model import cuda
 from nas.shape import Shape
 
 
 def product_dtype(device: torch.device) -> torch.dtype:
     """The type of matrix products. Weights and optimiser state are always float32."""
-    fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    fast = cuda.is_gpu(device) and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if fast else torch.float32
 
 
 def autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=product_dtype(device) == torch.bfloat16)
+    """A CUDA graph must hold the casts of the weights, so they are not cached."""
+    enabled = product_dtype(device) == torch.bfloat16
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
 
 @contextmanager
@@ -28,11 +31,6 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 @contextmanager

@@ -17,10 +17,10 @@ from nas.model import Decoder
 from nas.model.roles import Kind, parameter_roles
 from nas.settings import Proxy
 from nas.shape import Shape
+from nas.training.costs import NEWTON_SCHULZ_STEPS
 from nas.training.device import fitting_in_memory, product_dtype, using_threads
 
 MUON_RATE, MOMENTUM, ROW_MEMORY, WEIGHT_DECAY = 0.03, 0.85, 0.95, 0.02
-NEWTON_SCHULZ_STEPS = 5
 # Small queries and keys make attention nearly uniform at first, with no random pattern to unlearn.
 QUERY_KEY_SCALE = 0.3
 # AdamW's rates. Those of the second table are divided by the number of inputs.
@@ -148,9 +148,11 @@ class Muon(torch.optim.Optimizer):
             nesterov_NRC = gradients_NRC.lerp_(state["velocity"].lerp_(gradients_NRC, 1 - MOMENTUM), MOMENTUM)
             updates_NRC = _normalise_rows(orthogonalise(nesterov_NRC).contiguous(), state["row_squares"])
             outputs, inputs = updates_NRC.shape[1:]
-            updates = updates_NRC.view(-1, *matrices[0].shape).unbind()
+            size = -rate * max(1, outputs / inputs) ** 0.5
+            if isinstance(size, Tensor):  # as in a CUDA graph; an `alpha` would be read on the host
+                updates_NRC, size = updates_NRC.mul_(size), 1
             torch._foreach_mul_(matrices, 1 - rate * WEIGHT_DECAY)
-            torch._foreach_add_(matrices, updates, alpha=-rate * max(1, outputs / inputs) ** 0.5)
+            torch._foreach_add_(matrices, updates_NRC.view(-1, *matrices[0].shape).unbind(), alpha=size)
 
 
 def _normalise_rows(updates_NRC: Tensor, recent_NR1: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class TrainingReport:
     `tokens`, `epochs` and the curves cover all that the model has seen, and the speed only what
     was done since the checkpoint, if the run resumed from one. Each point of `curve` and `grad_norms`
     is [tokens so far, the mean since the point before]. Gradient norms are those before clipping.
+    `mode` is how its steps ran: eager, graph or compiled.
     """
 
     loss: float
@@ -41,6 +42,7 @@ class TrainingReport:
     spikes: int
     unstable: bool
     precision: str
+    mode: str = "eager"
 
 
 @dataclass

@@ -4,6 +4,8 @@ import copy
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -15,8 +17,8 @@ from torch.optim import Optimizer
 from nas.arguments import checked
 from nas.errors import BadInput, brief
 from nas.hashing import digest
-from nas.model import Decoder
-from nas.settings import Proxy
+from nas.model import Decoder, cuda
+from nas.settings import Mode, Proxy
 from nas.shape import Shape
 from nas.training.batches import (
     TrainingWindows,
@@ -26,20 +28,21 @@ from nas.training.batches import (
     steps_within,
     validation_windows,
 )
+from nas.training.costs import micro_batch_rows, step_mode
 from nas.training.device import fitting_in_memory, product_dtype, using_threads
+from nas.training.graphs import STEPS_BEFORE_CAPTURE, make_trainer
+from nas.training.loop import Checkpoint, run_steps
 from nas.training.recipes import new_model, optimizers_for
 from nas.training.report import RECIPE_VERSION, TrainingReport, check_loss, curve_of
-from nas.training.trainer import Checkpoint, Trainer, run_steps
+from nas.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from nas.data import Corpus
 
 # Validation reads an eighth as many tokens as training, within these bounds: about 4% of a run's time.
 VALIDATION_TOKENS = (2**15, 2**22)
-# An estimate: a GPU takes about half a minute over this many FLOPs, and seconds to compile a layer.
-FLOPS_WORTH_COMPILING_A_LAYER = 3e15
 # For timing training steps.
-WARM_UP_TURNS, MIN_TURNS, MIN_SECONDS = 2, 9, 0.3
+WARM_UP_TURNS, MIN_TURNS, MIN_SECONDS, GPU_TURN_SECONDS = 2, 9, 0.3, 0.05
 
 
 @checked
@@ -66,6 +69,8 @@ def train(
         raise BadInput(f"the shape has a vocabulary of {shape.vocab:,}, and the corpus of {corpus.vocab:,}")
     if 0 < shape.positions < proxy.context:
         raise BadInput(f"the shape has {shape.positions:,} positions; lower proxy.context to that or less")
+    if proxy.equal == "time" and anchor is not None:  # compiling only some shapes would favour them
+        proxy = replace(proxy, mode=step_mode(anchor, proxy, tokens))
     steps = steps_for(shape, proxy, tokens, anchor)
     saved = None
     if checkpoint is not None:
@@ -104,12 +109,12 @@ def train_model(
     windows = TrainingWindows(corpus.train, proxy, seed)
     least, most = VALIDATION_TOKENS
     held_out = validation_windows(corpus.validation, proxy.context, min(max(validated_as // 8, least), most))
-    compiled = _worth_compiling(model, proxy, tokens_in(steps))
-    trainer = Trainer(model, optimizers, compiled_rows=batch_rows(proxy) if compiled else None)
+    trainer = trainer_for(model, optimizers, proxy, step_mode(shape, proxy, tokens_in(steps)))
     with using_threads(proxy.threads), fitting_in_memory(shape):
-        history = run_steps(
-            trainer, windows, steps, checkpoint=checkpoint, stop=stop and partial(stop, model)
-        )
+        with closing(trainer):
+            history = run_steps(
+                trainer, windows, steps, checkpoint=checkpoint, stop=stop and partial(stop, model)
+            )
         training_seconds = time.perf_counter() - start
         loss = trainer.evaluate(*held_out, batch_rows(proxy))
     check_loss(loss, shape.vocab, "on held-out text")
@@ -128,15 +133,15 @@ def train_model(
         spikes=history.spikes,
         unstable=history.unstable,
         precision=str(product_dtype(trainer.device)).removeprefix("torch."),
+        mode=trainer.mode,
     )
 
 
-def _worth_compiling(model: Decoder, proxy: Proxy, tokens: int) -> bool:
-    shape = model.shape
-    # In a compiled graph, the experts' grouped product has no gradient.
-    if not model.unembedding.is_cuda or any(layer.experts > 1 for layer in shape.layers):
-        return False
-    return 3 * shape.flops_per_token(proxy.context) * tokens > FLOPS_WORTH_COMPILING_A_LAYER * shape.depth
+def trainer_for(model: Decoder, optimizers: list[Optimizer], proxy: Proxy, mode: Mode) -> Trainer:
+    """For the proxy's batches, in micro-batches that suit the device."""
+    device = model.unembedding.device
+    memory = cuda.usable_memory(device) if cuda.is_gpu(device) else None
+    return make_trainer(model, optimizers, mode, micro_batch_rows(model.shape, proxy, mode, memory))
 
 
 def steps_for(shape: Shape, proxy: Proxy, tokens: int, anchor: Shape | None = None) -> int:
@@ -148,42 +153,59 @@ def steps_for(shape: Shape, proxy: Proxy, tokens: int, anchor: Shape | None = No
     if proxy.equal == "flops":
         ratio = anchor.flops_per_token(proxy.context) / shape.flops_per_token(proxy.context)
         return steps_within(proxy, tokens * ratio, sizes)
-    models = [new_model(anchor, proxy, 0), new_model(shape, proxy, 0)]
-    anchors, own = {}, {}
-    for rows in sizes:
-        turns = _time_steps(models, proxy, rows)
-        anchors[rows] = median(first for first, _ in turns)
-        # A machine's speed drifts, but the ratio of two steps taken in turn hardly does.
-        own[rows] = anchors[rows] * median(second / first for first, second in turns)
+    mode, anchors, own = step_mode(anchor, proxy, tokens), {}, {}
+    with ExitStack() as stack:
+        trainers = [
+            stack.enter_context(closing(trainer_for(model, optimizers_for(model, proxy), proxy, mode)))
+            for model in (new_model(anchor, proxy, 0), new_model(shape, proxy, 0))
+        ]
+        for rows in sizes:
+            turns = _time_steps(trainers, proxy, rows)
+            anchors[rows] = median(first for first, _ in turns)
+            # A machine's speed drifts, but the ratio of two steps taken in turn hardly does.
+            own[rows] = anchors[rows] * median(second / first for first, second in turns)
     return steps_within(proxy, sum(count * anchors[rows] for count, rows in phases(proxy, steps)), own)
 
 
 @checked
-def training_throughput(model: Decoder, proxy: Proxy) -> float:
-    """Tokens a second of whole steps at the full batch, taken on a float32 copy of `model`."""
+def training_throughput(model: Decoder, proxy: Proxy, tokens: int | None = None) -> float:
+    """Tokens a second of whole steps at the full batch, taken on a float32 copy of `model`.
+
+    They are the steps of a run of so many `tokens`, and by default those of a very long one.
+    """
     with fitting_in_memory(model.shape):
         twin = copy.deepcopy(model).to(proxy.device, torch.float32).requires_grad_()
+    return step_throughput(twin, proxy, step_mode(model.shape, proxy, tokens or math.inf))[0]
+
+
+def step_throughput(model: Decoder, proxy: Proxy, mode: Mode) -> tuple[float, Mode]:
+    """Tokens a second at the full batch, and the mode that the steps really had. It changes the model."""
     rows = batch_rows(proxy)
-    return rows * proxy.context / median(seconds for (seconds,) in _time_steps([twin], proxy, rows))
+    with closing(trainer_for(model.train(), optimizers_for(model, proxy), proxy, mode)) as trainer:
+        seconds = median(turn for (turn,) in _time_steps([trainer], proxy, rows))
+        return rows * proxy.context / seconds, trainer.mode
 
 
 @torch.enable_grad()
-def _time_steps(models: list[Decoder], proxy: Proxy, rows: int) -> list[list[float]]:
-    """The seconds of one step of each model, for several turns."""
+def _time_steps(trainers: list[Trainer], proxy: Proxy, rows: int) -> list[list[float]]:
+    """The seconds of one step of each trainer, for several turns."""
     generator = torch.Generator().manual_seed(0)
-    trainers = [Trainer(model.train(), optimizers_for(model, proxy)) for model in models]
 
-    def timed(trainer: Trainer) -> float:
+    def timed(trainer: Trainer, count: int = 1) -> float:
         tokens = torch.randint(trainer.model.shape.vocab, (rows, proxy.context + 1), generator=generator)
         start = time.perf_counter()
         with fitting_in_memory(trainer.model.shape):
-            trainer.step(tokens[:, :-1], tokens[:, 1:], rate=0.1).tolist()  # reading waits for the device
-        return time.perf_counter() - start
+            results = [trainer.step(tokens[:, :-1], tokens[:, 1:], rate=0.1) for _ in range(count)]
+            results[-1].tolist()  # reading waits for the device
+        return (time.perf_counter() - start) / count
 
     turns: list[list[float]] = []
+    on_gpu = cuda.is_gpu(trainers[0].device)
     with using_threads(proxy.threads):
-        for trainer in trainers * WARM_UP_TURNS:
-            timed(trainer)
-        while len(turns) < MIN_TURNS or sum(map(sum, turns)) < MIN_SECONDS:
-            turns.append([timed(trainer) for trainer in trainers])
+        for _ in range(STEPS_BEFORE_CAPTURE + 2 if on_gpu else WARM_UP_TURNS):
+            slowest = max(map(timed, trainers))
+        # In a run, the host prepares a step while the GPU takes the one before, so short steps are queued.
+        count = math.ceil(GPU_TURN_SECONDS / slowest) if on_gpu else 1
+        while len(turns) < MIN_TURNS or count * sum(map(sum, turns)) < MIN_SECONDS:
+            turns.append([timed(trainer, count) for trainer in trainers])
     return turns

@@ -1,62 +1,46 @@
-"""The training loop: optimiser steps, the chunked cross-entropy, and checkpoints."""
+"""One training step in eager mode: the chunked cross-entropy, the backward pass and the optimisers."""
 
-import logging
-import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nas.arguments import checked
+from nas.errors import is_out_of_memory
 from nas.model import Decoder
-from nas.settings import Proxy
+from nas.settings import Mode
 from nas.shape.parts.experts import BALANCE_WEIGHT
-from nas.training.batches import Batch
-from nas.training.device import autocast, fitting_in_memory, is_out_of_memory, product_dtype, using_threads
-from nas.training.recipes import MAX_GRAD_NORM, optimizers_for, schedule, steady_steps
-from nas.training.report import History
+from nas.training.costs import CHUNK_LOGITS
+from nas.training.device import autocast, product_dtype
+from nas.training.recipes import MAX_GRAD_NORM
 
 IGNORED = -100
-# With a large vocabulary, a batch's logits would outweigh the model many times over.
-CHUNK_LOGITS = 2**26
-# Reading a loss waits for the device, so they are read this many steps at a time.
-STEPS_BETWEEN_CHECKS = 32
-SECONDS_BETWEEN_SAVES = 120.0
 
-logger = logging.getLogger(__name__)
+ChunkGradients = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 class Trainer:
-    """Steps a model's optimisers. A step never waits for the device, except to route among experts.
+    """Steps a model's optimisers. Only experts without a grouped kernel make a step wait for the device."""
 
-    Batches of `compiled_rows` rows go through a compiled graph; other sizes are too rare to be worth one.
-    """
+    mode: Mode = "eager"
 
-    def __init__(self, model: Decoder, optimizers: list[Optimizer], compiled_rows: int | None = None) -> None:
-        self.model, self.optimizers, self.compiled_rows = model, optimizers, compiled_rows
+    def __init__(self, model: Decoder, optimizers: list[Optimizer]) -> None:
+        self.model, self.optimizers = model, optimizers
         self.weights = list(model.parameters())
         self.device = self.weights[0].device
         self.micro_batches = 1  # doubled whenever a batch runs out of memory
-        self._peaks = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
-        if compiled_rows is not None:
-            torch.compiler.reset()  # or earlier shapes would use up the limit on recompilations
-            self._compiled = torch.compile(model.hidden, dynamic=False)
+        self._peaks = [group["lr"] for group in self._groups()]
+        # A subclass may put compiled versions here.
+        self._blocks: Sequence[nn.Module] = ()
+        self._chunk_gradients: ChunkGradients = chunk_gradients
+        self._chunk_logits = CHUNK_LOGITS
 
     def step(self, inputs_BT: Tensor, targets_BT: Tensor, rate: float) -> Tensor:
         """Learn from a batch at `rate` times the peak rates. Returns its loss and gradient norm."""
         loss = self._backward(self._to_device(inputs_BT), self._to_device(targets_BT))
-        norm = torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRAD_NORM, foreach=True)
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        for group, peak in zip(groups, self._peaks, strict=True):
-            group["lr"] = peak * rate
-        for optimizer in self.optimizers:
-            optimizer.step()
+        norm = self._update(rate)
         self._zero_gradients()
         return torch.stack([loss, norm])
 
@@ -64,13 +48,29 @@ class Trainer:
     def evaluate(self, inputs_BT: Tensor, targets_BT: Tensor, batch_rows: int) -> float:
         """The mean loss, in micro-batches no larger than those of training."""
         self.model.eval()
-        rows = max(1, batch_rows // self.micro_batches)
+        rows = self._micro_rows(batch_rows)
         total = torch.zeros((), dtype=torch.float64, device=self.device)
+        head_VW = self.model.unembedding.to(product_dtype(self.device))
         for inputs, targets in zip(torch.split(inputs_BT, rows), torch.split(targets_BT, rows), strict=True):
             with autocast(self.device):
                 hidden_NW = self.model.hidden(self._to_device(inputs)).flatten(0, 1)
-            total += summed_loss(hidden_NW, self.model.unembedding, self._to_device(targets).flatten())
+            chunks = _chunks(hidden_NW, head_VW, self._to_device(targets).flatten(), CHUNK_LOGITS)
+            losses = [
+                F.nll_loss(_log_probs(part, head_VW), wanted, reduction="sum") for part, wanted in chunks
+            ]
+            total += torch.stack(losses).sum()
         return total.item() / targets_BT.numel()
+
+    def close(self) -> None:
+        """Free what only training needs."""
+        for weight in self.weights:
+            weight.grad = None
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _micro_rows(self, batch_rows: int) -> int:
+        return max(1, batch_rows // self.micro_batches)
 
     def _to_device(self, tokens: Tensor) -> Tensor:
         if self.device.type == "cuda" and tokens.is_cpu:
@@ -84,174 +84,90 @@ class Trainer:
     def _backward(self, inputs_BT: Tensor, targets_BT: Tensor) -> Tensor:
         """Backpropagate the mean loss, in ever smaller micro-batches until they fit in memory."""
         share = 1 / (targets_BT != IGNORED).sum().clamp_min(1)
-        hidden = self._compiled if len(inputs_BT) == self.compiled_rows else self.model.hidden
-
-        def backward(inputs: Tensor, targets: Tensor) -> Tensor:
-            with autocast(self.device):
-                hidden_NW = hidden(inputs).flatten(0, 1)
-            roots = [hidden_NW, self.model.unembedding]
-            loss, *gradients = loss_and_gradients(hidden_NW, roots[1], targets.flatten(), share)
-            if (imbalance := self.model.take_imbalance()) is not None:
-                roots.append(imbalance)
-                gradients.append(torch.full_like(imbalance, BALANCE_WEIGHT * len(inputs) / len(inputs_BT)))
-            torch.autograd.backward(roots, gradients)
-            return loss
-
         while True:
-            self._zero_gradients()
             try:
-                losses = map(
-                    backward, inputs_BT.chunk(self.micro_batches), targets_BT.chunk(self.micro_batches)
-                )
-                return torch.stack(list(losses)).sum()
+                self._zero_gradients()
+                return self._micro_steps(inputs_BT, targets_BT, share)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or self.micro_batches >= len(inputs_BT):
+                if not self._adapt(error, len(inputs_BT)):
                     raise
             self.model.take_imbalance()  # releases the graph of the failed pass
-            self.micro_batches *= 2
+
+    def _adapt(self, error: Exception, batch_rows: int) -> bool:
+        """Change what made a batch fail, if anything can be changed."""
+        if not is_out_of_memory(error) or self.micro_batches >= batch_rows:
+            return False
+        self.micro_batches *= 2
+        return True
+
+    def _micro_steps(self, inputs_BT: Tensor, targets_BT: Tensor, share: Tensor) -> Tensor:
+        pieces = zip(inputs_BT.chunk(self.micro_batches), targets_BT.chunk(self.micro_batches), strict=True)
+        losses = [self._accumulate(*piece, share, len(piece[0]) / len(inputs_BT)) for piece in pieces]
+        return torch.stack(losses).sum()
+
+    def _accumulate(
+        self, inputs_BT: Tensor, targets_BT: Tensor, share: Tensor, part: float | Tensor
+    ) -> Tensor:
+        """Add the gradients of a micro-batch, which is this `part` of a batch. A token counts for `share`."""
+        with autocast(self.device):
+            hidden_NW = self.model.hidden(inputs_BT, blocks=self._blocks).flatten(0, 1)
+        roots = [hidden_NW, self.model.unembedding]
+        loss, *gradients = self._loss_and_gradients(hidden_NW, targets_BT.flatten(), share)
+        if (imbalance := self.model.take_imbalance()) is not None:
+            roots.append(imbalance)
+            gradients.append(torch.full_like(imbalance, BALANCE_WEIGHT) * part)
+        torch.autograd.backward(roots, gradients)
+        return loss
+
+    @torch.no_grad()
+    def _loss_and_gradients(
+        self, hidden_NW: Tensor, targets_N: Tensor, share: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`share` times the summed loss, and its gradients for the hidden states and the head."""
+        loss, hidden_grads, head_grad = torch.zeros_like(share), [], torch.zeros_like(self.model.unembedding)
+        head_VW = self.model.unembedding.to(product_dtype(self.device))
+        for hidden, targets in _chunks(hidden_NW, head_VW, targets_N, self._chunk_logits):
+            summed, for_hidden, for_head = self._chunk_gradients(hidden, head_VW, targets, share)
+            loss += summed
+            hidden_grads.append(for_hidden)
+            head_grad += for_head
+        return loss * share, torch.cat(hidden_grads).to(hidden_NW.dtype), head_grad.mul_(share)
+
+    def _update(self, rate: float | Tensor) -> Tensor:
+        norm = torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRAD_NORM, foreach=True)
+        for group, peak in zip(self._groups(), self._peaks, strict=True):
+            group["lr"] = peak * rate
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return norm
 
 
-def _chunks(hidden_NW: Tensor, head_VW: Tensor, targets_N: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Hidden states, targets and float32 log-probabilities, some rows at a time."""
-    rows = max(1, CHUNK_LOGITS // len(head_VW))
-    for hidden, targets in zip(torch.split(hidden_NW, rows), torch.split(targets_N, rows), strict=True):
-        hidden = hidden.to(head_VW.dtype)
-        yield hidden, targets, F.linear(hidden, head_VW).log_softmax(-1, dtype=torch.float32)
+def _chunks(
+    hidden_NW: Tensor, head_VW: Tensor, targets_N: Tensor, logits: int
+) -> Iterator[tuple[Tensor, ...]]:
+    """Hidden states in the head's type and their targets, for about so many logits at a time."""
+    rows = max(1, logits // len(head_VW))
+    return zip(torch.split(hidden_NW.to(head_VW.dtype), rows), torch.split(targets_N, rows), strict=True)
 
 
-@torch.no_grad()
-def summed_loss(hidden_NW: Tensor, head_VW: Tensor, targets_N: Tensor) -> Tensor:
-    chunks = _chunks(hidden_NW, head_VW.to(product_dtype(head_VW.device)), targets_N)
-    return torch.stack([F.nll_loss(logs, targets, reduction="sum") for _, targets, logs in chunks]).sum()
+def _log_probs(hidden_NW: Tensor, head_VW: Tensor) -> Tensor:
+    return F.linear(hidden_NW, head_VW).log_softmax(-1, dtype=torch.float32)
 
 
-@torch.no_grad()
-def loss_and_gradients(
+def chunk_gradients(
     hidden_NW: Tensor, head_VW: Tensor, targets_N: Tensor, share: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`share` times the summed loss, and its gradients for the hidden states and the head.
+    """The summed loss, `share` times its gradient for the hidden states, and its gradient for the head.
 
-    The gradient of a token's logits is its probabilities minus one at the target, so each chunk's logits
-    can be freed at once. Autograd would keep them all until the backward pass.
+    The gradient of a token's logits is its probabilities minus one at the target, so the logits can be
+    freed at once. Autograd would keep those of all chunks until the backward pass.
     """
-    loss, hidden_grads, head_grad = torch.zeros_like(share), [], torch.zeros_like(head_VW)
-    head_VW = head_VW.to(product_dtype(head_VW.device))
-    for hidden, targets, logs in _chunks(hidden_NW, head_VW, targets_N):
-        loss += F.nll_loss(logs, targets, ignore_index=IGNORED, reduction="sum")
-        counted = (targets != IGNORED)[:, None].float()
-        errors = logs.exp_().scatter_add_(1, targets.clamp_min(0)[:, None], -counted).to(head_VW.dtype)
-        hidden_grads.append((errors @ head_VW) * (counted * share))
-        head_grad += errors.T @ (hidden * counted.to(hidden.dtype))
-    return loss * share, torch.cat(hidden_grads).to(hidden_NW.dtype), head_grad.mul_(share)
-
-
-class Checkpoint:
-    """A run's state from before its learning rate decays, from which any longer run can resume.
-
-    `identity` is a hash of all that affects the run, except its length. The file can always be deleted.
-    """
-
-    def __init__(self, path: Path, identity: str) -> None:
-        self.path, self.identity = path, identity
-        self.restored_steps = 0
-        self._saved_steps, self._saved_at = 0, time.monotonic()
-
-    def restore(self, trainer: Trainer, max_steps: int) -> History:
-        """Load the state if it is this run's and has at most `max_steps` steps; else start from step 0."""
-        try:
-            state = torch.load(self.path, map_location="cpu", weights_only=True)
-        except FileNotFoundError:
-            return History()
-        except Exception as error:  # a damaged file can fail in the zip reader or anywhere in unpickling
-            logger.warning("ignoring the unreadable checkpoint %s (%s)", self.path, type(error).__name__)
-            return History()
-        if not isinstance(state, dict) or state.get("identity") != self.identity:
-            return History()
-        self._saved_steps = len(state["losses"])
-        if self._saved_steps > max_steps:
-            return History()
-        trainer.model.load_state_dict(state["model"])
-        for optimizer, saved in zip(trainer.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
-        trainer.micro_batches, self.restored_steps = state["pieces"], self._saved_steps
-        return History(state["losses"].tolist(), state["grad_norms"].tolist())
-
-    @property
-    def due(self) -> bool:
-        return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
-
-    def save(self, trainer: Trainer, history: History) -> None:
-        """Replace the file atomically, unless it has more steps. A full disk does not end the run."""
-        if len(history) <= self._saved_steps:
-            return
-        state = {
-            "identity": self.identity,
-            "model": trainer.model.state_dict(),
-            "optimizers": [optimizer.state_dict() for optimizer in trainer.optimizers],
-            "pieces": trainer.micro_batches,
-            "losses": torch.tensor(history.losses),
-            "grad_norms": torch.tensor(history.grad_norms),
-        }
-        partial = self.path.with_name(f"{self.path.name}.{uuid.uuid4().hex}.partial")
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            torch.save(state, partial)
-            partial.replace(self.path)
-        except (OSError, RuntimeError) as error:
-            logger.warning("could not write the checkpoint %s: %s", self.path, error)
-        finally:
-            with suppress(OSError):
-                partial.unlink()
-        self._saved_steps, self._saved_at = len(history), time.monotonic()
-
-
-@checked
-def train_on(
-    model: Decoder,
-    batch: Callable[[int], Batch],
-    steps: int,
-    proxy: Proxy,
-    *,
-    lr_scale: float = 1.0,
-    stop: Callable[[int], bool | None] | None = None,
-) -> History:
-    """Train `model` in place with the proxy's recipe, at `lr_scale` times its rates.
-
-    `batch(step)` gives inputs and targets, of which those of -100 are ignored. After every
-    step, `stop(steps done)` may look at the model, and ends training by returning True.
-    Raises Infeasible if the model diverges or does not fit in memory.
-    """
-    trainer = Trainer(model, optimizers_for(model, replace(proxy, lr_scale=proxy.lr_scale * lr_scale)))
-    with using_threads(proxy.threads), fitting_in_memory(model.shape):
-        return run_steps(trainer, batch, steps, stop=stop)
-
-
-@torch.enable_grad()
-def run_steps(
-    trainer: Trainer,
-    batch: Callable[[int], Batch],
-    steps: int,
-    *,
-    checkpoint: Checkpoint | None = None,
-    stop: Callable[[int], bool | None] | None = None,
-) -> History:
-    """Take `steps` steps of the schedule, resuming from the checkpoint if there is one."""
-    model, steady = trainer.model.train(), steady_steps(steps)
-    history = checkpoint.restore(trainer, steady) if checkpoint else History()
-    unread: list[Tensor] = []
-    for done in range(len(history) + 1, steps + 1):
-        unread.append(trainer.step(*batch(done - 1), schedule(done - 1, steps)))
-        if stop or done % STEPS_BETWEEN_CHECKS == 0 or done in (steady, steps):
-            losses, norms = torch.stack(unread).T.tolist()
-            history.extend(losses, norms, model.shape.vocab)
-            unread.clear()
-            if checkpoint and (done == steady or (done < steady and checkpoint.due)):
-                checkpoint.save(trainer, history)
-        if stop is not None:
-            model.eval()
-            with torch.no_grad():
-                if stop(done):
-                    break
-            model.train()
-    model.eval()
-    return history
+    logs_NV, counted_N1 = _log_probs(hidden_NW, head_VW), (targets_N != IGNORED)[:, None].float()
+    loss = F.nll_loss(logs_NV, targets_N, ignore_index=IGNORED, reduction="sum")
+    if torch.compiler.is_compiling():  # a comparison fuses with the softmax, and a scatter does not
+        is_target_NV = torch.arange(len(head_VW), device=head_VW.device) == targets_N[:, None]
+        errors_NV = logs_NV.exp() - is_target_NV.float()
+    else:
+        errors_NV = logs_NV.exp_().scatter_add_(1, targets_N.clamp_min(0)[:, None], -counted_N1)
+    errors_NV, kept_NW = errors_NV.to(head_VW.dtype), hidden_NW * counted_N1.to(hidden_NW.dtype)
+    return loss, (errors_NV @ head_VW) * (counted_N1 * share), errors_NV.T @ kept_NW

@@ -13,7 +13,7 @@ from shapes import uniform
 import nas
 import nas.training
 from nas.sampler import Promote, Strategy
-from nas.training.trainer import Checkpoint
+from nas.training.loop import Checkpoint
 
 FIRST, TWIN, OTHER = (uniform(depth, 128, d_ff, 4) for depth, d_ff in ((8, 512), (8, 513), (4, 512)))
 

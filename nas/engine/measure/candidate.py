@@ -1,7 +1,6 @@
 """The Candidate that objectives are given. It builds, exports or trains what they need."""
 
 import copy
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -13,6 +12,7 @@ from nas.data import Corpus
 from nas.data.cache import cache_dir, scratch_folder
 from nas.engine.fidelity import Fidelity
 from nas.engine.measure.checkpoints import TrainedProxy, copies, load_proxy, save_proxy
+from nas.engine.measure.gpu import cap_memory, references
 from nas.engine.measure.request import Request, RunContext
 from nas.engine.measure.stand_in import stand_in
 from nas.errors import BadInput, Infeasible
@@ -49,13 +49,14 @@ class LiveCandidate:
         needs = self._objective.needs
         if self._objective.runtime:
             self._check_runtime()
+        if "GPU" in self._objective.resources and needs != "trained":
+            _train_once.cache_clear()
+        references.make_room_for(self._objective)
+        cap_memory(self._objective)
         if needs != "shape" and (needs != "model" or self._objective.load_runtime().uses_pytorch):
             import torch
 
             torch.set_num_threads(self.proxy.threads if needs == "trained" else self.serving.threads)
-            if 0 < (share := self._objective.resources.get("GPU", 0)) < 1:
-                # Otherwise one shape could make others on its GPU run out of memory and count as infeasible.
-                torch.cuda.set_per_process_memory_fraction(share)
             torch.manual_seed(self.seed)
             getattr(self, needs)
             torch.manual_seed(self.seed)  # the same state whether the model was built or loaded
@@ -71,8 +72,8 @@ class LiveCandidate:
 
     def close(self) -> None:
         self._stack.close()
-        if self._objective.runtime and (self.serving.device == "cuda" or self.serving.gpu_layers):
-            release_reference()  # another runtime may hold a GPU that PyTorch knows nothing of
+        if self._objective.runtime and self.serving.gpu_layers and "GPU" not in self._objective.resources:
+            references.clear()  # its layers are on a GPU that this worker does not hold
 
     def keep_for_twins(self) -> None:
         """An objective that read the target is called for each twin, so even a short rung's weights stay."""
@@ -127,7 +128,7 @@ class LiveCandidate:
     @property
     def reference(self) -> Any:
         self._require("model", "reference")
-        return _reference_model(self._objective.load_runtime(), self._served(self.reference_shape))
+        return references.get(self._objective, self._served(self.reference_shape))
 
     def _served(self, shape: Shape) -> Shape:
         allowance = self._objective.allowance
@@ -206,20 +207,3 @@ def _train_once(
     if keep and save_proxy(path, trained):
         checkpoint.unlink(missing_ok=True)
     return trained
-
-
-@lru_cache(maxsize=1)
-def _reference_model(runtime: Runtime, shape: Shape) -> Any:
-    return runtime.prepare(shape)
-
-
-def release_reference() -> None:
-    """Drop the reference model, and with it any file, process or GPU memory that it holds."""
-    _reference_model.cache_clear()
-
-
-def release_memory() -> None:
-    """Free the GPU's memory between measurements, as another worker may use the device next."""
-    if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
-        release_reference()
-        torch.cuda.empty_cache()

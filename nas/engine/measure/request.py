@@ -84,6 +84,7 @@ class BoundObjective:
         runtime: The class of the serving runtime, if the objective calls it.
         modelled: The cost model's device: `serving.hardware`, or one that stands for the device that times.
         prediction: The cost model's method that gives its value or, if it is measured, screens shapes.
+        charge: The share of its time that counts as compute: below 1 if the plan has it share a GPU.
     """
 
     metric: Metric
@@ -103,6 +104,7 @@ class BoundObjective:
     runtime: PickledPlugin | None = None
     modelled: Hardware | None = None
     prediction: Predicted | None = None
+    charge: float = 1.0
 
     @property
     def name(self) -> str:

@@ -14,10 +14,12 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
 
-from nas.engine.measure.candidate import LiveCandidate, release_memory, release_reference
+from nas.engine.measure.candidate import LiveCandidate
+from nas.engine.measure.gpu import references, release_memory
+from nas.engine.measure.preflight import check_gpu
 from nas.engine.measure.proxy_run import with_proxy
 from nas.engine.measure.request import BoundObjective, Request, open_plugin, within
-from nas.errors import Infeasible, NasError, NotHere
+from nas.errors import Infeasible, NasError, NotHere, headline, is_out_of_memory
 from nas.hardware import machine
 from nas.hardware.figures import Figure
 from nas.metric_names import Source
@@ -39,6 +41,7 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
     Raises NasError if the machine is at fault, as every later measurement would fail as well.
     """
     _require_hardware(request.objective)
+    check_gpu(request)
     start, candidate = time.perf_counter(), LiveCandidate(request)
     try:
         with within(request.context.folder):
@@ -78,15 +81,13 @@ def _failure(error: BaseException) -> Outcome:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         place = f" at {error.filename}" if error.filename else ""
         raise NasError(f"the disk of {machine.this_node().name} is full{place}; make room, and `nas resume`")
-    kind = type(error).__name__
-    if kind in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator" in str(error):
+    if is_out_of_memory(error):
         return OUT_OF_MEMORY
     frames = error.__traceback__
     while frames is not None and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
         frames = frames.tb_next  # begin at the user's own code
     text = "".join(traceback.format_exception(type(error), error, frames))
-    line = f"{kind}: {error}".splitlines()[0]
-    line, text = _clean(line)[:_MAX_ERROR], _clean(text)[-_MAX_TRACEBACK:]
+    line, text = _clean(headline(error))[:_MAX_ERROR], _clean(text)[-_MAX_TRACEBACK:]
     if isinstance(error, InterruptedError):  # a program that the objective ran was killed
         return Killed("failed", error=line, traceback=text, signal=getattr(error, "signal", None))
     return Outcome("failed", error=line, traceback=text)
@@ -152,16 +153,24 @@ def _checked(result: object, objective: BoundObjective) -> Outcome:
     )
 
 
+def _released(outcome: Outcome) -> Outcome:
+    """After a CUDA error, every call fails. The first message is kept, and the sandbox starts anew."""
+    try:
+        release_memory()
+    except RuntimeError as error:
+        return outcome if outcome.state == "failed" else _failure(error)
+    return outcome
+
+
 def serve(connection: Connection) -> None:
     """The sandbox's process."""
     try:
         while True:
             outcome: Outcome | NasError
             try:
-                outcome = measure(connection.recv(), on_ready=lambda: connection.send(None))
+                outcome = _released(measure(connection.recv(), on_ready=lambda: connection.send(None)))
             except NasError as error:
                 outcome = error
-            release_memory()
             connection.send(outcome)
     finally:
-        release_reference()  # the process ends without running finalizers
+        references.clear()  # the process ends without running finalizers

@@ -14,6 +14,7 @@ from nas.metric_names import MetricName
 from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 
 _GRACE_SECONDS = 4
+_NO_MEMORY = OUT_OF_MEMORY.error
 _CREDENTIALS = ("NAS_TOKEN", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "PGPASSWORD")
 
 
@@ -28,8 +29,9 @@ class Sandbox:
     It guards against accidents, and is no security boundary.
     """
 
-    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, env: Mapping[str, str] | None = None, cores: int = 1) -> None:
         kept = {key: value for key, value in (env or os.environ).items() if not _is_credential(key, value)}
+        kept.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(cores))  # or each sandbox starts up to 32
         self._child = ReusableProcess("nas.engine.measure.run", _GRACE_SECONDS, kept)
 
     def measure(self, request: Request) -> Outcome:
@@ -38,7 +40,9 @@ class Sandbox:
         by_sigkill = isinstance(outcome, Killed) and outcome.signal == signal.SIGKILL
         if by_sigkill and machine.memory_kills() > kills:
             outcome = OUT_OF_MEMORY
-        if outcome.state == "failed" and "GPU" in request.objective.resources:
+        if "GPU" in request.objective.resources and (
+            outcome.state == "failed" or outcome.error == _NO_MEMORY
+        ):
             self.close()  # after a CUDA error, every later call in that process fails too
         return replace(outcome, seconds=outcome.seconds or time.perf_counter() - start)
 

@@ -1,20 +1,34 @@
 """What a search would cost, for `--dry-run`."""
 
+import math
+from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from nas.engine.fidelity import Fidelity
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.full_size import detectable_gaps, sample_shapes
 from nas.engine.plan.plan import Plan
-from nas.engine.plan.planner import expected_front, trials_by_rung
+from nas.engine.plan.planner import expected_front, timing_count, trials_by_rung
 from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
+from nas.engine.plan.speed import Speed
+from nas.units import format_count, format_duration, format_quantity
 
 _MAX_COUNTED = 2_000
 _SAMPLES = 8
 _CORPUS_SIZES = ("train_tokens", "validation_tokens", "vocab")
 # Beyond this many FLOPs per step, timing a few steps on a CPU takes too long.
 _QUICK_FLOPS = 2e11
+
+
+class _Runs(NamedTuple):
+    """So many runs at one fidelity, whose proxy is `size` times the search's own."""
+
+    number: int
+    fidelity: Fidelity
+    size: float = 1.0
 
 
 def estimate_cost(plan: Plan) -> dict[str, Any]:
@@ -26,8 +40,8 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
         candidates.require_any()
     space, capacity, corpus = plan.space, plan.capacity, plan.context.corpus
     trials = candidates.possible_trials(shapes, plan.trials)
-    rate = _tokens_per_second(plan)
-    tokens = _tokens_by_phase(plan, trials)
+    runs, rate = _runs_by_phase(plan, trials), _tokens_per_second(plan)
+    cost = _cost(plan, trials, runs, rate)
     detectable, prior_alone = _detectable_gaps(plan, trials)
     on_host = capacity.tensor_memory if plan.context.proxy.device == "cpu" else 0
     return {
@@ -42,6 +56,8 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
             *space.notes,
             *(corpus.notes if corpus else ()),
             *(plan.proxy_plan.notes if plan.proxy_plan else ()),
+            *shortfalls(plan),
+            *_overruns(plan, cost),
         ],
         "plan": plan.proxy_plan and plan.proxy_plan.to_dict(),
         "detectable_gap": detectable,
@@ -50,23 +66,23 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
         "proxy": plan.rungs[-1].shrinking and plan.reference_proxy.to_dict(),
         "samples": [shape.to_dict() for shape in shapes[:_SAMPLES]],
         "trials": trials,
-        "rungs": [rung.tokens for rung in plan.rungs] if any(tokens.values()) else [],
+        "rungs": [rung.tokens for rung in plan.rungs] if any(runs.values()) else [],
         "workers": capacity.workers,
         "memory": {
             "host": BASE_MEMORY + capacity.workers * (WORKER_MEMORY + on_host),
             "job": capacity.tensor_memory,
+            "gpu": gpu.memory if (gpu := plan.workers and plan.workers.gpu) else None,
         },
         "tokens_per_second": rate,
-        "phases": {
-            name: {"tokens": count, "seconds": rate and count / rate / capacity.workers}
-            for name, count in tokens.items()
-        },
+        "phases": _phases(plan, runs, rate),
+        "cost": cost,
+        "text": _text(plan),
         "not_estimated": [
             name
             for name, objective in plan.objectives.items()
             if objective.metric.cost != "instant"
             and not objective.trains
-            and not (plan.proxy_plan and objective.metric.cost == "timed" and objective.needs != "shape")
+            and not (plan.workers and objective.metric.cost == "timed" and objective.needs != "shape")
         ],
     }
 
@@ -80,44 +96,144 @@ def _detectable_gaps(plan: Plan, trials: int) -> tuple[float | None, float | Non
     return detectable_gaps(plan.full_size, plan.space, samples, trials, plan.steps)
 
 
-def _tokens_by_phase(plan: Plan, trials: int) -> dict[str, int]:
+def _runs_by_phase(plan: Plan, trials: int) -> dict[str, list[_Runs]]:
     expensive = plan.of_cost("expensive")
     if not any(objective.trains or objective.needs == "trained" for objective in expensive):
-        return {"searching": 0, "confirming": 0}
+        return {"searching": [], "confirming": []}
     reaching = trials_by_rung(trials, len(plan.rungs))
     front = min(reaching[-1], expected_front(plan.spec, trials))
     repeated = reaching[-1] if plan.spec.run.confirm == "all" else front
     repeats = repeated * (max(objective.metric.repeats for objective in expensive) - 1)
     phases = {
-        "searching": sum(count * rung.tokens for count, rung in zip(reaching, plan.rungs, strict=True)),
-        "confirming": min(repeats, plan.max_repeats(trials)) * plan.rungs[-1].tokens,
+        "searching": list(map(_Runs, reaching, plan.rungs)),
+        "confirming": [_Runs(min(repeats, plan.max_repeats(trials)), plan.rungs[-1])],
     }
     if (ladder := plan.spec.ladder) is not None:
-        # Counted in tokens of the search's own proxy. The search's own runs are reused.
-        own_params = plan.reference_proxy.params.total
+        # The search's own runs are reused.
         done = {(objective.metric.setup, objective.metric.tokens) for objective in expensive}
         steps = [step for step in plan.steps if step.metric.role == "quality"]
-        per_member = sum(
-            params / own_params * fidelity.tokens
+        count, own = min(front + ladder.runners_up, reaching[-1]) * ladder.seeds, plan.reference_proxy
+        phases["ladder"] = [
+            _Runs(count, fidelity, params / own.params.total)
             for params, step in zip(ladder.params, steps, strict=True)
             for fidelity in step.fidelities
             if (step.metric.setup, fidelity.tokens) not in done
-        )
-        members = min(front + ladder.runners_up, reaching[-1])
-        phases["ladder"] = round(members * ladder.seeds * per_member)
+        ]
     return phases
+
+
+def _run_seconds(plan: Plan, runs: _Runs, rate: float | None) -> float:
+    """The compute of one of them. Without a model of the workers' speed, it follows from the `rate`."""
+    fidelity = runs.fidelity
+    if plan.workers is None:
+        return runs.size * fidelity.tokens / rate if rate else 0.0
+    speed = plan.workers.speed(plan.context.proxy)
+    return speed.seconds(fidelity.proxy_shape(plan.context.reference), fidelity.tokens)
+
+
+def _phases(plan: Plan, runs: dict[str, list[_Runs]], rate: float | None) -> dict[str, dict[str, Any]]:
+    """In tokens of the search's own proxy, and in seconds if the pool were always full."""
+    return {
+        name: {
+            "tokens": round(sum(some.number * some.size * some.fidelity.tokens for some in phase)),
+            "seconds": rate
+            and sum(some.number * _run_seconds(plan, some, rate) for some in phase) / plan.compute_rate,
+        }
+        for name, phase in runs.items()
+    }
+
+
+def _cost(plan: Plan, trials: int, runs: dict[str, list[_Runs]], rate: float | None) -> dict[str, Any] | None:
+    """The compute in seconds, and the wall time if each kind of run waits for the kind before."""
+    if rate is None:
+        return None
+    workers, chosen = plan.workers, plan.proxy_plan
+    # Each part is the seconds of some work, and those of its longest run.
+    parts = [
+        (some.number * (seconds := _run_seconds(plan, some, rate)), seconds)
+        for name, phase in runs.items()
+        for some in phase
+        if chosen is None or name != "confirming"
+    ]
+    if chosen is not None:
+        parts.append((chosen.split.get("repeats", 0), _run_seconds(plan, runs["confirming"][0], rate)))
+    if chosen is not None and chosen.steps:
+        largest = _Runs(1, plan.steps[len(chosen.steps) - 1].full_fidelity)
+        parts.append((chosen.split.get("larger runs", 0), _run_seconds(plan, largest, rate)))
+    if workers is not None:
+        parts.append((workers.timing * timing_count(plan.spec, trials), workers.timing))
+    seconds = sum(total for total, _ in parts) if chosen is None else sum(chosen.split.values())
+    wall = sum(_wall_seconds(total, longest, plan.compute_rate) for total, longest in parts if total)
+    cost = {"seconds": seconds, "allowed": chosen.compute if chosen else plan.spec.run.compute, "wall": wall}
+    if workers is None or (gpu := workers.gpu) is None:
+        return cost
+    speed, tokens = workers.speed(plan.context.proxy), plan.rungs[-1].tokens
+    return cost | {
+        "hardware": gpu.hardware.name,
+        "gpus": math.ceil(workers.count * gpu.share),
+        "gpu_hours": seconds * gpu.share / 3600,
+        "mode": None if workers.own_trainer else speed.mode(plan.reference_proxy, tokens),
+    }
+
+
+def _wall_seconds(total: float, longest: float, at_once: float) -> float:
+    """The last runs leave some workers idle."""
+    return total if at_once <= 1 else longest * math.ceil(round(total / longest / at_once, 6))
+
+
+def _text(plan: Plan) -> dict[str, int] | None:
+    """In tokens: what the longest run reads, what the compute could use, and what the corpus has."""
+    chosen, corpus = plan.proxy_plan, plan.context.corpus
+    unplanned = len(chosen.larger_steps) if chosen else 0
+    objectives = plan.all_objectives[: len(plan.all_objectives) - unplanned]
+    trained = [objective for objective in objectives if objective.trains or objective.needs == "trained"]
+    if corpus is None or not trained:
+        return None
+    needed = max(objective.full_fidelity.tokens for objective in trained)
+    wanted = max(needed, (chosen and chosen.text_wanted) or 0)
+    return {"needed": needed, "wanted": wanted, "available": corpus.train_tokens}
+
+
+def shortfalls(plan: Plan) -> Iterator[str]:
+    """Where the text or the memory is too small for the runs that the spec asks for."""
+    text, proxy = _text(plan), plan.context.proxy
+    said = plan.proxy_plan is not None and plan.spec.ladder is None
+    if text and text["needed"] > text["available"] and not said:
+        yield (
+            f"A run of {format_count(text['needed'])} tokens reads the corpus, of "
+            f"{format_count(text['available'])}, {text['needed'] / text['available']:,.1f} times, "
+            "which favours shapes that memorise. Give more text (--data), or train on fewer tokens."
+        )
+    memory, needed = plan.capacity.environment["memory"], plan.capacity.tensor_memory
+    trains = any(objective.needs == "trained" for objective in plan.all_objectives)
+    if trains and proxy.device == "cpu" and needed > memory:
+        yield (
+            f"A trial takes about {format_quantity(needed, 'bytes')}, and the machine has "
+            f"{format_quantity(memory, 'bytes')}, so the system may kill it. Lower proxy.batch_tokens."
+        )
+
+
+def _overruns(plan: Plan, cost: dict[str, Any] | None) -> Iterator[str]:
+    """An automatic plan says so itself."""
+    run = plan.spec.run
+    for key, limit, needed in (("compute", run.compute, "seconds"), ("time", run.time, "wall")):
+        if cost and limit and cost[needed] > limit and plan.proxy_plan is None:
+            yield (
+                f"The runs would take about {format_duration(cost[needed])}, and run.{key} is "
+                f"{format_duration(limit)}, so the search will end early."
+            )
 
 
 def _tokens_per_second(plan: Plan) -> float | None:
     """The built-in trainer's speed on the reference's proxy, from a few steps or from the plan."""
-    proxy, shape = plan.context.proxy, plan.reference_proxy
-    if plan.proxy_plan is not None:
-        return plan.rungs[-1].tokens / plan.proxy_plan.seconds(shape, plan.rungs[-1].tokens)
-    step_flops = 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens
-    too_slow = proxy.device == "cpu" and step_flops > _QUICK_FLOPS
+    proxy, shape, tokens = plan.context.proxy, plan.reference_proxy, plan.rungs[-1].tokens
     uses_trainer = any(objective.needs == "trained" for objective in plan.objectives.values())
-    if too_slow or plan.capacity.address or not uses_trainer:
+    if plan.workers is not None:
+        return tokens / plan.workers.speed(proxy).seconds(shape, tokens)
+    if plan.capacity.address or proxy.device != "cpu" or not uses_trainer:
         return None
+    if 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens > _QUICK_FLOPS:
+        return tokens / Speed(proxy).seconds(shape, tokens)
     from nas.training import new_model, training_throughput
 
-    return training_throughput(new_model(shape, proxy, plan.spec.seed), proxy)
+    return training_throughput(new_model(shape, proxy, plan.spec.seed), replace(proxy, mode="eager"))

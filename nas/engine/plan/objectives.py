@@ -76,6 +76,15 @@ class ObjectiveBinder:
         losses = self._with_role("quality").items()
         return next((name for name, loss in losses if loss.fidelity and loss.goal == "min"), None)
 
+    @property
+    def only_built_ins_train(self) -> bool:
+        """Whether all that uses a trained proxy is known to need little more memory than training it."""
+        return all(
+            self._find(name).built_in and not (objective.resources or objective.exclusive)
+            for name, objective in self.declared.items()
+            if objective.needs == "trained"
+        )
+
     def track_quality(self) -> None:
         """Add the objective of the built-in quality's name, unless another one has that role."""
         if self.quality is None:
@@ -236,7 +245,7 @@ class ObjectiveBinder:
             found_runtime = self._registry.find("runtime", serving.runtime)
             made = make_runtime(serving, self._registry, context.folder)
             conditions = with_runtime(
-                conditions, objective, found_runtime, made, context.reference, context.folder
+                conditions, objective, found_runtime, made, context, installed=not pool.described
             )
             runtime = self._registry.pack(found_runtime, found_runtime.plugin)
             if modelled:

@@ -23,12 +23,13 @@ from nas.engine.plan.full_size import (
 from nas.engine.plan.objectives import ObjectiveBinder
 from nas.engine.plan.planner import Planner, is_automatic, max_repeats
 from nas.engine.plan.proxy_plan import ProxyPlan
-from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource
+from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource, pool_hardware
 from nas.engine.plan.serving import require_installed, require_known_runtime, serving_of, space_runtimes
 from nas.engine.plan.space import SearchSpace, make_space
 from nas.engine.plan.timings import Timings, drawn_with_parts, read_timings, with_timed_device
 from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, NotHere, about, unknown
+from nas.hardware import machine
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, measured, parse_conditions
 from nas.plugins import Objective
@@ -37,7 +38,7 @@ from nas.plugins.gap import gap_name
 from nas.plugins.metric import Cost, Metric
 from nas.plugins.registry import Registry
 from nas.scaling.prior import Prior
-from nas.settings import Proxy
+from nas.settings import GPU_RUNTIME, GRAPH_NEEDS_A_GPU, Proxy
 from nas.shape import Shape
 from nas.shape.shrinking import MIN_DEPTH
 from nas.spec import Spec
@@ -62,6 +63,8 @@ class Plan:
         law: The fingerprint of the user's own law, if the prior has one.
         full_size: Set if the gap is named, or there is a ladder.
         proxy_plan: Set if the proxies were planned automatically.
+        workers: Set if a new search was planned automatically, or trains on GPUs.
+        gpu_runtime: The serving runtime on a GPU, where the spec names none.
     """
 
     spec: Spec
@@ -78,6 +81,8 @@ class Plan:
     law: str | None
     full_size: FullSize | None
     proxy_plan: ProxyPlan | None
+    workers: Workers | None
+    gpu_runtime: str
 
     @property
     def criteria(self) -> list[str]:
@@ -95,6 +100,11 @@ class Plan:
     @property
     def all_objectives(self) -> list[BoundObjective]:
         return [*self.objectives.values(), *self.steps]
+
+    @property
+    def compute_rate(self) -> float:
+        """The most seconds of compute that the pool spends in a second."""
+        return self.capacity.workers * min((objective.charge for objective in self.all_objectives), default=1)
 
     @property
     def reference_proxy(self) -> Shape:
@@ -120,6 +130,10 @@ class Plan:
             "checkpoints": self.checkpoints,
             "law": self.law,
             "proxy_plan": self.proxy_plan and self.proxy_plan.to_dict(),
+            "gpu_runtime": self.gpu_runtime,
+            "gpu_shares": {
+                objective.name: objective.charge for objective in self.all_objectives if objective.charge < 1
+            },
         }
 
     def objective_of(self, name: str) -> BoundObjective | None:
@@ -177,6 +191,7 @@ def make_plan(
     reference: Shape | None = None,
     local: bool = False,
     inputs: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
 ) -> Plan:
     """Raises BadInput for whatever would stop the search.
 
@@ -185,10 +200,17 @@ def make_plan(
         reference: Plan for measuring shapes that are already known, with no space.
         local: Plan for this machine, whatever pool the spec names.
         inputs: Those of a search that has been planned before, and keeps its proxies.
+        dry_run: Plan for the pool that `run.hardware` describes, if it is set.
     """
     preload_torch()
+    stated, is_new = spec, not inputs and only is None
+    gpu_runtime = inputs.get("gpu_runtime", "eager") if inputs else GPU_RUNTIME  # it once had no other
+    spec = spec.model_copy(update={"serving": spec.serving.with_gpu_runtime(gpu_runtime)})
     checkpoints = checkpoint_location(spec.run.checkpoints, folder)
     pool = Pool(spec.run, checkpoints, local)
+    hardware = pool_hardware(spec.run, folder) if is_new else None
+    if hardware and dry_run:
+        pool.describe(spec.run, hardware)
     registry = Registry.of(spec.plugins, folder)
     with about("limits"):
         limits = parse_conditions(spec.limits) if only is None else []
@@ -197,7 +219,7 @@ def make_plan(
     gap = gap_name() if measured_names != names else None
     binder = _make_binder(spec, registry, pool, measured_names, gap, searching=only is None)
     timing_runtimes = binder.timing_runtimes(folder)
-    for runtime in timing_runtimes.values():
+    for runtime in () if pool.described else timing_runtimes.values():
         require_installed(runtime, folder)
     runtimes = [] if reference else space_runtimes(spec, registry, pool, folder, strict=only is None)
     law = folder / expand_home(spec.prior.law) if spec.prior.law and only is None else None
@@ -219,21 +241,25 @@ def make_plan(
         space = SearchSpace.around(reference)
     if pool.address:
         notify(Progress("Looking at the cluster"))
-    elif checkpoints and not local:
+    elif checkpoints and not (local or pool.described):
         with Checkpoints(checkpoints).marked():  # raises if it cannot be written
             pass
 
     # A search goes on under the rule for proxies that it started with. The first rule allowed one layer.
     min_depth = inputs.get("min_depth", 1) if inputs else MIN_DEPTH
-    device = _training_device(spec, expensive, pool)
+    device = _training_device(spec, expensive, pool, notify)
     rung_count = 1 if gap else _rung_count(spec, space, binder.declared)
+    if expensive and spec.proxy.mode == "graph" and device == "cpu":
+        raise NotHere(f"proxy.mode: {GRAPH_NEEDS_A_GPU}")
     if gap:
         require_target(spec, space, gap)
     trains = any(map(_trains_proxy, binder.declared.values()))
-    samples = None
-    if not inputs and only is None and trains and is_automatic(spec, space.reference, gap is not None):
+    samples, workers, shares = None, None, (inputs or {}).get("gpu_shares", {})
+    automatic = is_new and trains and is_automatic(spec, space.reference, gap is not None)
+    if automatic or (is_new and trains and device == "cuda"):
+        workers = Workers.of(spec, binder, space.reference, device, pool, timing_runtimes, hardware)
+    if automatic and workers:
         samples = sample_shapes(space, folder)
-        workers = Workers.of(spec, binder, space.reference, device, pool, timing_runtimes)
         planner = Planner(spec, space, samples, corpus, vocab, workers, rung_count, gap is not None)
         inputs = {"proxy_plan": planner.plan().to_dict()}
 
@@ -252,6 +278,10 @@ def make_plan(
         space.require_buildable()
     _check_context_lengths(context, objectives.values())
     steps = _bind_steps(spec, binder, context, fidelity, proxy_plan) if only is None else []
+    if workers:
+        shares = workers.gpu_shares([*objectives.values(), *steps], context)
+    objectives = {name: _sharing(objective, shares) for name, objective in objectives.items()}
+    steps = [_sharing(step, shares) for step in steps]
 
     capacity = make_capacity(spec.run, context, [*objectives.values(), *steps], pool)
     full_size = None
@@ -263,7 +293,7 @@ def make_plan(
             detectable, prior_alone = detectable_gaps(full_size, space, samples, proxy_plan.trials, expected)
             proxy_plan = replace(proxy_plan, detectable_gap=detectable, prior_gap=prior_alone)
     plan = Plan(
-        spec=spec,
+        spec=stated,
         space=space,
         context=context,
         objectives=objectives,
@@ -277,6 +307,8 @@ def make_plan(
         law=file_fingerprint(law) if law else None,
         full_size=full_size,
         proxy_plan=proxy_plan,
+        workers=workers,
+        gpu_runtime=gpu_runtime,
     )
     with about("limits"):
         for limit in limits:
@@ -353,17 +385,25 @@ def _load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
     )
 
 
-def _training_device(spec: Spec, expensive: bool, pool: Pool) -> str:
-    gpus = spec.run.gpus_per_trial
+def _training_device(spec: Spec, expensive: bool, pool: Pool, notify: Notify) -> str:
+    gpus, key, hint = spec.run.gpus_per_trial, "gpus_per_trial", ""
+    if gpus is None and spec.run.hardware and expensive:
+        gpus, key, hint = 1, "hardware", ", name the pool in run.ray, or only plan with --dry-run"
     if gpus and not (pool.address or pool.has_gpus({}, "training")):
-        raise NotHere(
-            "run.gpus_per_trial: PyTorch finds no GPU on this machine; remove the key to use the CPU"
-        )
-    if gpus is None:
-        on_gpu = expensive and pool.has_gpus(node_resource(spec.run.node), "training")
-    else:
-        on_gpu = expensive and gpus > 0
-    return "cuda" if on_gpu else "cpu"
+        raise NotHere(f"run.{key}: {machine.no_gpu()}; remove the key to use the CPU{hint}")
+    if gpus is not None or not expensive:
+        return "cuda" if expensive and gpus else "cpu"
+    if pool.has_gpus(node_resource(spec.run.node), "training"):
+        return "cuda"
+    if not pool.address and (cause := machine.unusable_gpu()):
+        notify(Progress("Starting", line=f"Training on the CPU, as the GPU cannot be used: {cause}"))
+    return "cpu"
+
+
+def _sharing(objective: BoundObjective, shares: Mapping[str, float]) -> BoundObjective:
+    if (share := shares.get(objective.name)) is None or "GPU" not in objective.resources:
+        return objective
+    return replace(objective, resources={**objective.resources, "GPU": share}, charge=share)
 
 
 def _proxy_settings(given: ProxySpec, device: str, threads: int) -> Proxy:
@@ -378,6 +418,7 @@ def _proxy_settings(given: ProxySpec, device: str, threads: int) -> Proxy:
         lr_scale=given.lr_scale,
         device=device,
         threads=threads,
+        mode=given.mode or Proxy.mode,
     )
 
 

@@ -14,12 +14,12 @@ from nas.data import Corpus
 from nas.engine.fidelity import Fidelity, make_rungs
 from nas.engine.plan.proxy_plan import ProxyPlan, Step
 from nas.engine.plan.space import SearchSpace
-from nas.engine.plan.speed import Speed
 from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, about
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.spec import Spec
+from nas.training.costs import rate_scale
 from nas.units import format_count, format_duration
 
 DEFAULT_COMPUTE = {"cpu": 600.0, "cuda": 7200.0}
@@ -53,6 +53,8 @@ _CONTEXTS = {0: Proxy.context, 2**21: 128, 2**25: 512, 2**29: 1024}
 # A batch is chosen for this many steps. A device's least batch gives way, down to the fewest steps.
 _STEPS, _FEWEST_STEPS = 1024, 256
 _BATCHES = {"cpu": (Proxy.batch_tokens, 2**13), "cuda": (2**14, 2**18)}
+# On a GPU the batch then grows until Muon takes less than this share of a step, down to even fewer steps.
+MUON_SHARE, _FEWEST_MUON_STEPS = 0.1, 64
 
 
 def is_automatic(spec: Spec, reference: Shape, gap: bool) -> bool:
@@ -60,7 +62,7 @@ def is_automatic(spec: Spec, reference: Shape, gap: bool) -> bool:
     if spec.proxy.plan != "default":
         return spec.proxy.plan == "auto"
     too_large = reference.params.non_embedding > MOST_PARAMS_PER_TOKEN * spec.proxy.tokens
-    return gap or (too_large and not spec.proxy.stated)
+    return gap or (too_large and not spec.proxy.stated.keys() - {"mode"})
 
 
 def trials_by_rung(trials: int, rungs: int) -> list[int]:
@@ -71,6 +73,10 @@ def expected_front(spec: Spec, trials: int) -> int:
     """With the baseline. Of n random points in k dimensions, about 1 + ln(n)^(k-1) / (k-1)! are on it."""
     others = len(spec.objectives) - 1
     return min(trials, round(1 + math.log(trials) ** others / math.factorial(others)) + 1)
+
+
+def timing_count(spec: Spec, trials: int) -> int:
+    return trials + _RETIMINGS * expected_front(spec, trials)
 
 
 def max_repeats(spec: Spec, trials: int) -> int:
@@ -97,6 +103,7 @@ class Planner:
         vocab: The proxies', if it is known.
         rungs: As for `make_rungs`.
         gap: Whether the gap is named, so that larger runs follow the first ones.
+        least_batch: In tokens, for the sake of Muon.
     """
 
     spec: Spec
@@ -107,9 +114,41 @@ class Planner:
     workers: Workers
     rungs: int | None
     gap: bool
+    least_batch: int = 0
 
     def plan(self) -> ProxyPlan:
         """Raises BadInput if the compute affords no useful run."""
+        plan = self._plan_with_efficient_batch()
+        if self.corpus is not None and self._corpus_is_the_limit(plan):
+            unlimited = replace(self, corpus=None)._plan_with_efficient_batch()
+            plan = replace(plan, text_wanted=[unlimited.first, *unlimited.steps][-1].tokens[-1])
+        return replace(plan, notes=list(self._notes(plan)))
+
+    def _plan_with_efficient_batch(self) -> ProxyPlan:
+        """Muon's cost does not depend on the batch. A larger batch is faster, and so changes the plan."""
+        plan = self._plan()
+        settings = plan.speed.settings
+        if settings.device == "cpu" or settings.recipe != "muon" or self.workers.own_trainer:
+            return plan
+
+        def share(batch: int) -> float:
+            speed = self.workers.speed(replace(settings, batch_tokens=batch))
+            return max(
+                fmean(speed.muon_share(proxy, step.tokens[-1]) for proxy in proxies)
+                for step in [plan.first, *plan.steps]
+                for proxies in [self._proxies(step.params, settings.context)]
+            )
+
+        batch, most = settings.batch_tokens, plan.first.tokens[0] // _FEWEST_MUON_STEPS
+        while (
+            "batch_tokens" not in self.spec.proxy.stated and 2 * batch <= most and share(batch) >= MUON_SHARE
+        ):
+            batch *= 2
+        if batch > max(settings.batch_tokens, self.least_batch):
+            return replace(self, least_batch=batch)._plan_with_efficient_batch()
+        return replace(plan, muon_share=round(share(settings.batch_tokens), 3))
+
+    def _plan(self) -> ProxyPlan:
         trials = self._affordable_trials()
         first, settings = self._first_run_and_context(trials)
         split = self._split(first, settings, trials)
@@ -121,21 +160,22 @@ class Planner:
         elif self.gap:
             left = compute - sum(split.values())
             if steps := self._steps(first, settings, min(left / LARGEST_RUNS, self._longest_run)):
-                split["larger runs"] = left
+                split["larger runs"] = (
+                    left if self._may_grow else min(left, self._all_runs(steps, settings, trials))
+                )
             if self._may_grow:
                 larger_steps = self._larger_steps([Step(first.params, [first.tokens]), *steps][-1])
-        plan = ProxyPlan(
+        return ProxyPlan(
             compute=compute,
             trials=trials,
             first=Step(first.params, [first.tokens]),
             steps=steps,
             larger_steps=larger_steps,
-            speed=Speed(settings, self.workers.slowdown),
+            speed=self.workers.speed(settings),
             # Rounded down, so that the shares of the compute never add up to more than it.
             split={purpose: math.floor(10 * seconds) / 10 for purpose, seconds in split.items() if seconds},
             notes=[],
         )
-        return replace(plan, notes=list(self._notes(plan)))
 
     @cached_property
     def _stated_compute(self) -> float | None:
@@ -249,7 +289,7 @@ class Planner:
         }
 
     def _timing_seconds(self, trials: int) -> float:
-        return self.workers.timing * (trials + _RETIMINGS * expected_front(self.spec, trials))
+        return self.workers.timing * timing_count(self.spec, trials)
 
     def _ladder_seconds(self, settings: Proxy, trials: int) -> float:
         ladder = self.spec.ladder
@@ -281,6 +321,13 @@ class Planner:
             if affordable:
                 lengths[params] = affordable[-_MAX_STEPS:]
         return [Step(params, tokens) for params, tokens in lengths.items()][-_MAX_STEPS:]
+
+    def _all_runs(self, steps: Sequence[Step], settings: Proxy, trials: int) -> float:
+        """The seconds of all the larger runs that the scheduler could choose."""
+        runs = [
+            self._seconds(_Run(step.params, tokens), settings) for step in steps for tokens in step.tokens
+        ]
+        return trials * sum(runs) + max_repeats(self.spec, trials) * max(runs)
 
     def _larger_steps(self, largest: Step) -> list[Step]:
         """Sizes beyond what the nominal speed affords. The scheduler takes them if real runs are faster."""
@@ -352,9 +399,14 @@ class Planner:
         least, most = _BATCHES[device]
         least = max(min(least, tokens // _FEWEST_STEPS), Proxy.batch_tokens)
         batch = max(_power_below(min(max(tokens // _STEPS, least), most)), 4 * context)
+        batch = max(batch, _power_below(max(1, min(self.least_batch, tokens // _FEWEST_MUON_STEPS))))
+        batch = stated.get("batch_tokens", batch)
+        usual = rate_scale(self.spec.proxy.recipe, batch, tokens) if device == "cuda" else Proxy.lr_scale
         return Proxy(
             context=context,
-            batch_tokens=stated.get("batch_tokens", batch),
+            batch_tokens=batch,
+            lr_scale=stated.get("lr_scale", Proxy.lr_scale if self.workers.own_trainer else usual),
+            mode=self.spec.proxy.mode or Proxy.mode,
             recipe=self.spec.proxy.recipe,
             device=device,
             threads=self.spec.run.cpus_per_trial,
@@ -382,13 +434,13 @@ class Planner:
         return max(proxy.params.non_embedding for proxy in self._proxies(params, Proxy.context))
 
     def _seconds(self, run: _Run, settings: Proxy) -> float:
-        speed = Speed(settings, self.workers.slowdown)
+        speed = self.workers.speed(settings)
         return fmean(
             speed.seconds(proxy, run.tokens) for proxy in self._proxies(run.params, settings.context)
         )
 
     def _notes(self, plan: ProxyPlan) -> Iterator[str]:
-        context, largest = plan.speed.settings.context, [plan.first, *plan.steps][-1]
+        context = plan.speed.settings.context
         if not self.gap and self.spec.ladder is None and plan.first.params is not None:
             yield "The losses are those of proxies; with --tokens, the search predicts them at full size."
         if self._searches_attention and context < min(_LONG_CONTEXT, self.spec.contexts[0]):
@@ -398,10 +450,11 @@ class Planner:
             yield f"More compute (--compute) would afford the usual {self.space.default_trials} trials."
         if self.corpus is not None and plan.first.tokens[0] > self.corpus.train_tokens:
             yield "Each run repeats the corpus, which favours shapes that memorise; give more text (--data)."
-        elif self.corpus is not None and self._corpus_is_the_limit(plan, largest):
+        elif self.corpus is not None and plan.text_wanted:
             yield (
-                f"The corpus, of {format_count(self.corpus.train_tokens)} tokens, limits the proxies; "
-                "with more text (--data), the compute would train larger ones."
+                f"The corpus, of {format_count(self.corpus.train_tokens)} tokens, limits the proxies; with "
+                f"{format_count(plan.text_wanted)} tokens of text (--data), the compute would train "
+                "larger ones."
             )
         if plan.larger_steps:
             yield "Your trainer's speed is not known yet; if it is fast, the later runs will be larger."
@@ -409,13 +462,15 @@ class Planner:
             needed = format_duration(sum(plan.split.values()))
             yield f"All that the spec asks for would take about {needed}, so the search will end early."
 
-    def _corpus_is_the_limit(self, plan: ProxyPlan, largest: Step) -> bool:
+    def _corpus_is_the_limit(self, plan: ProxyPlan) -> bool:
         assert self.corpus is not None
+        largest = [plan.first, *plan.steps][-1]
         longer = _Run(largest.params, 2 * largest.tokens[-1])
         if longer.tokens <= self.corpus.train_tokens or longer.tokens > (self.spec.budget.tokens or math.inf):
             return False
         if "larger runs" in plan.split:
-            return LARGEST_RUNS * self._seconds(longer, plan.speed.settings) <= plan.split["larger runs"]
+            left = plan.compute - sum(plan.split.values()) + plan.split["larger runs"]
+            return LARGEST_RUNS * self._seconds(longer, plan.speed.settings) <= left
         return self._fits(longer, plan.speed.settings, plan.trials)
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from nas.engine.fidelity import Fidelity
-from nas.engine.plan.speed import Speed
+from nas.engine.plan.speed import Gpu, Speed
 from nas.settings import Proxy
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking
@@ -47,6 +47,8 @@ class ProxyPlan:
         split: The seconds that are expected to go to each purpose.
         detectable_gap: The half-width of a gap's 90% interval after the planned runs, in % of the loss.
         prior_gap: The same, with no runs.
+        muon_share: On a GPU, the most of a step's time that Muon is expected to take in any of the runs.
+        text_wanted: If the corpus limits the runs, the tokens of the longest that the compute would afford.
     """
 
     compute: float
@@ -59,9 +61,11 @@ class ProxyPlan:
     larger_steps: list[Step] = field(default_factory=list)
     detectable_gap: float | None = None
     prior_gap: float | None = None
+    muon_share: float | None = None
+    text_wanted: int | None = None
 
     def seconds(self, proxy: Shape, tokens: int) -> float:
-        """A worker's expected time for one run."""
+        """The expected compute of one run."""
         return self.speed.seconds(proxy, tokens)
 
     def to_dict(self) -> dict[str, Any]:
@@ -75,14 +79,18 @@ class ProxyPlan:
                 "tokens": self.first.tokens[0],
                 "context": settings.context,
                 "batch_tokens": settings.batch_tokens,
+                "lr_scale": settings.lr_scale,
             },
             "steps": [asdict(step) for step in self.steps],
             "larger_steps": [asdict(step) for step in self.larger_steps],
             "slowdown": self.speed.slowdown,
+            "gpu": self.speed.gpu and self.speed.gpu.to_dict(),
             "split": self.split,
             "notes": self.notes,
             "detectable_gap": self.detectable_gap,
             "prior_gap": self.prior_gap,
+            "muon_share": self.muon_share,
+            "text_wanted": self.text_wanted,
         }
 
     @classmethod
@@ -94,11 +102,13 @@ class ProxyPlan:
             first=Step(data["proxy"]["params"], [data["proxy"]["tokens"]]),
             steps=[Step(**step) for step in data["steps"]],
             larger_steps=[Step(**step) for step in data["larger_steps"]],
-            speed=Speed(settings, data["slowdown"]),
+            speed=Speed(settings, data["slowdown"], Gpu.from_dict(data["gpu"]) if data.get("gpu") else None),
             split=data["split"],
             notes=data["notes"],
             detectable_gap=data["detectable_gap"],
             prior_gap=data["prior_gap"],
+            muon_share=data.get("muon_share"),
+            text_wanted=data.get("text_wanted"),
         )
 
     def __str__(self) -> str:

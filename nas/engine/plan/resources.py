@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from nas.engine.measure.request import BoundObjective, RunContext
@@ -12,10 +13,14 @@ from nas.engine.measure.stand_in import served_bytes, stand_in
 from nas.engine.ray.cluster import discover_nodes, split_address
 from nas.errors import BadInput, NotHere, about
 from nas.hardware import machine
-from nas.hardware.machine import Node
+from nas.hardware.devices import Hardware
+from nas.hardware.machine import Device, Node
 from nas.plugins import Objective
 from nas.settings import Proxy, Serving
+from nas.spec.hardware import load_hardware
 from nas.spec.schema import RunSpec
+from nas.training import costs
+from nas.training.batches import batch_rows
 from nas.units import format_count, format_quantity, parse_duration
 
 Resources = Mapping[str, float]
@@ -23,8 +28,8 @@ Resources = Mapping[str, float]
 # Measured with the CPU build of PyTorch: Ray and the driver, and each worker before it holds a model.
 BASE_MEMORY = 900 * 2**20
 WORKER_MEMORY = 500 * 2**20
-# Per parameter: weights, gradients and the optimiser's state, all in float32.
-TRAINING_BYTES = 16
+# Assumed of a pool that the spec only describes: the cores and the host's memory for each GPU.
+_CORES_PER_GPU, _MEMORY_PER_GPU = 8, 64 * 2**30
 # How much larger a candidate's KV cache may be, in multiples of the reference's.
 _EXTRA_CACHES = 3
 # How long a running search waits for a kind of node that it has lost, unless `run.wait` is set.
@@ -60,11 +65,26 @@ def cluster_address(run: RunSpec) -> str | None:
     return address
 
 
+def pool_hardware(run: RunSpec, folder: Path) -> Hardware | None:
+    if run.hardware is None:
+        return None
+    with about("run.hardware"):
+        hardware = load_hardware(run.hardware, folder)
+        if hardware.platform not in (None, "cuda", "rocm"):
+            raise BadInput(f"proxies train on NVIDIA's or AMD's GPUs, and {hardware.name} is neither")
+        if run.gpus_per_trial == 0:
+            raise BadInput("with run.gpus_per_trial = 0, nothing trains on it; remove one of them")
+    return hardware
+
+
 class Pool:
     """The machines that run measurements: a cluster at `address`, or else this one.
 
-    `wait` is how many seconds a missing node may take to join, if the user has set that.
+    `wait` is how many seconds a missing node may take to join, if the user has set that. A pool that is
+    `described` is never contacted: it has the GPUs that the spec names, and serves only for planning.
     """
+
+    described: Hardware | None = None
 
     def __init__(self, run: RunSpec, checkpoints: str | None = None, local: bool = False) -> None:
         self.address = None if local else cluster_address(run)
@@ -74,6 +94,17 @@ class Pool:
                 self.wait = parse_duration(text)
         self._checkpoints = checkpoints
         self._nodes: Sequence[Node] | None = None
+
+    def describe(self, run: RunSpec, hardware: Hardware) -> None:
+        count = run.gpus or math.ceil((run.workers or 1) * (run.gpus_per_trial or 1))
+        cores = count * _CORES_PER_GPU * run.cpus_per_trial
+        devices = {
+            "cpu": machine.cpu()._replace(memory=count * _MEMORY_PER_GPU),
+            "cuda": Device(hardware.name, int(hardware.memory)),
+        }
+        resources = {"CPU": float(cores), "GPU": float(count)} | dict.fromkeys(node_resource(run.node), count)
+        self.described, self.address = hardware, None
+        self._nodes = [replace(machine.this_node(), name="the pool", resources=resources, devices=devices)]
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -85,6 +116,8 @@ class Pool:
 
     def nodes_with(self, resources: Resources, purpose: str) -> list[Node]:
         """The nodes that have these resources. Raises NotHere, naming the purpose, if there are none."""
+        if self.described:
+            return list(self.nodes)
         if self.address and self.wait and not any(fits(resources, node.resources) for node in self.nodes):
             self._nodes = discover_nodes(self.address, self._checkpoints, resources, self.wait)
         if found := [node for node in self.nodes if fits(resources, node.resources)]:
@@ -162,7 +195,7 @@ def _check_gpus(name: str, objective: Objective, gpus: float, served_on_gpu: boo
         raise BadInput(f"{name} asks for {gpus:g} GPUs; above one, ask for whole ones")
     if served_on_gpu and objective.needs != "shape" and not (pool.address or pool.has_gpus({}, name)):
         raise NotHere(
-            f"serving.device: {name} needs a GPU, and PyTorch finds none on this machine. "
+            f"serving.device: {name} needs a GPU, and {machine.no_gpu()}. "
             'Set device = "cpu", or time the shapes on that device with `nas time`'
         )
 
@@ -244,13 +277,17 @@ def make_capacity(
 def _tensor_memory(objective: BoundObjective, context: RunContext, pool: Pool) -> int:
     """Roughly the bytes that measuring the reference takes. Raises NotHere if it cannot fit on a node."""
     serving, shape, trained = objective.serving, context.reference, objective.needs == "trained"
+    share = min(objective.resources.get("GPU", 1), 1)
     if trained or objective.metric.kind == "step":
         shape = objective.full_fidelity.proxy_shape(shape)
     if trained:
-        kind, least = context.proxy.device, TRAINING_BYTES * shape.params.total
-        activations = sum(12 * layer.width + 5 * layer.active_d_ff for layer in shape.layers)
-        # A batch that does not fit is split, so its activations are no part of the least.
-        usual = least + 4 * (shape.vocab + activations) * context.proxy.batch_tokens
+        proxy, rows = context.proxy, batch_rows(context.proxy)
+        if (kind := proxy.device) == "cuda":
+            mode = costs.step_mode(shape, proxy, objective.full_fidelity.tokens)
+            memory = share * pool.least_memory(objective.resources, kind, objective.name)
+            rows = costs.micro_batch_rows(shape, proxy, mode, memory)
+        # A batch that does not fit is split, down to one sequence.
+        least, usual = (costs.training_bytes(shape, proxy, count) for count in (1, rows))
     elif objective.needs == "model":
         runtime = objective.load_runtime()
         largest = served_bytes(shape, runtime) + _EXTRA_CACHES * runtime.cache_bytes(shape)
@@ -264,13 +301,15 @@ def _tensor_memory(objective: BoundObjective, context: RunContext, pool: Pool) -
     for node in pool.nodes_with(objective.resources, objective.name):
         if kind not in node.devices:
             raise NotHere(
-                f"{objective.name} needs a GPU, and PyTorch finds none on {node.name}; install a CUDA build"
+                f"{objective.name} needs a GPU, and PyTorch finds none on {node.name}; run `nas doctor` there"
             )
-        if least > (device := node.devices[kind]).memory:
+        device, part = node.devices[kind], share if kind == "cuda" else 1
+        if least > part * device.memory:
+            owner = device.name if part == 1 else f"{part:g} of {device.name} (run.gpus_per_trial)"
             raise NotHere(
                 f"budget.params: measuring {objective.name} at {format_count(shape.params.total)} "
-                f"parameters takes {format_quantity(least, 'bytes')}, and {device.name} has "
-                f"{format_quantity(device.memory, 'bytes')}; "
+                f"parameters takes {format_quantity(least, 'bytes')}, and {owner} has "
+                f"{format_quantity(part * device.memory, 'bytes')}; "
                 f"{'set or lower proxy.params' if trained else 'lower the budget or the batch'}, "
                 f"or search without {objective.name}"
             )

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from nas.engine.measure.request import running_plugin, shared_runtime
+from nas.engine.measure.request import RunContext, running_plugin, shared_runtime
 from nas.engine.plan.resources import Pool, node_resource
 from nas.engine.plan.timings import with_timed_device
 from nas.errors import BadInput, about, unknown
@@ -18,7 +18,6 @@ from nas.plugins.fingerprint import code_fingerprint
 from nas.plugins.registry import Found, Registry
 from nas.plugins.runtimes import check_settings
 from nas.settings import PYTORCH_RUNTIMES, Serving
-from nas.shape import Shape
 from nas.spec import ServingSpec, Spec
 from nas.spec.hardware import load_hardware
 
@@ -151,17 +150,19 @@ def with_runtime(
     objective: Objective,
     found: Found,
     runtime: Runtime,
-    reference: Shape,
-    folder: Path,
+    context: RunContext,
+    installed: bool,
 ) -> dict[str, Any]:
-    """The conditions with the runtime's version. Raises BadInput if it cannot serve the objective."""
+    """The conditions with the runtime's version, if `installed`. Raises BadInput if it cannot serve."""
     if not runtime.uses_pytorch:
         conditions = {key: value for key, value in conditions.items() if key != "torch"}
-    with _running(runtime.serving, folder):
+    with _running(runtime.serving, context.folder):
         if objective.runtime_method and not hasattr(runtime, objective.runtime_method):
             raise BadInput(f"it cannot measure {objective.name}; remove that objective")
-        if objective.needs == "model" and (objection := runtime.objection(reference)):
+        if objective.needs == "model" and (objection := runtime.objection(context.reference)):
             raise BadInput(f"it cannot run the reference shape: {objection}; set a baseline that it can run")
+        if not installed:
+            return conditions
         if not found.built_in:
             version = {} if runtime.serving.hardware else {"runtime_version": str(runtime.version())}
             return conditions | version | {"runtime_code": code_fingerprint(found.plugin)}

@@ -108,12 +108,12 @@ def drawn_with_parts(spec: Spec, folder: Path) -> bool:
 
 
 def with_timed_device(path: Path, serving: ServingSpec) -> ServingSpec:
-    """Fill in the device and number formats that the spec leaves open, from the file."""
+    """Fill in the device, number formats and default runtime that the spec leaves open, from the file."""
     timed = next(iter(_read(path).objectives.values()), _Setup(version={}, conditions={})).conditions
     given = {key: value for key, value in serving.given().items() if value != "auto"}
-    return validate(
-        ServingSpec, {key: timed.get(key) for key in ("device", "dtype", "kv_dtype", "quant")} | given
-    )
+    keys = {key: timed.get(key) for key in ("device", "dtype", "kv_dtype", "quant")}
+    table = validate(ServingSpec, keys | given)
+    return table.with_gpu_runtime("eager") if timed.get("runtime") == "eager" else table
 
 
 def read_timings(path: Path, objective: BoundObjective) -> Timings:

@@ -22,6 +22,8 @@ from nas.errors import NasError
 from nas.hardware import machine
 from nas.plugins.metric import Outcome
 
+_MOST_COMPILE_WORKERS = 8
+
 
 def _unless_exiting(event: Any) -> None:
     """Ray ends a worker by raising SystemExit, which prints a traceback if it lands in a finaliser."""
@@ -44,7 +46,8 @@ class Worker(tune.Trainable):
         if not config["resources"].get("GPU"):
             env["CUDA_VISIBLE_DEVICES"] = ""
         self._bundle, self._version, self._stack = bundle, version, ExitStack()
-        self._sandbox = self._stack.enter_context(closing(Sandbox(env)))
+        cores = min(max(1, int(config["resources"].get("CPU", 1))), _MOST_COMPILE_WORKERS)
+        self._sandbox = self._stack.enter_context(closing(Sandbox(env, cores)))
         sys.unraisablehook = _unless_exiting
         self.reset_config(config)
 

@@ -30,13 +30,14 @@ class ComputeBudget:
                         continue
                     if reading.tokens in lengths:
                         work = Work(trial, objective, lengths[reading.tokens], reading.seed)
-                        self._slowdowns[objective.name].append(reading.outcome.seconds / self._nominal(work))
+                        seconds = objective.charge * reading.outcome.seconds
+                        self._slowdowns[objective.name].append(seconds / self._nominal(work))
                     else:
                         self._timings[objective.name].append(reading.outcome.seconds)
         self.compute = self._plan.compute
         left = self.compute - writer.search.compute
         if (time := plan.spec.run.time) is not None:
-            left = min(left, (time - writer.seconds) * plan.capacity.workers)
+            left = min(left, (time - writer.seconds) * plan.compute_rate)
         self.left = left - self.total(busy)
 
     def seconds(self, work: Work) -> float:

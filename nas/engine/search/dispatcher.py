@@ -214,7 +214,8 @@ class Dispatcher:
         for trial in {work.trial.id: work.trial for work, _ in results}.values():
             readings = [self._checked(reading) for work, reading in results if work.trial is trial]
             running = any(work.trial is trial for work in self._busy.values())
-            self._writer.stage(trial, readings)
+            charge = min(work.objective.charge for work, _ in results if work.trial is trial)
+            self._writer.stage(trial, readings, charge)
             self._writer.commit(trial, self._scheduler.verdict(trial, running))
             self._deadlines.learn(readings)
             self.report(_describe(self._search, trial, readings))

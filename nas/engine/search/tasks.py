@@ -13,6 +13,7 @@ from typing import Any
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidate_filter import CandidateFilter
+from nas.engine.plan.dry_run import shortfalls
 from nas.engine.plan.plan import Plan, make_plan
 from nas.engine.plan.resources import cluster_address
 from nas.errors import BadInput
@@ -41,10 +42,17 @@ class RunRequest:
 
 
 def plan_search(
-    spec: Spec, folder: Path, notify: Notify, local: bool = False, stored: SearchRecord | None = None
+    spec: Spec,
+    folder: Path,
+    notify: Notify,
+    local: bool = False,
+    stored: SearchRecord | None = None,
+    dry_run: bool = False,
 ) -> Plan:
     """The plan, if at least one shape can be proposed. A `stored` search keeps the proxies that it has."""
-    plan = make_plan(spec, folder, notify, local=local, inputs=stored.inputs if stored else None)
+    plan = make_plan(
+        spec, folder, notify, local=local, inputs=stored.inputs if stored else None, dry_run=dry_run
+    )
     must_fit = any(objective.serving.hardware for objective in plan.objectives.values())
     if plan.limits or plan.timings or must_fit:
         with closing(Sandbox()) as sandbox:
@@ -61,8 +69,9 @@ def make_request(
     spec = validate(Spec, task["spec"]) if "spec" in task else search.spec
     plan = plan or plan_search(spec, Path(search.folder), notify, stored=search)
     require_unchanged(plan, search)
-    if plan.proxy_plan is not None and not search.stats.trials:
-        notify(Progress("Starting", line=str(plan.proxy_plan)))
+    if not search.stats.trials:
+        for line in [*([str(plan.proxy_plan)] if plan.proxy_plan else []), *shortfalls(plan)]:
+            notify(Progress("Starting", line=line))
     return RunRequest(plan, task.get("trials"), task.get("retry", False))
 
 

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nas.errors import BadInput
 from nas.model import Decoder, KVCache
-from nas.model.attention import _attend_with_sinks
+from nas.model.kernels import attend_with_sinks
 from nas.model.roles import Role, parameter_roles
 from nas.shape import Layer, Shape, hf_config
 from nas.shape.parts.feed_forward import FeedForwardPart
@@ -69,7 +69,7 @@ def test_a_sink_takes_its_share_of_the_attention(count):
     sinks = torch.randn(4)
     scores = (q @ k.repeat_interleave(2, 1).mT / 6**0.5).exp() * torch.ones(count, 7).tril(7 - count)
     wanted = scores / (scores.sum(-1, keepdim=True) + sinks.exp()[:, None, None]) @ v.repeat_interleave(2, 1)
-    torch.testing.assert_close(_attend_with_sinks(q, k, v, None, sinks), wanted, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(attend_with_sinks(q, k, v, None, sinks), wanted, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -120,7 +120,7 @@ def test_an_interrupted_run_goes_on_from_its_last_save(tmp_path, monkeypatch, st
         return step(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("nas.training.trainer.SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr("nas.training.loop.SECONDS_BETWEEN_SAVES", 0)
         patch.setattr(Trainer, "step", dying)
         train(*run, checkpoint=tmp_path / "state")
     steps_taken.clear()
