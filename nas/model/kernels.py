@@ -22,7 +22,7 @@ def attend(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int | None) -
         return _decode(q_BHTD, k_BHSD, v_BHSD)
     if queries == keys and keys <= (window or keys):
         return _fused(q_BHTD, k_BHSD, v_BHSD)
-    if _has_flash(q_BHTD):
+    if _has_flash(v_BHSD):
         return _flash(q_BHTD, k_BHSD, v_BHSD, window or keys)
     return _fused(q_BHTD, k_BHSD, v_BHSD, _visible(queries, keys, window, q_BHTD.device))
 
@@ -43,9 +43,10 @@ def attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks
     return _fused(q, k, v, visible_TS, scale=1)[..., :size]
 
 
-def _has_flash(q_BHTD: Tensor) -> bool:
-    fits = q_BHTD.size(-1) <= (_FLASH_TRAINING_SIZE if q_BHTD.requires_grad else _FLASH_SIZE)
-    return fits and q_BHTD.element_size() == 2 and cuda.generation(q_BHTD.device) >= _FLASH_GENERATION
+def _has_flash(v: Tensor) -> bool:
+    """The values' heads are at least as large as the queries'."""
+    fits = v.size(-1) <= (_FLASH_TRAINING_SIZE if v.requires_grad else _FLASH_SIZE)
+    return fits and v.element_size() == 2 and cuda.generation(v.device) >= _FLASH_GENERATION
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
@@ -54,14 +55,15 @@ def _visible(queries: int, keys: int, window: int | None, device: torch.device) 
 
 
 def _padded(*tensors: Tensor) -> list[Tensor]:
-    """Zeros at the end of every head change no score."""
-    spare = -tensors[0].size(-1) % KERNEL_MULTIPLE
-    return [F.pad(tensor, (0, spare)) if spare else tensor for tensor in tensors]
+    """To one size. Zeros at the end of every head change no score."""
+    size = max(tensor.size(-1) for tensor in tensors)
+    size += -size % KERNEL_MULTIPLE
+    return [F.pad(x, (0, size - x.size(-1))) if x.size(-1) < size else x for x in tensors]
 
 
 def _decode(q_BH1D: Tensor, k: Tensor, v: Tensor) -> Tensor:
     grouped = q_BH1D.size(1) != k.size(1)
-    if grouped and cuda.is_gpu(k.device) and not _has_flash(q_BH1D):
+    if grouped and cuda.is_gpu(k.device) and not _has_flash(v):
         # A group's heads become the queries of one head, as repeating its keys would copy the cache.
         q_BGHD = q_BH1D.reshape(*k.shape[:2], -1, k.size(-1))
         return F.scaled_dot_product_attention(q_BGHD, k, v).reshape(q_BH1D.shape)
@@ -72,10 +74,10 @@ def _fused(
     q: Tensor, k: Tensor, v: Tensor, visible_TS: Tensor | None = None, scale: float | None = None
 ) -> Tensor:
     """Causal, unless there is a mask."""
-    size, ratio = q.size(-1), q.size(1) // k.size(1)
+    size, ratio = v.size(-1), q.size(1) // k.size(1)
     if cuda.is_gpu(q.device):
-        (q, k, v), scale = _padded(q, k, v), scale or size**-0.5
-        if ratio > 1 and (visible_TS is not None or not _has_flash(q)):
+        scale, (q, k, v) = scale or q.size(-1) ** -0.5, _padded(q, k, v)
+        if ratio > 1 and (visible_TS is not None or not _has_flash(v)):
             k, v, ratio = k.repeat_interleave(ratio, 1), v.repeat_interleave(ratio, 1), 1
     mixed = F.scaled_dot_product_attention(
         q, k, v, visible_TS, is_causal=visible_TS is None, scale=scale, enable_gqa=ratio > 1
@@ -85,7 +87,6 @@ def _fused(
 
 def _flash(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int) -> Tensor:
     """The kernel skips what lies outside the window. `scaled_dot_product_attention` cannot give it one."""
-    size = q_BHTD.size(-1)
     q, k, v = _padded(*(tensor.transpose(1, 2) for tensor in (q_BHTD, k_BHSD, v_BHSD)))
     mixed_BTHD: Tensor = torch.ops.aten._flash_attention_forward(
         q,
@@ -98,8 +99,8 @@ def _flash(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int) -> Tenso
         dropout_p=0.0,
         is_causal=False,
         return_debug_mask=False,
-        scale=size**-0.5,
+        scale=q_BHTD.size(-1) ** -0.5,
         window_size_left=window - 1,
         window_size_right=0,
     )[0]
-    return mixed_BTHD[..., :size].transpose(1, 2)
+    return mixed_BTHD[..., : v_BHSD.size(-1)].transpose(1, 2)

@@ -1,13 +1,16 @@
-"""The compiled runtime, through a real compiler."""
+"""The compiled runtime and compiled training, through a real compiler."""
 
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from corpora import counting
 
-from nas import Layer, Serving, Shape
+from nas import Layer, Proxy, Serving, Shape
 from nas.model.serving import served_model, serving_step
+from nas.training import batches, train
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 EXPERTS = Shape(vocab=64, d_model=16, layers=(Layer(16, 8, 2, experts=4, active_experts=2),))
@@ -32,3 +35,27 @@ def test_a_compiled_step_decodes_the_same_tokens(device, shape, batch):
             )
             tokens.append([step().tolist(), step().tolist()])
     assert tokens[0] == tokens[1]
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_one_compilation_serves_equal_layers_and_the_whole_ramp(monkeypatch):
+    monkeypatch.setattr(batches, "RAMP", ((3, 4), (3, 2)))
+    shape = Shape(vocab=16, d_model=16, layers=(Layer(16, 8, 2, window=3, experts=4, active_experts=2),) * 3)
+    proxy, counters = Proxy(context=8, batch_tokens=256), torch._dynamo.utils.counters
+    torch.compiler.reset()
+    counters.clear()
+    compiled = train(shape, counting(), replace(proxy, mode="compiled"), 3000, 0)[1]
+    assert compiled.mode == "compiled" and not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 2  # a layer, and the loss
+    assert compiled.loss == pytest.approx(train(shape, counting(), proxy, 3000, 0)[1].loss, abs=0.01)
+
+
+def test_training_goes_on_without_a_compiler(monkeypatch, caplog):
+    def missing(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=missing))
+    shape, proxy = Shape(vocab=16, d_model=16, layers=(Layer(16, 8, 2),)), Proxy(context=8, batch_tokens=64)
+    report = train(shape, counting(), replace(proxy, mode="compiled"), 300, 0)[1]
+    assert report.mode == "eager" and "raised: RuntimeError: Failed to find C compiler" in caplog.text
+    assert report.loss == pytest.approx(train(shape, counting(), proxy, 300, 0)[1].loss, abs=1e-4)

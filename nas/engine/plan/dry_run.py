@@ -10,10 +10,9 @@ from nas.engine.fidelity import Fidelity
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.full_size import detectable_gaps, sample_shapes
-from nas.engine.plan.plan import Plan
+from nas.engine.plan.plan import Plan, make_plan
 from nas.engine.plan.planner import expected_front, timing_count, trials_by_rung
 from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
-from nas.engine.plan.speed import Speed
 from nas.units import format_count, format_duration, format_quantity
 
 _MAX_COUNTED = 2_000
@@ -43,7 +42,6 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
     runs, rate = _runs_by_phase(plan, trials), _tokens_per_second(plan)
     cost = _cost(plan, trials, runs, rate)
     detectable, prior_alone = _detectable_gaps(plan, trials)
-    on_host = capacity.tensor_memory if plan.context.proxy.device == "cpu" else 0
     return {
         "space": {
             "kind": plan.spec.space.kind,
@@ -68,15 +66,12 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
         "trials": trials,
         "rungs": [rung.tokens for rung in plan.rungs] if any(runs.values()) else [],
         "workers": capacity.workers,
-        "memory": {
-            "host": BASE_MEMORY + capacity.workers * (WORKER_MEMORY + on_host),
-            "job": capacity.tensor_memory,
-            "gpu": gpu.memory if (gpu := plan.workers and plan.workers.gpu) else None,
-        },
+        "memory": _memory(plan),
         "tokens_per_second": rate,
         "phases": _phases(plan, runs, rate),
         "cost": cost,
         "text": _text(plan),
+        "with_enough_text": _with_enough_text(plan, trials),
         "not_estimated": [
             name
             for name, objective in plan.objectives.items()
@@ -84,6 +79,26 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
             and not objective.trains
             and not (plan.workers and objective.metric.cost == "timed" and objective.needs != "shape")
         ],
+    }
+
+
+def _with_enough_text(plan: Plan, trials: int) -> dict[str, Any] | None:
+    """The plan for a pool that the spec describes, if the text that is here holds it back."""
+    if not (plan.spec.run.hardware and plan.proxy_plan and plan.proxy_plan.text_wanted):
+        return None
+    plan = make_plan(plan.spec, plan.context.folder, dry_run=True, enough_text=True)
+    assert plan.proxy_plan is not None
+    cost = _cost(plan, trials, _runs_by_phase(plan, trials), _tokens_per_second(plan))
+    return {"plan": plan.proxy_plan.to_dict(), "cost": cost, "memory": _memory(plan)}
+
+
+def _memory(plan: Plan) -> dict[str, int | None]:
+    capacity, gpu = plan.capacity, plan.workers and plan.workers.gpu
+    on_host = capacity.tensor_memory if plan.context.proxy.device == "cpu" else 0
+    return {
+        "host": BASE_MEMORY + capacity.workers * (WORKER_MEMORY + on_host),
+        "job": capacity.tensor_memory,
+        "gpu": gpu.memory if gpu else None,
     }
 
 
@@ -127,8 +142,7 @@ def _run_seconds(plan: Plan, runs: _Runs, rate: float | None) -> float:
     fidelity = runs.fidelity
     if plan.workers is None:
         return runs.size * fidelity.tokens / rate if rate else 0.0
-    speed = plan.workers.speed(plan.context.proxy)
-    return speed.seconds(fidelity.proxy_shape(plan.context.reference), fidelity.tokens)
+    return plan.run_seconds(plan.context.reference, fidelity)
 
 
 def _phases(plan: Plan, runs: dict[str, list[_Runs]], rate: float | None) -> dict[str, dict[str, Any]]:
@@ -228,12 +242,10 @@ def _tokens_per_second(plan: Plan) -> float | None:
     """The built-in trainer's speed on the reference's proxy, from a few steps or from the plan."""
     proxy, shape, tokens = plan.context.proxy, plan.reference_proxy, plan.rungs[-1].tokens
     uses_trainer = any(objective.needs == "trained" for objective in plan.objectives.values())
-    if plan.workers is not None:
-        return tokens / plan.workers.speed(proxy).seconds(shape, tokens)
-    if plan.capacity.address or proxy.device != "cpu" or not uses_trainer:
+    if plan.workers is None and (plan.capacity.address or proxy.device != "cpu" or not uses_trainer):
         return None
-    if 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens > _QUICK_FLOPS:
-        return tokens / Speed(proxy).seconds(shape, tokens)
+    if plan.workers or 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens > _QUICK_FLOPS:
+        return tokens / plan.run_seconds(plan.context.reference, plan.rungs[-1])
     from nas.training import new_model, training_throughput
 
     return training_throughput(new_model(shape, proxy, plan.spec.seed), replace(proxy, mode="eager"))

@@ -26,6 +26,7 @@ from nas.engine.plan.proxy_plan import ProxyPlan
 from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource, pool_hardware
 from nas.engine.plan.serving import require_installed, require_known_runtime, serving_of, space_runtimes
 from nas.engine.plan.space import SearchSpace, make_space
+from nas.engine.plan.speed import Speed
 from nas.engine.plan.timings import Timings, drawn_with_parts, read_timings, with_timed_device
 from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, NotHere, about, unknown
@@ -160,6 +161,13 @@ class Plan:
     def of_cost(self, cost: Cost) -> list[BoundObjective]:
         return [objective for objective in self.objectives.values() if objective.metric.cost == cost]
 
+    def run_seconds(self, shape: Shape, fidelity: Fidelity) -> float:
+        """The compute that the built-in trainer is expected to take for this shape's proxy."""
+        proxy = self.context.proxy
+        speed = self.workers.speed(proxy) if self.workers else Speed(proxy)
+        speed = self.proxy_plan.speed if self.proxy_plan else speed
+        return speed.seconds(fidelity.proxy_shape(shape), fidelity.tokens)
+
     def max_repeats(self, trials: int) -> int:
         """The most training runs to spend on further seeds."""
         return max_repeats(self.spec, trials)
@@ -192,6 +200,7 @@ def make_plan(
     local: bool = False,
     inputs: Mapping[str, Any] | None = None,
     dry_run: bool = False,
+    enough_text: bool = False,
 ) -> Plan:
     """Raises BadInput for whatever would stop the search.
 
@@ -201,6 +210,7 @@ def make_plan(
         local: Plan for this machine, whatever pool the spec names.
         inputs: Those of a search that has been planned before, and keeps its proxies.
         dry_run: Plan for the pool that `run.hardware` describes, if it is set.
+        enough_text: Choose the proxies as if the corpus had no end.
     """
     preload_torch()
     stated, is_new = spec, not inputs and only is None
@@ -260,7 +270,8 @@ def make_plan(
         workers = Workers.of(spec, binder, space.reference, device, pool, timing_runtimes, hardware)
     if automatic and workers:
         samples = sample_shapes(space, folder)
-        planner = Planner(spec, space, samples, corpus, vocab, workers, rung_count, gap is not None)
+        text = None if enough_text else corpus
+        planner = Planner(spec, space, samples, text, vocab, workers, rung_count, gap is not None)
         inputs = {"proxy_plan": planner.plan().to_dict()}
 
     planned, proxy_plan = spec.as_planned(inputs or {}), None

@@ -24,13 +24,15 @@ _LEAST_VALIDATED = 2**15
 _RUN_SECONDS, _GPU_RUN_SECONDS, _GPU_PARAM_SECONDS = 0.2, 2.0, 3e-8
 
 # On a GPU, counted: the kernels of a layer's pass in eager mode, and of Muon's step for each size of matrix.
-LAYER_KERNELS, MUON_KERNELS = 60, 36
+LAYER_KERNELS, MUON_KERNELS = 64, 40
 # Assumed: the seconds of the smallest kernel, and those that Python takes to launch one.
 _KERNEL_SECONDS, _LAUNCH_SECONDS = 2e-6, 1e-5
 # The shares of the data sheet's rates that the optimisers reach, and the bytes that they move per parameter.
 _FLOPS_SHARE, _BANDWIDTH_SHARE, _MUON_BYTES, _UPDATE_BYTES = 0.5, 0.75, 120, 48
 # These have no bfloat16, and so train in float32, without their tensor cores.
 _FLOAT32_GPUS, _FLOAT32_SLOWDOWN = {"t4"}, 6
+# Workers are added to a GPU while together they ask for at most this much of its time.
+_OVERFILL = 1.6
 # What a process takes of a GPU's memory besides its tensors.
 CONTEXT_BYTES = 2**30
 
@@ -108,7 +110,7 @@ class Speed:
             return 1
         run, rows = self._gpu_run(proxy, tokens), self._micro_rows(proxy, self.mode(proxy, tokens))
         needed = CONTEXT_BYTES + costs.training_bytes(proxy, self.settings, rows) / costs.PLANNED_MEMORY
-        most = min(self._gpu.most_workers, run.total / run.busy, self._gpu.memory / needed)
+        most = min(self._gpu.most_workers, _OVERFILL * run.total / run.busy, self._gpu.memory / needed)
         return 1 << (max(1, int(most)).bit_length() - 1)
 
     def mode(self, proxy: Shape, tokens: float) -> Mode:

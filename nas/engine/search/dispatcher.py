@@ -21,7 +21,7 @@ from nas.store import Estimator, Reading, SearchRecord, SearchWriter, TrialRecor
 from nas.store.records import Verdict
 from nas.units import format_count, format_quantity
 
-FIRST_SECONDS, LEAST_SECONDS, MARGIN = 24 * 3600, 1800, 20  # see `Deadlines`
+FIRST_SECONDS, LEAST_SECONDS, FIRST_MARGIN, MARGIN = 24 * 3600, 1800, 5, 20  # see `Deadlines`
 _LENGTH_UNITS = {"tokens": "tokens", "flops": "tokens' FLOPs", "time": "tokens' time"}
 
 
@@ -188,7 +188,9 @@ class Dispatcher:
                 self._writer.commit(work.trial, self._scheduler.verdict(work.trial, running=True))
             for key, amount in work.objective.resources.items():
                 resources[key] = max(amount, resources.get(key, 0))
-            deadline = self._deadlines.of(work.objective.name, work.tokens, work.objective.needs == "trained")
+            trains = work.objective.needs == "trained"
+            expected = self._plan.run_seconds(work.trial.shape, work.fidelity) if trains else 0
+            deadline = self._deadlines.of(work.objective.name, work.tokens, trains, expected)
             requests.append(self._request(work, deadline))
             self._running[work.key] = requests[-1]
         self.report()
@@ -250,8 +252,8 @@ class Dispatcher:
 class Deadlines:
     """How long a measurement may take before it counts as hung.
 
-    Unless the spec sets `run.timeout`, a metric's first run gets a day. Later ones get `MARGIN` times what
-    the slowest run so far took per token.
+    Unless the spec sets `run.timeout`, a metric's first run gets a day, or `FIRST_MARGIN` times what is
+    expected. Later ones get `MARGIN` times what the slowest run so far took per token.
     """
 
     def __init__(self, timeout: float | None, search: SearchRecord) -> None:
@@ -266,14 +268,14 @@ class Deadlines:
                 pace = reading.outcome.seconds / reading.tokens
                 slowest[reading.metric] = max(pace, slowest.get(reading.metric, 0))
 
-    def of(self, metric: str, tokens: int | None, needs_proxy: bool) -> float:
+    def of(self, metric: str, tokens: int | None, needs_proxy: bool, expected: float = 0) -> float:
         """A metric that `needs_proxy` may have to train it, though another metric did so last time."""
         if self._timeout is not None:
             return self._timeout
         if not tokens:
             return LEAST_SECONDS
         if metric not in self._seconds_per_token:
-            return FIRST_SECONDS
+            return max(FIRST_SECONDS, round(FIRST_MARGIN * expected))
         pace = max(self._seconds_per_token.values()) if needs_proxy else self._seconds_per_token[metric]
         return max(LEAST_SECONDS, round(MARGIN * pace * tokens))
 

@@ -64,6 +64,7 @@ def test_a_kind_of_node_that_stays_away_ends_the_search(clock):
 
 def test_a_run_counts_as_hung_by_the_pace_of_others():
     deadlines = Deadlines(None, SimpleNamespace(trials=[]))
+    assert deadlines.of("loss", 10**10, True, expected=2 * FIRST_SECONDS) > 4 * FIRST_SECONDS
     assert deadlines.of("loss", 1000, True) == FIRST_SECONDS
     deadlines.learn([Reading("loss", 1000, 0, Outcome("ok", 1, seconds=100))])
     assert [deadlines.of("loss", each, True) for each in (4000, 10)] == [MARGIN * 400, LEAST_SECONDS]

@@ -97,7 +97,7 @@ def test_a_grouped_product_does_the_flops_that_it_declares(monkeypatch):
         with FlopCounterMode(display=False) as counter:
             expected = product(*inputs)
         assert counter.get_total_flops() == 2 * 10 * 16 * 8
-    monkeypatch.setattr(grouped, "has_fused_kernel", lambda _: True)
+    monkeypatch.setattr(grouped, "has_grouped_kernel", lambda *_: True)
     torch.testing.assert_close(grouped.multiply_groups(*inputs), expected)
 
 

@@ -1,7 +1,9 @@
+import gc
 import itertools
 import math
 import subprocess
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -15,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nas
 from nas import Layer, Serving, Shape
+from nas.model import serving as serving_module
 from nas.model.serving import DTYPES, served_cache, served_model, serving_step, time_against
 from nas.timer import GROUPS
 
@@ -48,7 +51,7 @@ def test_the_step_is_what_is_served(phase, tokens, start, dtype, kv_dtype):
 
 def test_a_pytorch_model_is_not_timed_in_the_name_of_another_runtime():
     model = served_model(uniform(), Serving())
-    with pytest.raises(nas.BadInput, match="eager or compiled, not by 'numpy'"):
+    with pytest.raises(nas.BadInput, match="eager, graph, compiled, not 'numpy'"):
         time_against(model, model, Serving(runtime="numpy"))
 
 
@@ -119,13 +122,32 @@ def test_a_compiled_step_does_the_flops_of_the_active_experts(monkeypatch, phase
     assert counter.get_total_flops() == pytest.approx(tokens * shape.flops_per_token(16), rel=0.05)
 
 
+def test_compiled_timing_keeps_no_kv_cache(monkeypatch):
+    caches, make = [], serving_module.served_cache
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+
+    def noted(*arguments):
+        cache = make(*arguments)
+        caches.append(weakref.ref(cache.tensors()[0]))
+        return cache
+
+    monkeypatch.setattr(serving_module, "served_cache", noted)
+    model = served_model(uniform(depth=1), Serving())
+    gc.disable()
+    try:
+        time_against(model, model, Serving(context=8, runtime="compiled"), seconds=0)
+        assert [cache() for cache in caches] == [None, None]
+    finally:
+        gc.enable()
+
+
 def test_experts_that_need_the_host_are_kept_out_of_a_cuda_graph():
     experts = served_model(EXPERTS, Serving()).blocks[0].ff
     assert [experts.capturable(tokens) for tokens in (1, 2, 3)] == [True, True, False]
 
 
 @gpu
-@pytest.mark.parametrize("runtime", ["eager", "compiled"])
+@pytest.mark.parametrize("runtime", ["eager", "graph", "compiled"])
 @pytest.mark.parametrize("phase", ["decode", "prefill"])
 def test_timing_on_a_gpu(runtime, phase):
     serving = Serving(device="cuda", dtype="bfloat16", kv_dtype="bfloat16", context=128, runtime=runtime)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from corpora import counting
 from shapes import random_shape, uniform, varying, with_random_parts
 
 import nas
+from nas.doctor.report import check_names
+from nas.doctor.worker import figures_of
 from nas.settings import Proxy
-from nas.training import new_model, run, train
+from nas.training import new_model, train
 from nas.training.recipes import optimizers_for
 from nas.training.trainer import Trainer
 
@@ -42,6 +45,11 @@ def test_the_gpu_learns_what_the_cpu_does(seed, recipe):
     assert report.precision == ("bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float32")
 
 
+@pytest.mark.parametrize("name", [name for name in check_names("cuda") if not name.startswith("speed")])
+def test_the_doctors_checks_pass(name):
+    assert figures_of(name, "cuda")
+
+
 def test_a_step_does_not_wait_for_the_device():
     _, step = stepper(varying(), rows=16, context=16)
     first = step()
@@ -53,11 +61,11 @@ def test_a_step_does_not_wait_for_the_device():
     assert second[0] < first[0]
 
 
-def test_a_compiled_run_goes_on_from_an_eager_checkpoint(monkeypatch, tmp_path):
-    arguments = (varying(vocab=16), counting(16, 190_000, 10_000), GPU)
-    train(*arguments, 20_000, 0, checkpoint=tmp_path / "state")
-    monkeypatch.setattr(run, "FLOPS_WORTH_COMPILING_A_LAYER", 0)
-    report = train(*arguments, 100_000, 0, checkpoint=tmp_path / "state")[1]
+def test_a_compiled_run_goes_on_from_an_eager_checkpoint(tmp_path):
+    run = partial(train, varying(vocab=16), counting(16, 190_000, 10_000), seed=0, checkpoint=tmp_path / "state")
+    run(replace(GPU, mode="eager"), 20_000)
+    report = run(replace(GPU, mode="compiled"), 100_000)[1]
+    assert report.mode == "compiled"
     assert report.loss == pytest.approx(math.log(2), abs=0.03)
 
 
@@ -79,8 +87,9 @@ def test_running_out_of_memory_splits_the_batch():
     assert trainer.micro_batches > 1
 
 
-def test_a_share_of_a_gpu_is_a_share_of_its_memory(here):
-    @nas.objective(needs="trained")
+@pytest.mark.parametrize("needs", ["trained", "shape"])
+def test_a_share_of_a_gpu_is_a_share_of_its_memory(here, needs):
+    @nas.objective(needs=needs, expensive=True)
     def greedy(candidate):
         import torch
 
