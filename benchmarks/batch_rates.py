@@ -6,7 +6,6 @@ Runs that are already in results/batch_rates.csv are skipped, so this can be sto
 """
 
 import csv
-import math
 from pathlib import Path
 
 import numpy as np
@@ -15,46 +14,49 @@ from nas.data import prepare
 from nas.settings import Proxy
 from nas.shape import Layer, Shape
 from nas.training import train
+from nas.training.costs import rate_scale
+from nas.units import format_count
 
 RUNS = Path(__file__).parent / "results" / "batch_rates.csv"
-SHAPE = Shape(vocab=256, d_model=48, layers=(Layer(48, 128, 3),) * 4)
-# Powers of 2: a batch, and the tokens of a run.
+SHAPES = {
+    "small": Shape(vocab=256, d_model=48, layers=(Layer(48, 128, 3),) * 4),
+    "large": Shape(vocab=256, d_model=96, layers=(Layer(96, 256, 6),) * 8),
+}
+# By shape and recipe, as powers of 2: a batch, and the tokens of a run.
 CASES = {
-    "muon": [(10, 20), (12, 20), (10, 22), (12, 22), (14, 22), (14, 24), (16, 24), (12, 24)],
-    "adamw": [(10, 20), (12, 20), (10, 22), (12, 22), (14, 22), (14, 24)],
+    ("small", "muon"): [(10, 20), (12, 20), (10, 22), (12, 22), (14, 22), (14, 24), (16, 24)],
+    ("small", "adamw"): [(10, 20), (10, 22), (12, 22), (14, 22)],
+    ("large", "muon"): [(10, 20), (14, 22)],
 }
 SCALES = (0.5, 1.0, 2.0, 4.0)
 
 
-def loss(recipe: str, batch: int, tokens: int, scale: float) -> float:
-    key = [recipe, str(batch), str(tokens), str(scale)]
-    with RUNS.open("a+", newline="") as file:
-        file.seek(0)
-        if not (rows := list(csv.reader(file))):
-            file.write("recipe,batch_tokens,tokens,lr_scale,loss\n")
-        for row in rows:
-            if row[:-1] == key:
-                return float(row[-1])
-        proxy = Proxy(batch_tokens=batch, recipe=recipe, lr_scale=scale)
-        found = round(train(SHAPE, prepare(None), proxy, tokens, seed=0)[1].loss, 4)
+def loss(shape: str, recipe: str, batch: int, tokens: int, scale: float) -> float:
+    key = [shape, recipe, str(batch), str(tokens), str(scale)]
+    for row in csv.reader(RUNS.read_text().splitlines()):
+        if row[:-1] == key:
+            return float(row[-1])
+    proxy = Proxy(batch_tokens=batch, recipe=recipe, lr_scale=scale)
+    found = round(train(SHAPES[shape], prepare(None), proxy, tokens, seed=0)[1].loss, 4)
+    with RUNS.open("a") as file:
         file.write(",".join([*key, f"{found}\n"]))
     return found
 
 
 def main() -> None:
-    print(f"| Recipe | Batch | Tokens | {' | '.join(f'x {scale:g}' for scale in SCALES)} | Best scale |")
-    print("|---" * (len(SCALES) + 4) + "|")
-    for recipe, cases in CASES.items():
-        best = []
-        for batch, tokens in cases:
-            losses = [loss(recipe, 2**batch, 2**tokens, scale) for scale in SCALES]
+    scales = [f"x {scale:g}" for scale in SCALES]
+    print(
+        f"| Parameters | Recipe | Batch | Tokens | {' | '.join(scales)} | Best, by a parabola | The plan's |"
+    )
+    print("|---" * (len(SCALES) + 6) + "|")
+    for (shape, recipe), cases in CASES.items():
+        for batch, tokens in ((2**batch, 2**tokens) for batch, tokens in cases):
+            losses = [loss(shape, recipe, batch, tokens, scale) for scale in SCALES]
             curve, slope, _ = np.polyfit(np.log2(SCALES), losses, 2)
-            best.append(-slope / 2 / curve)
-            cells = [recipe, f"{2**batch:,}", f"{2 ** (tokens - 20)}M", *(f"{value:.3f}" for value in losses)]
-            print(f"| {' | '.join(cells)} | {2 ** best[-1]:.2f} |", flush=True)
-        design = [[1, batch - 10, tokens - 20] for batch, tokens in cases]
-        level, by_batch, by_tokens = np.linalg.lstsq(design, best)[0]
-        print(f"\n{math.exp2(level):.2f} x (batch / 1,024)^{by_batch:.2f} x (tokens / 1M)^{by_tokens:.2f}\n")
+            cells = [format_count(SHAPES[shape].params.total), recipe, f"{batch:,}", format_count(tokens)]
+            cells += [f"{value:.3f}" for value in losses]
+            cells += [f"{2 ** (-slope / 2 / curve):.1f}", f"{rate_scale(recipe, batch, tokens):g}"]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

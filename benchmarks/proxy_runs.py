@@ -144,9 +144,9 @@ def train_once(run: Run, corpus: Corpus) -> float:
     # PyTorch loads only here, so that reading the results is quick.
     from plain_adamw import plain_recipe
 
+    from nas.training.loop import Checkpoint
     from nas.training.recipes import new_model, optimizers_for
     from nas.training.run import steps_for, train_model
-    from nas.training.loop import Checkpoint
 
     shape, proxy = shapes()[run.shape].shape, Proxy(lr_scale=run.lr_scale)
     steps = steps_for(shape, proxy, run.tokens)

@@ -14,7 +14,6 @@ from statistics import median, quantiles
 import torch
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
-from nas.export.tensors import renamed
 from nas.model import Decoder, KVCache
 from nas.settings import Proxy
 from nas.shape import Layer, Shape
@@ -37,6 +36,8 @@ Work = Callable[[], object]
 
 def llama(model: Decoder) -> LlamaForCausalLM:
     """The same function as `model`, in transformers, with its fused attention."""
+    from nas.export.tensors import renamed  # gpu_speed.py runs where its libraries are missing
+
     shape, layer = model.shape, model.shape.layers[0]
     config = LlamaConfig(
         vocab_size=shape.vocab,
@@ -54,6 +55,27 @@ def llama(model: Decoder) -> LlamaForCausalLM:
     return peer
 
 
+def updater(peer: LlamaForCausalLM, proxy: Proxy) -> Work:
+    """Clips the peer's gradients, and steps the same optimisers as ours."""
+    weights = list(peer.parameters())
+    hidden = [
+        weight for weight in peer.model.layers.parameters() if weight.ndim == 2 and proxy.recipe == "muon"
+    ]
+    others = [weight for weight in weights if all(weight is not matrix for matrix in hidden)]
+    optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(others, lr=1e-3, fused=True)]
+    if hidden:
+        optimizers.append(Muon([(weight, [len(weight)]) for weight in hidden], lr=3e-3))
+
+    def update() -> None:
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        for optimizer in optimizers:
+            optimizer.step()
+        for weight in weights:
+            weight.grad = None
+
+    return update
+
+
 def training(shape: Shape, proxy: Proxy) -> tuple[Work, Work]:
     """One whole step of each model: forward, backward, clipping and the optimisers."""
     model = new_model(shape, proxy, seed=0)
@@ -68,24 +90,13 @@ def training(shape: Shape, proxy: Proxy) -> tuple[Work, Work]:
 
     ours()  # so that no matrix is still zero when the two models are compared
     peer = llama(model).train()
-    weights = list(peer.parameters())
-    hidden = [
-        weight for weight in peer.model.layers.parameters() if weight.ndim == 2 and proxy.recipe == "muon"
-    ]
-    others = [weight for weight in weights if all(weight is not matrix for matrix in hidden)]
-    optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(others, lr=1e-3, fused=True)]
-    if hidden:
-        optimizers.append(Muon([(weight, [len(weight)]) for weight in hidden], lr=3e-3))
+    update = updater(peer, proxy)
 
     def theirs() -> None:
         tokens = batch()
         logits = peer(tokens[:, :-1], use_cache=False).logits
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
-        for optimizer in optimizers:
-            optimizer.step()
-        for weight in weights:
-            weight.grad = None
+        update()
 
     return ours, theirs
 

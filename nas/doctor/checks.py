@@ -129,7 +129,7 @@ class _Recorder(torch.optim.Optimizer):
 def _gradients(shape: Shape, mode: Mode, device: str) -> list[Tensor]:
     """With the loss and their norm: of the trainer's own step, on another batch than a graph has captured."""
     recorder = _Recorder(model := _random_model(shape).to(device))
-    with closing(make_trainer(model, [recorder], mode, _ROWS // 2)) as trainer, torch.enable_grad():
+    with closing(make_trainer(model, [recorder], mode, _ROWS // 4)) as trainer, torch.enable_grad():
         for seed in range(STEPS_BEFORE_CAPTURE + 2):
             tokens = _tokens(seed, _CONTEXT + 1)
             result = trainer.step(tokens[:, :-1], tokens[:, 1:], rate=1)

@@ -23,7 +23,7 @@ Report = dict[str, Any]
 
 PASSED, FAILED, NO_GPU = 0, 1, 4
 # For all checks, and for any one of them.
-SECONDS, CHECK_SECONDS = 280, 120
+SECONDS, CHECK_SECONDS = 260, 120
 KINDS = ("dense", "varying", "windowed", "latent", "experts")
 _LIBRARIES = ("aspect-nas", "torch", "triton", "numpy", "ray", "optuna", "transformers")
 _VARIABLES = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING|PYTORCH_\w*ALLOC_CONF")

@@ -25,7 +25,8 @@ SERVED_CONTEXT = 1024
 _MATRIX, _COPIED_BYTES = 8192, 2**29
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object]) -> float:
+    """The median leaves out the first calls, which set things up."""
     times = []
     for _ in range(7):
         torch.cuda.synchronize()
@@ -42,8 +43,8 @@ def ceilings(device: str) -> Figures:
     matrix = torch.randn(_MATRIX, _MATRIX, device=device, dtype=product_dtype(torch.device(device)))
     source = torch.rand(_COPIED_BYTES // 4, device=device)
     target = torch.empty_like(source)
-    flops = 2 * _MATRIX**3 / _seconds(lambda: matrix @ matrix)
-    bandwidth = 2 * _COPIED_BYTES / _seconds(lambda: target.copy_(source))
+    flops = 2 * _MATRIX**3 / seconds_of(lambda: matrix @ matrix)
+    bandwidth = 2 * _COPIED_BYTES / seconds_of(lambda: target.copy_(source))
     sheet = data_sheet(torch.cuda.get_device_name())
     return {
         "flops": round(flops),

@@ -29,7 +29,7 @@ def generation(device: torch.device) -> int:
 def usable_memory(device: torch.device) -> int:
     """The bytes that this process may allocate on a GPU."""
     total = torch.cuda.get_device_properties(device).total_memory
-    return int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
 
 
 def release_memory() -> None:

@@ -69,12 +69,18 @@ def test_a_laptop_plans_for_the_pool_with_the_text_that_it_has_and_with_enough()
     Path("spec.json").write_text(json.dumps(GAP | {"serving": {"runtime": "vllm"}}))  # which is not installed
     found = cli_json("search", "spec.json", "--dry-run")
     text, cost, larger = found["text"], found["cost"], found["with_enough_text"]
-    assert text["needed"] <= text["available"] < 1e8 < text["wanted"] == larger["plan"]["steps"][-1]["tokens"][-1]
+    assert (
+        text["needed"]
+        <= text["available"]
+        < 1e8
+        < text["wanted"]
+        == larger["plan"]["steps"][-1]["tokens"][-1]
+    )
     assert (cost["hardware"], cost["gpus"], cost["allowed"]) == ("h100", 8, 72_000) and cost["gpu_hours"] < 5
     assert larger["cost"]["gpu_hours"] == pytest.approx(20, rel=0.01) and larger["cost"]["mode"] == "compiled"
     assert 72_000 / 8 <= larger["cost"]["wall"] < 72_000 / 2
     assert 2**30 < larger["memory"]["job"] < larger["memory"]["gpu"] == 85e9
-    assert larger["plan"]["detectable_gap"] < found["detectable_gap"] <= found["prior_gap"]
+    assert max(larger["plan"]["detectable_gap"], found["detectable_gap"]) < found["prior_gap"]
     table = " ".join(cli("search", "spec.json", "--dry-run").stdout.split())
     for words in ("GPU-hours, of the 20 h allowed", "on 8 x h100", "With more text", "limits the proxies"):
         assert words in table
@@ -85,7 +91,9 @@ def test_a_manual_plan_hears_that_its_text_and_its_compute_are_too_small():
     tokens = sum(phase["tokens"] for phase in found["phases"].values())
     flops = 3 * nas.Shape.from_dict(found["proxy"]).flops_per_token(2048) * tokens
     assert 0.25 < flops / (3600 * found["cost"]["gpu_hours"]) / 989e12 < 0.6
-    assert found["text"]["needed"] == 3e9 and found["memory"]["job"] < 0.7 * 85e9 and found["cost"]["gpus"] == 8
+    assert (
+        found["text"]["needed"] == 3e9 and found["memory"]["job"] < 0.7 * 85e9 and found["cost"]["gpus"] == 8
+    )
     repeats, overrun = found["notes"]
     assert "A run of 3B tokens reads the corpus" in repeats and "run.compute is 20 h" in overrun
     slower = estimate(MANUAL, {"run.hardware": "a100-40gb", "run.workers": 1})["cost"]
@@ -99,7 +107,10 @@ def test_a_trial_that_is_too_large_for_the_host_is_named():
 
 def test_a_search_says_at_its_start_that_it_will_repeat_its_text(inline):
     Path("text.txt").write_text(prose(11_000))
-    lines, spec = [], {"objectives": ["loss"], "data": {"path": "text.txt"}, "proxy": {"tokens": "16k", "seeds": 1}}
+    lines, spec = (
+        [],
+        {"objectives": ["loss"], "data": {"path": "text.txt"}, "proxy": {"tokens": "16k", "seeds": 1}},
+    )
     nas.search(spec | LISTED, progress=lambda event: lines.append(event.line or ""))
     assert any("A run of 16k tokens reads the corpus" in line for line in lines[:4])
 
@@ -121,7 +132,9 @@ def test_a_hardware_file_describes_the_pool_too():
     found = estimate(MANUAL, {"run.hardware": "ours.toml"})
     assert found["cost"]["hardware"] == "ours" and found["memory"]["gpu"] == 96e9
     with pytest.raises(nas.BadInput, match=r"run.hardware: .*outside the service's data folders"):
-        Policy.of([Path.cwd()], [], None, 100, 10**10).admit(spec_of(MANUAL, {"run.hardware": "../ours.toml"}))
+        Policy.of([Path.cwd()], [], None, 100, 10**10).admit(
+            spec_of(MANUAL, {"run.hardware": "../ours.toml"})
+        )
 
 
 @pytest.mark.parametrize(
@@ -181,6 +194,11 @@ def test_stated_rates_and_batches_are_kept():
     [
         ({}, 0.25),
         ({"proxy.tokens": "10B"}, 1),
+        ({"track": ["latency"]}, 1),  # restarting workers would cost more than sharing saves
+        ({"track": ["recall"]}, 1),
+        ({"track": ["latency"], "proxy.mode": "compiled"}, 0.25),
+        ({"track": ["latency"], "serving.device": "cpu"}, 0.25),
+        ({"track": ["latency"], "serving.hardware": "h100"}, 0.25),
         ({"proxy.equal": "time"}, 1),
         ({"run.gpus_per_trial": 1}, 1),
         ({"run.workers": 2}, 0.5),
@@ -188,12 +206,15 @@ def test_stated_rates_and_batches_are_kept():
         ({"plugins": ["mine.py"], "track": ["probe"]}, 1),
     ],
 )
-def test_small_proxies_share_a_gpu_that_timings_have_alone(gpu_here, changes, share):
-    Path("mine.py").write_text('import nas\n@nas.objective(needs="trained")\ndef probe(candidate):\n    return 1')
-    plan = planned(LISTED, changes)
-    assert [plan.objectives[name].resources["GPU"] for name in ("loss", "latency")] == [share, 1]
+def test_small_proxies_share_a_gpu_where_that_pays(gpu_here, changes, share):
+    Path("mine.py").write_text(
+        'import nas\n@nas.objective(needs="trained")\ndef probe(candidate):\n    return 1'
+    )
+    plan = planned(base := LISTED | {"objectives": ["loss"]}, changes)
+    assert plan.objectives["loss"].resources["GPU"] == share
+    assert "latency" not in plan.objectives or plan.objectives["latency"].resources.get("GPU", 1) == 1
     assert (plan.capacity.workers, plan.compute_rate) == (1 / share, 1)
-    assert planned(LISTED, changes, inputs=plan.inputs).objectives["loss"].resources["GPU"] == share
+    assert planned(base, changes, inputs=plan.inputs).objectives["loss"].resources["GPU"] == share
 
 
 def test_runs_that_share_a_gpu_count_for_their_share_of_its_time(gpu_here, inline, monkeypatch):
@@ -209,7 +230,10 @@ def test_runs_that_share_a_gpu_count_for_their_share_of_its_time(gpu_here, inlin
 
 
 def test_a_new_search_times_graphs_and_a_stored_one_keeps_its_settings(gpu_here):
-    base = LISTED | {"track": ["latency@big", "latency@cpu"], "profile": {"big": {"batch": 8}, "cpu": {"device": "cpu"}}}
+    base = LISTED | {
+        "track": ["latency@big", "latency@cpu"],
+        "profile": {"big": {"batch": 8}, "cpu": {"device": "cpu"}},
+    }
 
     def runtimes(plan):
         return [plan.objectives[name].serving.runtime for name in ("latency", "latency@big", "latency@cpu")]

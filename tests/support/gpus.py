@@ -79,7 +79,7 @@ class SimulatedGpu:
         functions = {
             "get_device_properties": lambda *_: properties,
             "get_device_name": lambda *_: properties.name,
-            "get_per_process_memory_fraction": lambda *_: 1.0,
+            "get_per_process_memory_fraction": lambda index: {None: 1.0, 0: 1.0}[index],
             "is_bf16_supported": lambda *_, **__: generation >= 8,
             "current_stream": lambda *_: stream,
             "stream": lambda _: nullcontext(),
@@ -128,7 +128,7 @@ class SimulatedGpu:
         return self._attention(q, k, v, attn_mask, **options)
 
     def flash(self, q, k, v, *, scale, window_size_left, window_size_right, **_):
-        """As FlashAttention documents it: query i sees the keys from i + S - T - left to i + S - T + right."""
+        """As FlashAttention has it: query i sees the keys from i + S - T - left to i + S - T + right."""
         assert q.element_size() == 2 and q.size(-1) % 8 == 0 and q.size(-1) <= 256 and self.generation >= 8
         self.kernels["flash window"] += 1
         behind = torch.arange(q.size(1))[:, None] + k.size(1) - q.size(1) - torch.arange(k.size(1))

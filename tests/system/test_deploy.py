@@ -210,6 +210,12 @@ def test_the_image_keeps_ray_from_reporting():
     assert any("> /home/nas/ray_bootstrap_config.yaml" in line for line in instructions("RUN"))
 
 
+def test_the_image_looks_where_gke_mounts_the_driver():
+    variables = dict(word.split("=") for word in instructions("ENV")[0].split())
+    assert variables["LD_LIBRARY_PATH"] == "/usr/local/nvidia/lib64"
+    assert variables["PATH"] == "$PATH:/usr/local/nvidia/bin"
+
+
 def test_the_manifests_name_the_ray_that_the_image_has():
     (version,) = values("rayVersion", MANIFESTS)
     assert f"ray=={version}" in (ROOT / "constraints.txt").read_text().split()

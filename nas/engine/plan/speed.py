@@ -33,6 +33,8 @@ _FLOPS_SHARE, _BANDWIDTH_SHARE, _MUON_BYTES, _UPDATE_BYTES = 0.5, 0.75, 120, 48
 _FLOAT32_GPUS, _FLOAT32_SLOWDOWN = {"t4"}, 6
 # Workers are added to a GPU while together they ask for at most this much of its time.
 _OVERFILL = 1.6
+# Ray reuses a worker only for the same resources. Going from a share of a GPU to all and back starts two.
+_RESTART_SECONDS = 20
 # What a process takes of a GPU's memory besides its tensors.
 CONTEXT_BYTES = 2**30
 
@@ -54,12 +56,14 @@ class Gpu:
     Attributes:
         share: The part of it that the spec gives a worker.
         most_workers: How many small proxies the plan may put on it at once, if the spec gives no share.
+        taken_whole: Other measurements of the search take all of it, so shared workers must start anew.
     """
 
     hardware: Hardware
     memory: int
     share: float = 1.0
     most_workers: int = 1
+    taken_whole: bool = False
 
     @classmethod
     def typical(cls) -> "Gpu":
@@ -71,7 +75,8 @@ class Gpu:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Gpu":
-        return cls(Hardware(**data["hardware"]), data["memory"], data["share"], data["most_workers"])
+        fields: dict[str, Any] = data | {"hardware": Hardware(**data["hardware"])}
+        return cls(**fields)
 
 
 class _Time(NamedTuple):
@@ -109,6 +114,8 @@ class Speed:
         if self.settings.device == "cpu" or self._gpu.most_workers == 1:
             return 1
         run, rows = self._gpu_run(proxy, tokens), self._micro_rows(proxy, self.mode(proxy, tokens))
+        if self._gpu.taken_whole and run.total - run.busy < _RESTART_SECONDS:
+            return 1
         needed = CONTEXT_BYTES + costs.training_bytes(proxy, self.settings, rows) / costs.PLANNED_MEMORY
         most = min(self._gpu.most_workers, _OVERFILL * run.total / run.busy, self._gpu.memory / needed)
         return 1 << (max(1, int(most)).bit_length() - 1)

@@ -15,7 +15,7 @@ from nas.metric_names import MetricName
 from nas.plugins import Runtime
 from nas.settings import Proxy
 from nas.shape import Shape
-from nas.spec import Spec
+from nas.spec import ServingSpec, Spec
 from nas.training.costs import TRAINING_BYTES
 from nas.units import dtype_bytes
 
@@ -102,7 +102,21 @@ def _gpu(spec: Spec, binder: ObjectiveBinder, pool: Pool, hardware: Hardware | N
         most = max(1, int(min(_MOST_WORKERS_PER_GPU, cores, run.workers / gpus if run.workers else cores)))
     sheet = pool.described or data_sheet(smallest.name) or hardware
     sheet = sheet and replace(sheet, calibration=None)
-    return Gpu(sheet or typical.hardware, smallest.memory, run.gpus_per_trial or 1, most), sheet is not None
+    share, whole = run.gpus_per_trial or 1, _others_take_gpus(spec, binder)
+    return Gpu(sheet or typical.hardware, smallest.memory, share, most, whole), sheet is not None
+
+
+def _others_take_gpus(spec: Spec, binder: ObjectiveBinder) -> bool:
+    """Whether anything but the built-in trainer runs on its GPUs."""
+
+    def timed_there(table: ServingSpec) -> bool:
+        return table.device != "cpu" and table.node in (None, spec.run.node) and not table.timings
+
+    return any(
+        objective.expensive or (cost_of(objective) == "timed" and timed_there(serving_of(spec, name.profile)))
+        for name, objective in binder.declared.items()
+        if objective.needs != "trained"
+    )
 
 
 def _timing(

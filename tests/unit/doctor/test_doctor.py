@@ -45,7 +45,9 @@ def wider_window(patch):
 
 
 def no_expert_gradient(patch):
-    patch.setattr(grouped, "_weight_gradient", lambda grad, x, ends: 0 * grouped.weight_gradient(grad, x, ends))
+    patch.setattr(
+        grouped, "_weight_gradient", lambda grad, x, ends: 0 * grouped.weight_gradient(grad, x, ends)
+    )
 
 
 def stale_graph(patch):
@@ -94,9 +96,13 @@ def test_speeds_are_shares_of_the_data_sheets_rates(h100, monkeypatch):
     device, training, decoding = results = [worker.result_of(name, "cpu") for name in names]
     assert device["figures"]["peak_flops"] == 989e12 and training["figures"]["ran"] == "graph"
     read = 2 * (SHAPES["dense"].params.total - 32 * 64)
-    assert decoding["figures"]["over_reading"] == pytest.approx(decoding["figures"]["ms"] / read * 3350e9 / 1000, rel=0.01)
+    assert decoding["figures"]["over_reading"] == pytest.approx(
+        decoding["figures"]["ms"] / read * 3350e9 / 1000, rel=0.01
+    )
     assert all(line.startswith("ok ") and "," in line for line in map(report.describe_check, results))
-    monkeypatch.setattr(speeds, "step_throughput", lambda *_: (989e12 / 6 / SHAPES["dense"].flops_per_token(8), "graph"))
+    monkeypatch.setattr(
+        speeds, "step_throughput", lambda *_: (989e12 / 6 / SHAPES["dense"].flops_per_token(8), "graph")
+    )
     assert speeds.training("graph", "cpu")["share_of_peak"] == 0.5
 
 
@@ -112,7 +118,8 @@ for name in sys.argv[3:]:
     if name == "crashes":
         sys.exit(f"lost in {os.path.expanduser('~/cache')}")
     extra = {"traceback": 'File "/opt/me/site-packages/torch/cuda.py"'} if name == "raises" else {}
-    print(json.dumps({"name": name, "state": "failed" if extra else "ok", "pid": os.getpid(), **extra}), flush=True)
+    result = {"name": name, "state": "failed" if extra else "ok", "pid": os.getpid(), **extra}
+    print(json.dumps(result), flush=True)
 """
     monkeypatch.setattr(report, "_WORKER", script)
     monkeypatch.setattr(report, "CHECK_SECONDS", 2)
@@ -124,7 +131,9 @@ def test_the_checks_go_on_after_one_that_spoils_its_process(scripted):
     assert [result["name"] for result in results] == names
     assert " ".join(result["state"] for result in results) == "ok failed ok failed failed skipped ok"
     assert results[0]["pid"] == results[1]["pid"] != results[2]["pid"]
-    assert results[1]["traceback"] == 'File "torch/cuda.py"' and results[3]["traceback"] == "lost in ~/cache\n"
+    assert (
+        results[1]["traceback"] == 'File "torch/cuda.py"' and results[3]["traceback"] == "lost in ~/cache\n"
+    )
 
 
 def test_checks_end_at_the_deadline(scripted):
@@ -170,9 +179,19 @@ def cuda_build(monkeypatch):
         ({"driver": "580.1", "available": True}, "raises", 1, "--format json"),
         ({"driver": None}, "a", 4, "no GPU to check"),
         ({"driver": None}, "raises", 1, "1 failed"),
-        ({"driver": "550.54.15", "warning": TOO_OLD}, "a", 1, "550.54.15, and this PyTorch, built for CUDA 13.0, needs 580"),
+        (
+            {"driver": "550.54.15", "warning": TOO_OLD},
+            "a",
+            1,
+            "550.54.15, and this PyTorch, built for CUDA 13.0, needs 580",
+        ),
         ({"driver": None, "warning": TOO_OLD}, "a", 1, "too old (found version 12040)"),
-        ({"driver": "580.1", "available": True, "error": "CUDA error: busy\nmore"}, "a", 1, "CUDA error: busy."),
+        (
+            {"driver": "580.1", "available": True, "error": "CUDA error: busy\nmore"},
+            "a",
+            1,
+            "CUDA error: busy.",
+        ),
         ({"driver": "580.1", "built": None}, "a", 1, "built without CUDA"),
     ],
 )
@@ -188,7 +207,10 @@ def test_the_exit_status_and_the_reason(scripted, cuda_build, monkeypatch, state
 def test_a_driver_that_is_too_old_leaves_the_cpu_usable(cuda_build, inline):
     cuda_build("550.54.15", warning=TOO_OLD)
     lines = []
-    spec = {"objectives": ["loss", "kv_cache"], "space": {"kind": "list", "shapes": [SHAPES["dense"].to_dict()]}}
+    spec = {
+        "objectives": ["loss", "kv_cache"],
+        "space": {"kind": "list", "shapes": [SHAPES["dense"].to_dict()]},
+    }
     nas.dry_run(spec, progress=lambda event: lines.append(event.line))
     assert any("Training on the CPU" in line and "needs 580" in line for line in filter(None, lines))
     for table in ({"run": {"gpus_per_trial": 1}}, {"objectives": ["latency"], "serving": {"device": "cuda"}}):

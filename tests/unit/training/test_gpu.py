@@ -62,7 +62,9 @@ def test_a_step_does_not_wait_for_the_device():
 
 
 def test_a_compiled_run_goes_on_from_an_eager_checkpoint(tmp_path):
-    run = partial(train, varying(vocab=16), counting(16, 190_000, 10_000), seed=0, checkpoint=tmp_path / "state")
+    run = partial(
+        train, varying(vocab=16), counting(16, 190_000, 10_000), seed=0, checkpoint=tmp_path / "state"
+    )
     run(replace(GPU, mode="eager"), 20_000)
     report = run(replace(GPU, mode="compiled"), 100_000)[1]
     assert report.mode == "compiled"

@@ -11,7 +11,6 @@ from gpus import cpu_as_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from shapes import random_shape, uniform, varying, with_random_parts
-
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -193,7 +192,9 @@ def test_a_timing_says_how_its_experts_ran(monkeypatch, generation, batch, warni
     earlier=st.integers(0, 4),
     window=st.none() | st.integers(1, 12),
 )
-def test_every_attention_gets_a_fused_kernel_and_the_same_result(generation, ratio, size, queries, earlier, window):
+def test_every_attention_gets_a_fused_kernel_and_the_same_result(
+    generation, ratio, size, queries, earlier, window
+):
     torch.manual_seed(0)
     q, k, v = torch.randn(2, 2 * ratio, queries, size), *torch.randn(2, 2, 2, queries + earlier, size)
     wanted = kernels.attend(q, k, v, window)
@@ -210,11 +211,19 @@ def test_the_grouped_product_has_the_gradients_of_separate_ones(monkeypatch, fus
     """PyTorch's `grouped_mm` runs on the CPU too, with the kernel's checks of strides."""
     monkeypatch.setattr(grouped, "has_grouped_kernel", lambda *_: fused)
     torch.manual_seed(0)
-    x, weight = torch.randn(10, inputs, requires_grad=True), torch.randn(4, outputs, inputs, requires_grad=True)
+    x, weight = (
+        torch.randn(10, inputs, requires_grad=True),
+        torch.randn(4, outputs, inputs, requires_grad=True),
+    )
     ends, groups = torch.tensor([3, 3, 9, 10], dtype=torch.int32), [0] * 3 + [2] * 6 + [3]
-    found, wanted = grouped.aligned_linear(x, weight, ends, torch.float32), (weight[groups] @ x[..., None])[..., 0]
+    found, wanted = (
+        grouped.aligned_linear(x, weight, ends, torch.float32),
+        (weight[groups] @ x[..., None])[..., 0],
+    )
     grad = torch.randn_like(wanted)
-    torch.testing.assert_close(*([out, *torch.autograd.grad(out, [x, weight], grad)] for out in (found, wanted)))
+    torch.testing.assert_close(
+        *([out, *torch.autograd.grad(out, [x, weight], grad)] for out in (found, wanted))
+    )
 
 
 @pytest.mark.parametrize(
@@ -239,7 +248,9 @@ def test_equal_time_and_throughput_time_the_step_that_runs(t4, monkeypatch):
     now = [0.0]
 
     def step(trainer, inputs, targets, rate):
-        now[0] += len(inputs) * (0.01 if isinstance(trainer, GraphTrainer) else 0.1 * trainer.model.shape.depth)
+        now[0] += len(inputs) * (
+            0.01 if isinstance(trainer, GraphTrainer) else 0.1 * trainer.model.shape.depth
+        )
         return torch.ones(2)
 
     for kind in (Trainer, GraphTrainer):
@@ -255,7 +266,9 @@ def test_equal_time_and_throughput_time_the_step_that_runs(t4, monkeypatch):
 def test_long_runs_on_a_gpu_are_compiled_and_distinct_layers_raise_the_bar():
     gpu, plain = Proxy(device="cuda"), uniform(12, 768, 2048, 12)
     schedule = varying(range(640, 640 + 12 * 32, 32), 640)
-    modes = [costs.step_mode(shape, gpu, tokens) for shape in (plain, schedule) for tokens in (1e6, 1e8, 1e10)]
+    modes = [
+        costs.step_mode(shape, gpu, tokens) for shape in (plain, schedule) for tokens in (1e6, 1e8, 1e10)
+    ]
     assert modes == ["graph", "compiled", "compiled", "graph", "graph", "compiled"]
     assert costs.step_mode(plain, Proxy(), math.inf) == "eager"
 
@@ -276,7 +289,10 @@ def test_the_estimate_of_memory_follows_what_autograd_keeps(h100, kind):
     def kept(rows):
         saved = {}
         note = lambda tensor: saved.setdefault(tensor.untyped_storage().data_ptr(), tensor)  # noqa: E731
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), autocast(torch.device("cpu")):
+        with (
+            torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+            autocast(torch.device("cpu")),
+        ):
             model.hidden(torch.zeros(rows, 32, dtype=torch.long))
         return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
 
