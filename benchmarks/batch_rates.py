@@ -24,9 +24,9 @@ SHAPES = {
 }
 # By shape and recipe, as powers of 2: a batch, and the tokens of a run.
 CASES = {
-    ("small", "muon"): [(10, 20), (12, 20), (10, 22), (12, 22), (14, 22), (14, 24), (16, 24)],
+    ("small", "muon"): [(10, 20), (12, 20), (10, 22), (12, 22), (14, 22), (14, 24)],
     ("small", "adamw"): [(10, 20), (10, 22), (12, 22), (14, 22)],
-    ("large", "muon"): [(10, 20), (14, 22)],
+    ("large", "muon"): [(14, 22)],
 }
 SCALES = (0.5, 1.0, 2.0, 4.0)
 
@@ -55,7 +55,7 @@ def main() -> None:
             curve, slope, _ = np.polyfit(np.log2(SCALES), losses, 2)
             cells = [format_count(SHAPES[shape].params.total), recipe, f"{batch:,}", format_count(tokens)]
             cells += [f"{value:.3f}" for value in losses]
-            cells += [f"{2 ** (-slope / 2 / curve):.1f}", f"{rate_scale(recipe, batch, tokens):g}"]
+            cells += [f"{2 ** (-slope / 2 / curve):.1f}", f"{rate_scale(batch):g}"]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

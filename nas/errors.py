@@ -81,14 +81,10 @@ class Infeasible(Exception):
     """Raised by an objective for a shape that cannot work: it diverges, say, or does not fit in memory."""
 
 
-def says_out_of_memory(text: str) -> bool:
-    return _NO_MEMORY.search(text) is not None
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """Most libraries raise a plain RuntimeError, and a compiler wraps that in another."""
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return named or (isinstance(error, RuntimeError) and says_out_of_memory(str(error)))
+    return named or (isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None)
 
 
 def headline(error: BaseException) -> str:

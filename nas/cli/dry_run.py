@@ -121,7 +121,9 @@ def _cost_rows(cost: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _describe_memory(memory: dict[str, Any]) -> str:
     host, job = (format_quantity(memory[key], "bytes") for key in ("host", "job"))
-    if gpu := memory.get("gpu"):
+    if (gpu := memory.get("gpu")) and not memory["of_training"]:
+        return f"a GPU has {format_quantity(gpu, 'bytes')}; what your trainer takes is not known"
+    if gpu:
         return f"a trial takes up to about {job} of a GPU's {format_quantity(gpu, 'bytes')}; the hosts {host}"
     return f"about {host}; one job's tensors take {job}"
 

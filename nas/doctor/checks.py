@@ -199,7 +199,11 @@ def _serve(shape: Shape, runtime: str, device: str) -> Figures:
 
     def picked(settings: Serving, phase: Phase) -> Any:
         torch.manual_seed(0)
-        return serving_step(model, settings, phase)()
+        step = serving_step(model, settings, phase)
+        if settings.runtime == "graph":  # a graph must outlive another that was captured after it
+            serving_step(model, settings, phase)
+            torch.cuda.empty_cache()
+        return step()
 
     for phase in ("decode",) if runtime == "compiled" else get_args(Phase):
         if runtime != "eager":

@@ -144,11 +144,11 @@ def _in_one_process(names: Sequence[str], device: str, deadline: float) -> Itera
 
 
 def _unfinished(name: str, status: int, allowed: float | None, log: str) -> Report:
-    """Compiling on few cores is slow, and says nothing against the machine. Any other check has hung."""
+    """Compiling on few cores is slow, and so is a small GPU. Any other check that is late has hung."""
     if allowed is None:
         error = f"its process ended with status {status}"
         return {"name": name, "state": "failed", "error": error, "traceback": log[-4000:]}
-    hung = allowed == CHECK_SECONDS and not name.endswith("compiled")
+    hung = allowed == CHECK_SECONDS and not (name.endswith("compiled") or name.startswith("speed"))
     return {"name": name, "state": "failed" if hung else "skipped", "error": f"not done in {allowed:.0f} s"}
 
 

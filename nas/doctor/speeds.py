@@ -23,12 +23,14 @@ TRAINING = Proxy(context=1024, batch_tokens=2**17, device="cuda")
 SERVED = Shape(vocab=32_000, d_model=4096, layers=(Layer(4096, 14_336, 32, kv_heads=8),) * 32)
 SERVED_CONTEXT = 1024
 _MATRIX, _COPIED_BYTES = 8192, 2**29
+# A GPU that is slower than this gets a smaller batch, or its steps would take minutes.
+_SLOW_FLOPS = 1e14
 
 
 def seconds_of(work: Callable[[], object]) -> float:
     """The median leaves out the first calls, which set things up."""
-    times = []
-    for _ in range(7):
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 7 and sum(times) < 0.5):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(5):
@@ -57,9 +59,11 @@ def ceilings(device: str) -> Figures:
 
 def training(mode: Mode, device: str) -> Figures:
     """The model's FLOPs are three times a forward pass's, with attention over the whole context, as usual."""
-    peak, proxy = ceilings(device)["peak_flops"], replace(TRAINING, device=device)
+    rates, proxy = ceilings(device), replace(TRAINING, device=device)
+    if rates["flops"] < _SLOW_FLOPS:
+        proxy = replace(proxy, batch_tokens=max(proxy.context, proxy.batch_tokens // 16))
     rate, ran = step_throughput(new_model(TRAINED, proxy, 0), proxy, mode)
-    share = 3 * TRAINED.flops_per_token(proxy.context) * rate / peak
+    share = 3 * TRAINED.flops_per_token(proxy.context) * rate / rates["peak_flops"]
     return {"ran": ran, "tokens_per_second": round(rate), "share_of_peak": round(share, 3)}
 
 

@@ -13,6 +13,8 @@ from nas.timer import Step
 
 # Tensor cores and the fused kernels read rows of 16 bytes.
 KERNEL_MULTIPLE = 8
+# The A100's generation is the first with bfloat16 and flash attention.
+AMPERE = 8
 
 _for_graph = ContextVar("for_graph", default=False)
 
@@ -72,7 +74,16 @@ def capture(*steps: Step) -> list[Step]:
     The graphs share their memory, so what one returns is valid only until another is replayed.
     """
     pool = torch.cuda.graph_pool_handle()
-    return [_captured(step, pool) for step in steps]
+    # Destroying any graph frees its stream's cuBLAS workspace, so these must have one in their own memory.
+    _forget_workspaces()
+    try:
+        return [_captured(step, pool) for step in steps]
+    finally:
+        _forget_workspaces()
+
+
+def _forget_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def _captured(step: Step, pool: "torch.cuda._POOL_HANDLE") -> Step:

@@ -1,6 +1,6 @@
 """The decoder. Tensor names end in their dimensions: Batch, Time, Width, Heads, head Dimension."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -107,15 +107,19 @@ class Decoder(nn.Module):
         """Logits for the token after each one. With a cache, the tokens follow those already in it."""
         return F.linear(self.hidden(tokens_BT, cache), self.unembedding)
 
-    def hidden(
-        self, tokens_BT: Tensor, cache: KVCache | None = None, *, blocks: Sequence[nn.Module] = ()
-    ) -> Tensor:
-        """The final hidden states, which the unembedding reads. `blocks` are wrappers around its own."""
+    def hidden(self, tokens_BT: Tensor, cache: KVCache | None = None) -> Tensor:
+        """The final hidden states, which the unembedding reads."""
         # Not `checked`, which torch.compile would have to trace.
         if not isinstance(tokens_BT, Tensor):
             raise BadInput(f"tokens_BT must be a Tensor, not {brief(tokens_BT)}")
         if cache is not None and not isinstance(cache, KVCache):
             raise BadInput(f"cache must be a KVCache or None, not {brief(cache)}")
+        return self._through(self.blocks, tokens_BT, cache)
+
+    def _through(
+        self, blocks: Iterable[nn.Module], tokens_BT: Tensor, cache: KVCache | None = None
+    ) -> Tensor:
+        """`blocks` are its own, or the trainer's compiled versions of them."""
         count = tokens_BT.size(1)
         start = 0 if cache is None else cache.advance(count)
         positions_T = torch.arange(start, start + count, device=tokens_BT.device)
@@ -128,7 +132,7 @@ class Decoder(nn.Module):
             size: rotation(positions_T, self._rope_heads, size, self.shape.rope_base, stream_BTW.dtype)
             for size in self._rope_dims
         }
-        for index, (block, layer) in enumerate(zip(blocks or self.blocks, self.shape.layers, strict=True)):
+        for index, (block, layer) in enumerate(zip(blocks, self.shape.layers, strict=True)):
             layer_cache = None if cache is None else cache.layers[index]
             stream_BTW = block(stream_BTW, rotations.get(layer.attention.rope_dim), layer_cache, start)
         hidden_BTW: Tensor = self.norm(_first(stream_BTW, self.shape.d_model))

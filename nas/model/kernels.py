@@ -12,7 +12,7 @@ from nas.model import cuda
 from nas.model.cuda import KERNEL_MULTIPLE
 
 # Flash attention's largest head size. Some GPUs have too little shared memory for its gradient at that size.
-_FLASH_GENERATION, _FLASH_SIZE, _FLASH_TRAINING_SIZE = 8, 256, 192
+_FLASH_SIZE, _FLASH_TRAINING_SIZE = 256, 192
 
 
 def attend(q_BHTD: Tensor, k_BHSD: Tensor, v_BHSD: Tensor, window: int | None) -> Tensor:
@@ -46,7 +46,7 @@ def attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks
 def _has_flash(v: Tensor) -> bool:
     """The values' heads are at least as large as the queries'."""
     fits = v.size(-1) <= (_FLASH_TRAINING_SIZE if v.requires_grad else _FLASH_SIZE)
-    return fits and v.element_size() == 2 and cuda.generation(v.device) >= _FLASH_GENERATION
+    return fits and v.element_size() == 2 and cuda.generation(v.device) >= cuda.AMPERE
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:

@@ -129,7 +129,10 @@ def _capturable(model: Decoder, serving: Serving, phase: Phase) -> bool:
 
 
 def _warnings(model: Decoder, serving: Serving, phase: Phase) -> list[str]:
-    if serving.runtime == "eager" or not cuda.is_gpu(model.unembedding.device):
+    device = model.unembedding.device
+    if serving.dtype == "bfloat16" and 0 < cuda.generation(device) < cuda.AMPERE:
+        return ['This GPU only emulates bfloat16, and has no fused attention for it; set dtype = "float16".']
+    if serving.runtime == "eager" or not cuda.is_gpu(device):
         return []
     if not _capturable(model, serving, phase):
         return [f"Experts were timed without a CUDA graph, so the time includes their launches. {_NO_KERNEL}"]

@@ -282,7 +282,8 @@ class ServingSpec(Section):
         given = self.model_dump(exclude_none=True, exclude={"memory", "node", "timings", "calibration"})
         if given.get("device", "auto") == "auto":
             given["device"] = "cuda" if gpu or self.runtime == "graph" else "cpu"
-        given.setdefault("runtime", self._gpu_runtime if given["device"] == "cuda" else Serving.runtime)
+        if given["device"] == "cuda":
+            given.setdefault("runtime", self._gpu_runtime)
         given = {**defaults(given), **given}
         given.setdefault("dtype", "bfloat16" if given["device"] == "cuda" else "float32")
         given.setdefault("kv_dtype", given["dtype"])

@@ -1,5 +1,6 @@
 """How a run's steps are taken, and their work and memory. Plans use this too, so it loads no PyTorch."""
 
+import math
 from collections import Counter
 from functools import lru_cache
 
@@ -22,6 +23,7 @@ _FULL_MICRO_BATCH = 2**24
 # The share of a GPU's memory that is planned. The rest allows for fragmentation and for the estimate's error.
 PLANNED_MEMORY = 0.7
 NEWTON_SCHULZ_STEPS = 5
+_RATE_POWER, _MOST_RATE_SCALE = 1 / 8, 2.0
 
 
 def unfused_bytes(shape: Shape) -> int:
@@ -86,5 +88,10 @@ def muon_work(shape: Shape) -> tuple[int, int]:
     return NEWTON_SCHULZ_STEPS * flops, len(+matrices)
 
 
-def rate_scale(recipe: str, batch_tokens: int, tokens: int) -> float:
-    return 1.0
+def rate_scale(batch_tokens: int) -> float:
+    """What an automatic plan multiplies the learning rates by.
+
+    For one shape, the best rate grows about as the cube root of the batch. But a larger batch comes with a
+    larger proxy, whose best rate is lower, and too high a rate costs far more than too low a one.
+    """
+    return round(min(math.pow(batch_tokens / Proxy.batch_tokens, _RATE_POWER), _MOST_RATE_SCALE), 2)

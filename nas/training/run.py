@@ -168,14 +168,14 @@ def steps_for(shape: Shape, proxy: Proxy, tokens: int, anchor: Shape | None = No
 
 
 @checked
-def training_throughput(model: Decoder, proxy: Proxy, tokens: int | None = None) -> float:
+def training_throughput(model: Decoder, proxy: Proxy) -> float:
     """Tokens a second of whole steps at the full batch, taken on a float32 copy of `model`.
 
-    They are the steps of a run of so many `tokens`, and by default those of a very long one.
+    They run in the mode of a long run.
     """
     with fitting_in_memory(model.shape):
         twin = copy.deepcopy(model).to(proxy.device, torch.float32).requires_grad_()
-    return step_throughput(twin, proxy, step_mode(model.shape, proxy, tokens or math.inf))[0]
+    return step_throughput(twin, proxy, step_mode(model.shape, proxy, math.inf))[0]
 
 
 def step_throughput(model: Decoder, proxy: Proxy, mode: Mode) -> tuple[float, Mode]:

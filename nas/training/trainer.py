@@ -110,7 +110,7 @@ class Trainer:
     ) -> Tensor:
         """Add the gradients of a micro-batch, which is this `part` of a batch. A token counts for `share`."""
         with autocast(self.device):
-            hidden_NW = self.model.hidden(inputs_BT, blocks=self._blocks).flatten(0, 1)
+            hidden_NW = self.model._through(self._blocks or self.model.blocks, inputs_BT).flatten(0, 1)
         roots = [hidden_NW, self.model.unembedding]
         loss, *gradients = self._loss_and_gradients(hidden_NW, targets_BT.flatten(), share)
         if (imbalance := self.model.take_imbalance()) is not None:

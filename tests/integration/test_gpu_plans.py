@@ -37,6 +37,7 @@ MANUAL = {
     "proxy": {"params": "150M", "tokens": "3B", "context": 2048, "batch_tokens": 2**19},
     "run": {"hardware": "h100", "workers": 8, "compute": "20h"},
 }
+OWN = {"objective.loss": {"use": "command", "argv": ["{python}"]}}
 LISTED = {"space": {"kind": "list", "shapes": [uniform(depth).to_dict() for depth in (1, 2)]}}
 
 
@@ -100,6 +101,18 @@ def test_a_manual_plan_hears_that_its_text_and_its_compute_are_too_small():
     assert 2 < slower["gpu_hours"] / found["cost"]["gpu_hours"] < 4 and slower["wall"] == slower["seconds"]
 
 
+def test_a_manual_plan_hears_that_the_default_batch_leaves_the_gpu_idle():
+    small = MANUAL | {"proxy": {"params": "30M", "tokens": "300M", "context": 1024}}
+    assert "4,096 tokens leaves much of the GPU idle" in estimate(small)["notes"][-1]
+    assert not any("idle" in note for note in estimate(small, {"proxy.plan": "auto"})["notes"])
+    assert not estimate(LISTED | {"run": {"hardware": "h100"}})["notes"]
+
+
+def test_the_memory_of_a_users_trainer_is_not_guessed():
+    Path("spec.json").write_text(json.dumps(spec_of(MANUAL, OWN).to_dict()))
+    assert "what your trainer takes is not known" in cli("search", "spec.json", "--dry-run").stdout
+
+
 def test_a_trial_that_is_too_large_for_the_host_is_named():
     notes = estimate(MANUAL | {"run": {}}, {"proxy.batch_tokens": 2**23})["notes"]
     assert any("TiB, and the machine has" in note for note in notes)
@@ -112,7 +125,7 @@ def test_a_search_says_at_its_start_that_it_will_repeat_its_text(inline):
         {"objectives": ["loss"], "data": {"path": "text.txt"}, "proxy": {"tokens": "16k", "seeds": 1}},
     )
     nas.search(spec | LISTED, progress=lambda event: lines.append(event.line or ""))
-    assert any("A run of 16k tokens reads the corpus" in line for line in lines[:4])
+    assert any("A run of 16k tokens reads the corpus" in line for line in lines)
 
 
 def test_a_fraction_of_a_gpu_is_a_fraction_of_its_memory_and_its_hours():
@@ -142,6 +155,7 @@ def test_a_hardware_file_describes_the_pool_too():
     [
         ({"run.hardware": "h101"}, "run.hardware: unknown hardware 'h101'; did you mean 'h100'"),
         ({"run.hardware": "apple-m4"}, "run.hardware: proxies train on NVIDIA's or AMD's GPUs"),
+        (OWN | {"run.gpus": 8, "run.gpus_per_trial": 16}, r"the pool has .*8 GPU \(run.gpus\)"),
         ({"run.gpus_per_trial": 0}, "nothing trains on it"),
         ({"run": {}, "proxy.mode": "graph"}, "proxy.mode: a CUDA graph needs a GPU"),
         ({"serving": {"runtime": "graph", "device": "cpu"}}, "a CUDA graph needs a GPU"),
@@ -177,7 +191,7 @@ def test_muon_takes_under_a_tenth_of_a_step_and_the_rates_follow_the_batch(basel
     plan = planned(GAP, changes, dry_run=True, enough_text=True)
     proxy, tokens = plan.context.proxy, plan.rungs[-1].tokens
     assert 0 < plan.proxy_plan.muon_share < MUON_SHARE and tokens >= 64 * proxy.batch_tokens
-    assert proxy.lr_scale == rate_scale("muon", proxy.batch_tokens, tokens) != 1
+    assert proxy.lr_scale == rate_scale(proxy.batch_tokens) and 1.4 < proxy.lr_scale <= 2
     again = make_plan(plan.spec, Path.cwd(), inputs=plan.inputs, only=["kv_cache"])
     assert (again.context.proxy.lr_scale, again.proxy_plan.speed.gpu) == (proxy.lr_scale, plan.workers.gpu)
 

@@ -255,7 +255,7 @@ def test_a_large_vocabulary_gets_a_larger_proxy_or_a_reason():
     with pytest.raises(nas.BadInput, match=r"vocabulary of 49,152.*data\.tokenizer"):
         planner.plan()
     assert (
-        replace(planner, workers=Workers("cuda", 1), spec=spec_of(GAP, {"run.compute": "50h"}))
+        replace(planner, workers=Workers("cuda", 1), spec=spec_of(GAP, {"run.compute": "10h"}))
         .plan()
         .first.params
         > 1e7
@@ -309,7 +309,7 @@ def test_a_search_keeps_its_plan_on_a_machine_of_another_speed(inline, monkeypat
     assert planned.params < 1e6 and sum(line.startswith("Planned for 10 min") for line in lines) == 1
     assert max(request.fidelity.tokens for request in inline.measured("loss")) == planned.tokens
 
-    monkeypatch.setitem(speed._DEVICES, "cpu", speed._DEVICES["cuda"])
+    monkeypatch.setattr(speed.Speed, "_cpu_seconds", lambda _, proxy, steps, tokens: 1e-11 * proxy.params.total * tokens)
     assert plan_of(spec.to_dict()).proxy_plan.first.params > planned.params
     assert len(nas.search(spec, progress=False).trials()) == 3
     assert len(nas.resume("s", trials=4, progress=False).trials()) == 4

@@ -147,7 +147,7 @@ def test_a_runtime_from_a_script_reaches_another_process_without_torch(here):
         ({"serving": {"runtime": "eagre"}}, "serving.runtime: unknown runtime 'eagre'; did you mean 'eager'"),
         (
             {"objectives": ["params"], "serving": {"runtime": "x"}},
-            "choose from compiled, eager, llama.cpp, numpy, onnxruntime, rkllm, sglang, tensorrt-llm, traced",
+            "choose from compiled, eager, graph, llama.cpp, numpy, onnxruntime, rkllm, sglang, tensorrt-llm",
         ),
         (
             {"profile": {"phone": {"runtime": "nmpy"}}},

@@ -72,6 +72,7 @@ class SimulatedGpu:
     def __init__(self, patch, generation=9, computes=True):
         self.generation, self.computes, self.capturing = generation, computes, False
         self.counts, self.captured, self.kernels = Counter(), [], Counter()
+        self.workspace = "outside"  # where cuBLAS's lies: there, nowhere, or in a pool
         stream = SimpleNamespace(wait_stream=lambda _: None)
         properties = SimpleNamespace(
             name="NVIDIA H100 80GB HBM3", major=generation, minor=0, total_memory=85 * 10**9
@@ -83,7 +84,7 @@ class SimulatedGpu:
             "is_bf16_supported": lambda *_, **__: generation >= 8,
             "current_stream": lambda *_: stream,
             "stream": lambda _: nullcontext(),
-            "graph_pool_handle": lambda: (0, 1),
+            "graph_pool_handle": object,
             "CUDAGraph": lambda: Graph(self),
             "graph": self.graph,
             "synchronize": self.read,
@@ -91,9 +92,13 @@ class SimulatedGpu:
         }
         for name, function in functions.items():
             patch.setattr(torch.cuda, name, function)
+        patch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.forget_workspace, raising=False)
         patch.setattr(cuda, "_stream", lambda: stream)
         self._attention = F.scaled_dot_product_attention
         patch.setattr(F, "scaled_dot_product_attention", self.attention)
+
+    def forget_workspace(self):
+        self.workspace = None
 
     def read(self, *_):
         if self.capturing:
@@ -103,6 +108,8 @@ class SimulatedGpu:
     @contextmanager
     def graph(self, graph, pool, stream):
         """What runs during a capture has no effect."""
+        self.workspace = self.workspace or pool
+        assert self.workspace is pool, "another graph's end would free the workspace that this one uses"
         self.capturing, recording = True, Recording(self)
         try:
             with recording:

@@ -11,7 +11,7 @@ from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.full_size import detectable_gaps, sample_shapes
 from nas.engine.plan.plan import Plan, make_plan
-from nas.engine.plan.planner import expected_front, timing_count, trials_by_rung
+from nas.engine.plan.planner import expected_front, timing_count, trials_by_rung, usual_batch
 from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
 from nas.units import format_count, format_duration, format_quantity
 
@@ -20,6 +20,7 @@ _SAMPLES = 8
 _CORPUS_SIZES = ("train_tokens", "validation_tokens", "vocab")
 # Beyond this many FLOPs per step, timing a few steps on a CPU takes too long.
 _QUICK_FLOPS = 2e11
+_WORTH_SAYING = 1.5  # times as fast
 
 
 class _Runs(NamedTuple):
@@ -92,13 +93,14 @@ def _with_enough_text(plan: Plan, trials: int) -> dict[str, Any] | None:
     return {"plan": plan.proxy_plan.to_dict(), "cost": cost, "memory": _memory(plan)}
 
 
-def _memory(plan: Plan) -> dict[str, int | None]:
+def _memory(plan: Plan) -> dict[str, Any]:
     capacity, gpu = plan.capacity, plan.workers and plan.workers.gpu
     on_host = capacity.tensor_memory if plan.context.proxy.device == "cpu" else 0
     return {
         "host": BASE_MEMORY + capacity.workers * (WORKER_MEMORY + on_host),
         "job": capacity.tensor_memory,
         "gpu": gpu.memory if gpu else None,
+        "of_training": any(objective.needs == "trained" for objective in plan.all_objectives),
     }
 
 
@@ -209,7 +211,7 @@ def _text(plan: Plan) -> dict[str, int] | None:
 
 
 def shortfalls(plan: Plan) -> Iterator[str]:
-    """Where the text or the memory is too small for the runs that the spec asks for."""
+    """Where the text, the memory or the batch is too small for the runs that the spec asks for."""
     text, proxy = _text(plan), plan.context.proxy
     said = plan.proxy_plan is not None and plan.spec.ladder is None
     if text and text["needed"] > text["available"] and not said:
@@ -224,6 +226,24 @@ def shortfalls(plan: Plan) -> Iterator[str]:
         yield (
             f"A trial takes about {format_quantity(needed, 'bytes')}, and the machine has "
             f"{format_quantity(memory, 'bytes')}, so the system may kill it. Lower proxy.batch_tokens."
+        )
+    yield from _idle_gpu(plan)
+
+
+def _idle_gpu(plan: Plan) -> Iterator[str]:
+    """The default batch suits a CPU."""
+    proxy, workers, last = plan.context.proxy, plan.workers, plan.rungs[-1]
+    if workers is None or workers.own_trainer or plan.proxy_plan or plan.spec.proxy.batch_tokens:
+        return
+    large = replace(proxy, batch_tokens=max(proxy.batch_tokens, usual_batch(last.tokens, "cuda")))
+    now, then = (
+        workers.speed(settings).seconds(plan.reference_proxy, last.tokens) for settings in (proxy, large)
+    )
+    if proxy.device == "cuda" and now > _WORTH_SAYING * then:
+        yield (
+            f"A batch of {proxy.batch_tokens:,} tokens leaves much of the GPU idle. With proxy.plan = "
+            f'"auto", which chooses the batch and its learning rates, runs would be {now / then:.1f} times '
+            "as fast."
         )
 
 

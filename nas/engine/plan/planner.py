@@ -75,6 +75,12 @@ def expected_front(spec: Spec, trials: int) -> int:
     return min(trials, round(1 + math.log(trials) ** others / math.factorial(others)) + 1)
 
 
+def usual_batch(tokens: int, device: str) -> int:
+    least, most = _BATCHES[device]
+    least = max(min(least, tokens // _FEWEST_STEPS), Proxy.batch_tokens)
+    return _power_below(min(max(tokens // _STEPS, least), most))
+
+
 def timing_count(spec: Spec, trials: int) -> int:
     return trials + _RETIMINGS * expected_front(spec, trials)
 
@@ -396,12 +402,10 @@ class Planner:
         """What decides the speed of training, in a search whose trials train this long."""
         stated, device = self.spec.proxy.stated, self.workers.device
         context = stated.get("context") or self._context(tokens, long)
-        least, most = _BATCHES[device]
-        least = max(min(least, tokens // _FEWEST_STEPS), Proxy.batch_tokens)
-        batch = max(_power_below(min(max(tokens // _STEPS, least), most)), 4 * context)
+        batch = max(usual_batch(tokens, device), 4 * context)
         batch = max(batch, _power_below(max(1, min(self.least_batch, tokens // _FEWEST_MUON_STEPS))))
         batch = stated.get("batch_tokens", batch)
-        usual = rate_scale(self.spec.proxy.recipe, batch, tokens) if device == "cuda" else Proxy.lr_scale
+        usual = rate_scale(batch) if device == "cuda" else Proxy.lr_scale
         return Proxy(
             context=context,
             batch_tokens=batch,

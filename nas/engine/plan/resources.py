@@ -116,14 +116,15 @@ class Pool:
 
     def nodes_with(self, resources: Resources, purpose: str) -> list[Node]:
         """The nodes that have these resources. Raises NotHere, naming the purpose, if there are none."""
-        if self.described:
-            return list(self.nodes)
+        if self.described:  # nothing else is known of its nodes
+            resources = {"GPU": resources.get("GPU", 0)}
         if self.address and self.wait and not any(fits(resources, node.resources) for node in self.nodes):
             self._nodes = discover_nodes(self.address, self._checkpoints, resources, self.wait)
         if found := [node for node in self.nodes if fits(resources, node.resources)]:
             return found
         kinds = "; ".join(sorted({format_resources(node.resources) for node in self.nodes})[:6]) or "nothing"
         there = f"the nodes of {self.address} have {kinds}" if self.address else f"this machine has {kinds}"
+        there = f"the pool has {kinds} (run.gpus)" if self.described else there
         hint = "lower run.cpus_per_trial, run.gpus_per_trial, serving.threads or the objective's resources"
         if _SELECTOR in resources.values():
             hint = "check run.node and serving.node, which name resources of a cluster's nodes"

@@ -61,6 +61,8 @@ def test_what_the_program_is_given(here, monkeypatch):
         ("result = 'infeasible'", nas.Infeasible, "said so"),
         ("sys.exit(137)", InterruptedError, "was killed by SIGKILL"),
         ("sys.exit('CUDA out of memory. Tried to')", nas.Infeasible, "out of memory"),
+        ("sys.exit('AcceleratorError: CUDA error: out of memory')", nas.Infeasible, "out of memory"),
+        ("sys.exit('CUDA error: CUBLAS_STATUS_ALLOC_FAILED')", nas.Infeasible, "out of memory"),
         ("sys.exit('NCCL gave up')", RuntimeError, "status 1: NCCL gave up"),
         ("sys.exit(0)", RuntimeError, "wrote no result"),
         ("result = {'loss': 1}", ValueError, 'needs "value"'),

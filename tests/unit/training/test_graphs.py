@@ -172,7 +172,8 @@ def test_a_graph_is_refused_on_the_cpu():
 
 
 @pytest.mark.parametrize(
-    ("generation", "batch", "warning"), [(9, 16, None), (8, 1, "copies"), (8, 16, "without a CUDA graph")]
+    ("generation", "batch", "warning"),
+    [(9, 16, None), (7, 1, "float16"), (8, 1, "copies"), (8, 16, "without a CUDA graph")],
 )
 def test_a_timing_says_how_its_experts_ran(monkeypatch, generation, batch, warning):
     serving = Serving(dtype="bfloat16", kv_dtype="bfloat16", batch=batch, context=8, runtime="graph")
