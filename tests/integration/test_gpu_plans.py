@@ -108,7 +108,10 @@ def test_a_manual_plan_hears_that_the_default_batch_leaves_the_gpu_idle():
     assert not estimate(LISTED | {"run": {"hardware": "h100"}})["notes"]
 
 
-def test_the_memory_of_a_users_trainer_is_not_guessed():
+def test_a_users_trainer_counts_for_its_gpus_and_its_memory_is_not_guessed():
+    several = {"objective.loss": OWN["objective.loss"] | {"resources": {"gpu": 4}}, "run.gpus": 8}
+    cost = estimate(MANUAL, several)["cost"]
+    assert cost["gpus"] == 8 and cost["gpu_hours"] == pytest.approx(4 * cost["seconds"] / 3600)
     Path("spec.json").write_text(json.dumps(spec_of(MANUAL, OWN).to_dict()))
     assert "what your trainer takes is not known" in cli("search", "spec.json", "--dry-run").stdout
 
@@ -182,6 +185,16 @@ def test_an_unknown_gpu_is_timed_for_a_moment(gpu_here, monkeypatch):
     assert planned(GAP | {"run": {}}).workers.slowdown == 1
     monkeypatch.setattr(machine, "gpus", lambda: (H100._replace(name="NVIDIA GeForce RTX 3060"),))
     assert planned(GAP | {"run": {}}).workers.slowdown == 7 and planned(GAP).workers.slowdown == 1
+
+
+def test_a_gpu_that_cannot_be_timed_is_an_error_that_names_the_doctor(gpu_here, monkeypatch):
+    def failing(*_):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(machine, "gpus", lambda: (H100._replace(name="Tesla V100-SXM2-16GB"),))
+    monkeypatch.setattr("nas.training.new_model", failing)
+    with pytest.raises(nas.BadInput, match=r"no kernel image.*nas doctor"):
+        planned(LISTED)
 
 
 @pytest.mark.parametrize("compute", ["10m", "2h", "200h"])

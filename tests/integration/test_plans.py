@@ -309,7 +309,9 @@ def test_a_search_keeps_its_plan_on_a_machine_of_another_speed(inline, monkeypat
     assert planned.params < 1e6 and sum(line.startswith("Planned for 10 min") for line in lines) == 1
     assert max(request.fidelity.tokens for request in inline.measured("loss")) == planned.tokens
 
-    monkeypatch.setattr(speed.Speed, "_cpu_seconds", lambda _, proxy, steps, tokens: 1e-11 * proxy.params.total * tokens)
+    monkeypatch.setattr(
+        speed.Speed, "_cpu_seconds", lambda _, proxy, steps, tokens: 1e-11 * proxy.params.total * tokens
+    )
     assert plan_of(spec.to_dict()).proxy_plan.first.params > planned.params
     assert len(nas.search(spec, progress=False).trials()) == 3
     assert len(nas.resume("s", trials=4, progress=False).trials()) == 4

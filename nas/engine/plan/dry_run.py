@@ -184,10 +184,14 @@ def _cost(plan: Plan, trials: int, runs: dict[str, list[_Runs]], rate: float | N
     if workers is None or (gpu := workers.gpu) is None:
         return cost
     speed, tokens = workers.speed(plan.context.proxy), plan.rungs[-1].tokens
+    # The GPUs that a second of compute takes.
+    taken = max(
+        objective.resources.get("GPU", 0) / objective.charge for objective in plan.of_cost("expensive")
+    )
     return cost | {
         "hardware": gpu.hardware.name,
-        "gpus": math.ceil(workers.count * gpu.share),
-        "gpu_hours": seconds * gpu.share / 3600,
+        "gpus": math.ceil(plan.compute_rate * taken),
+        "gpu_hours": seconds * taken / 3600,
         "mode": None if workers.own_trainer else speed.mode(plan.reference_proxy, tokens),
     }
 

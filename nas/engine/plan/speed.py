@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from nas.errors import Infeasible, NotHere, headline
 from nas.hardware.cost_model import pass_seconds
 from nas.hardware.devices import TYPICAL, Hardware, known_hardware
 from nas.settings import Mode, Proxy
@@ -203,7 +204,12 @@ def measured_slowdown(device: str, threads: int) -> float:
 
     shape, batch_tokens = _PROBES[device]
     settings = Proxy(batch_tokens=batch_tokens, device=device, threads=threads, mode="eager")
-    seconds = batch_tokens / training_throughput(new_model(shape, settings, 0), settings)
+    try:
+        seconds = batch_tokens / training_throughput(new_model(shape, settings, 0), settings)
+    except (RuntimeError, Infeasible) as error:
+        raise NotHere(
+            f"a first training step failed on {device}: {headline(error)}; run `nas doctor`"
+        ) from None
     if device == "cuda":
         cuda.release_memory()
     return 2 ** (round(4 * math.log2(seconds / Speed(settings).step_seconds(shape, "eager"))) / 4)

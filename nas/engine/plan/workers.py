@@ -101,9 +101,9 @@ def _gpu(spec: Spec, binder: ObjectiveBinder, pool: Pool, hardware: Hardware | N
         cores = min(node.resources["CPU"] / node.resources["GPU"] for node in nodes) / run.cpus_per_trial
         most = max(1, int(min(_MOST_WORKERS_PER_GPU, cores, run.workers / gpus if run.workers else cores)))
     sheet = pool.described or data_sheet(smallest.name) or hardware
-    sheet = sheet and replace(sheet, calibration=None)
+    unknown = replace(typical.hardware, name=smallest.name, like=typical.hardware.name)
     share, whole = run.gpus_per_trial or 1, _others_take_gpus(spec, binder)
-    return Gpu(sheet or typical.hardware, smallest.memory, share, most, whole), sheet is not None
+    return Gpu(replace(sheet or unknown, calibration=None), smallest.memory, share, most, whole), bool(sheet)
 
 
 def _others_take_gpus(spec: Spec, binder: ObjectiveBinder) -> bool:
