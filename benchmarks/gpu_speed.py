@@ -27,7 +27,7 @@ def peer_throughput(shape: Shape, proxy: Proxy, compiled: bool) -> float:
     assert peer.num_parameters() == shape.params.total
     update, forward = updater(peer, proxy), torch.compile(peer, dynamic=False) if compiled else peer
     tokens = torch.randint(shape.vocab, (batch_rows(proxy), proxy.context), device=device)
-    pieces = tokens.split(micro_batch_rows(shape, proxy, "graph", cuda.usable_memory(device)))
+    pieces = tokens.split(micro_batch_rows(shape, proxy, "graph", cuda.usable_memory()))
 
     def step() -> None:
         for piece in pieces:

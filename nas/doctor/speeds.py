@@ -71,9 +71,7 @@ def decoding(runtime: str, device: str) -> Figures:
     """A GPU that is too small for the whole shape gets fewer of its layers."""
     serving, bandwidth = serving_on(device, runtime, 1, SERVED_CONTEXT), ceilings(device)["peak_bandwidth"]
     size = product_dtype(torch.device(device)).itemsize
-    fitting = int(
-        SERVED.depth * 0.6 * cuda.usable_memory(torch.device(device)) / (size * SERVED.params.total)
-    )
+    fitting = int(SERVED.depth * 0.6 * cuda.usable_memory() / (size * SERVED.params.total))
     shape = replace(SERVED, layers=SERVED.layers[: max(1, fitting)])
     model = served_model(shape, serving)
     ms = time_against(model, model, serving).ms

@@ -28,10 +28,10 @@ def generation(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).major if is_gpu(device) and torch.version.cuda else 0
 
 
-def usable_memory(device: torch.device) -> int:
-    """The bytes that this process may allocate on a GPU."""
-    total = torch.cuda.get_device_properties(device).total_memory
-    return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+def usable_memory(index: int | None = None) -> int:
+    """The bytes that this process may allocate on a GPU, by default the current one."""
+    total = torch.cuda.get_device_properties(index).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(index))
 
 
 def release_memory() -> None:
@@ -45,7 +45,8 @@ def release_memory() -> None:
 
 def for_graph() -> bool:
     """Whether the running code is being captured, or warms up for that, and so must not read any value."""
-    return _for_graph.get()
+    started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return _for_graph.get() or (started and torch.cuda.is_current_stream_capturing())
 
 
 @cache

@@ -140,7 +140,7 @@ def train_model(
 def trainer_for(model: Decoder, optimizers: list[Optimizer], proxy: Proxy, mode: Mode) -> Trainer:
     """For the proxy's batches, in micro-batches that suit the device."""
     device = model.unembedding.device
-    memory = cuda.usable_memory(device) if cuda.is_gpu(device) else None
+    memory = cuda.usable_memory(device.index) if cuda.is_gpu(device) else None
     return make_trainer(model, optimizers, mode, micro_batch_rows(model.shape, proxy, mode, memory))
 
 

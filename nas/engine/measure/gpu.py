@@ -33,19 +33,17 @@ class ReferenceCache:
 
     def make_room_for(self, objective: BoundObjective) -> None:
         """Drop a model on the GPU, unless this objective has used it before or it is in nobody's way."""
-        if self._key is None or not (
-            self._key[0].serving.device == "cuda" or self._key[0].serving.gpu_layers
-        ):
+        if self._key is None:
             return
         runtime, shape = self._key
+        if runtime.serving.device != "cuda" and not runtime.serving.gpu_layers:
+            return
         if objective.name in self._users and objective.load_runtime() is runtime:
             return
         if objective.needs == "trained" and runtime.uses_pytorch:
-            from nas.model.cuda import usable_memory
+            from nas.model import cuda
 
-            if runtime.weight_bytes(shape) <= _SMALL_REFERENCE * usable_memory(
-                self._model.unembedding.device
-            ):
+            if runtime.weight_bytes(shape) <= _SMALL_REFERENCE * cuda.usable_memory():
                 return
         self.clear()
         release_memory()

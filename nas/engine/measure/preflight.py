@@ -8,6 +8,7 @@ from nas.engine.measure.request import Request
 from nas.errors import NasError, headline
 from nas.hardware import gpus, machine
 from nas.hashing import digest
+from nas.settings import PYTORCH_RUNTIMES
 
 _passed: set[str] = set()
 
@@ -22,7 +23,7 @@ def check_gpu(request: Request) -> None:
         return
     if objective.needs == "trained":
         task, device, mode = "train", request.context.proxy.device, str(request.context.proxy.mode)
-    elif objective.load_runtime().uses_pytorch:
+    elif objective.serving.runtime in PYTORCH_RUNTIMES:
         task, device, mode = "serve", objective.serving.device, objective.serving.runtime
     else:
         return

@@ -14,7 +14,6 @@ from nas.metric_names import MetricName
 from nas.plugins.metric import OUT_OF_MEMORY, Killed, Outcome
 
 _GRACE_SECONDS = 4
-_NO_MEMORY = OUT_OF_MEMORY.error
 _CREDENTIALS = ("NAS_TOKEN", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "PGPASSWORD")
 
 
@@ -40,9 +39,8 @@ class Sandbox:
         by_sigkill = isinstance(outcome, Killed) and outcome.signal == signal.SIGKILL
         if by_sigkill and machine.memory_kills() > kills:
             outcome = OUT_OF_MEMORY
-        if "GPU" in request.objective.resources and (
-            outcome.state == "failed" or outcome.error == _NO_MEMORY
-        ):
+        out_of_memory = outcome.error == OUT_OF_MEMORY.error
+        if "GPU" in request.objective.resources and (outcome.state == "failed" or out_of_memory):
             self.close()  # after a CUDA error, every later call in that process fails too
         return replace(outcome, seconds=outcome.seconds or time.perf_counter() - start)
 

@@ -144,7 +144,7 @@ def test_the_reference_is_built_once_unless_it_is_in_the_way(monkeypatch, memory
         return prepare(PyTorch(nas.Serving()), shape)
 
     monkeypatch.setattr(PyTorch, "prepare", on_the_cpu)
-    monkeypatch.setattr(cuda, "usable_memory", lambda _: memory)
+    monkeypatch.setattr(cuda, "usable_memory", lambda: memory)
     for depth in (3, 4, 5):
         assert run.measure(request("against", uniform(depth))).value == 2
     assert built.count(uniform()) == 1
