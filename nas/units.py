@@ -158,3 +158,13 @@ def format_quantity(value: float, unit: str) -> str:
     if unit == "%":
         return f"{format_count(value) if abs(value) >= 1e4 else format(value + 0.0, '.4g')}%"
     return f"{format_count(value) if abs(value) >= 1e4 else format(value, '.4g')} {unit}".rstrip()
+
+
+def power_above(number: int) -> int:
+    """The smallest power of 2 that is at least the number."""
+    return 1 << (number - 1).bit_length()
+
+
+def power_below(number: float) -> int:
+    """The largest power of 2 that is at most the number, or else 1."""
+    return 1 << (max(1, int(number)).bit_length() - 1)

@@ -13,7 +13,7 @@ from nas.plugins.registry import Registry
 from nas.settings import EXPORT_FORMATS
 from nas.shape import Shape
 from nas.spec import ServingSpec, validate
-from nas.units import DTYPE_BYTES
+from nas.units import DTYPE_BYTES, power_above
 
 
 class Stack(NamedTuple):
@@ -57,7 +57,7 @@ class Stack(NamedTuple):
         if not (self.elastic and self.model):
             return self
         needed = max(self.model.predict(shape).devices_needed or 1 for shape in shapes)
-        devices = 1 << (needed - 1).bit_length()
+        devices = power_above(needed)
         return self if devices == 1 else self._stated(self.table | {"devices": devices}, self.elastic)
 
 

@@ -104,9 +104,9 @@ def _tokens(seed: int, length: int) -> Tensor:
 def _compare(what: str, found: Tensor, wanted: Tensor, shape: Shape, device: str) -> float:
     error: float = ((found.float().cpu() - wanted).norm() / wanted.norm()).item()
     tolerance = _ROUTED_TOLERANCE if shape.layers[0].experts > 1 else _TOLERANCE
-    if not error <= (
-        tolerance if product_dtype(torch.device(device)) != torch.float32 else _FLOAT32_TOLERANCE
-    ):
+    if product_dtype(torch.device(device)) == torch.float32:
+        tolerance = _FLOAT32_TOLERANCE
+    if not error <= tolerance:
         raise Mismatch(f"{what} is {error:.1%} off the CPU's")
     return round(error, 5)
 

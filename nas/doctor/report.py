@@ -16,6 +16,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from nas.doctor.checks import SHAPES
 from nas.hardware import gpus
 from nas.units import format_count, format_quantity
 
@@ -24,7 +27,7 @@ Report = dict[str, Any]
 PASSED, FAILED, NO_GPU = 0, 1, 4
 # For all checks, and for any one of them.
 SECONDS, CHECK_SECONDS = 260, 120
-KINDS = ("dense", "varying", "windowed", "latent", "experts")
+KINDS = tuple(SHAPES)
 _LIBRARIES = ("aspect-nas", "torch", "triton", "numpy", "ray", "optuna", "transformers")
 _VARIABLES = re.compile(r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING|PYTORCH_\w*ALLOC_CONF")
 # The package need not be installed.
@@ -63,8 +66,6 @@ def examine(runtimes: Sequence[Report] = (), on_result: Callable[[Report], None]
 
 
 def _machine() -> Report:
-    import torch
-
     try:
         from nas.hardware import machine
 
@@ -170,7 +171,7 @@ _FIGURES: dict[str, Callable[[Any], str]] = {
     "loss": "loss {:.3f}".format,
     "resumed_loss": "resumed {:.3f}".format,
     "cpu_loss": "on the CPU {:.3f}".format,
-    "error": "{:.2%} from the CPU's full pass".format,
+    "error": "{:.2%} off the CPU's result".format,
     "decode_ms": "decodes in {:.3g} ms".format,
     "allocated_bytes": lambda size: f"{format_quantity(size, 'bytes')} stay allocated",
     "flops": lambda rate: f"a product runs at {rate / 1e12:,.0f} TFLOP/s",

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from statistics import median
 
 import torch
@@ -40,6 +41,7 @@ def seconds_of(work: Callable[[], object]) -> float:
     return median(times)
 
 
+@cache
 def ceilings(device: str) -> Figures:
     """The rates of a large product and a large copy. The peaks are the data sheet's, or else these."""
     matrix = torch.randn(_MATRIX, _MATRIX, device=device, dtype=product_dtype(torch.device(device)))

@@ -149,3 +149,7 @@ class Experts(nn.Module):
         hidden_SF = _swiglu(_biased(both_SF, self.up_bias, experts_S))
         out_SW: Tensor = linear(hidden_SF, self.down, ends_E)
         return out_SW.index_select(0, order_S.argsort()).view(*chosen_NK.shape, -1)
+
+
+def experts_in(model: nn.Module) -> list[Experts]:
+    return [module for module in model.modules() if isinstance(module, Experts)]

@@ -17,7 +17,7 @@ from nas.errors import BadInput
 from nas.model import cuda
 from nas.model.attention import KVCache
 from nas.model.decoder import Decoder
-from nas.model.feed_forward import Experts
+from nas.model.feed_forward import experts_in
 from nas.settings import GRAPH_NEEDS_A_GPU, PYTORCH_RUNTIMES, Serving
 from nas.shape import Shape
 from nas.timer import SECONDS, WARM_UP_STEPS, Clock, Phase, Step, Timing, cpu_clock, time_in_turns
@@ -120,12 +120,8 @@ def _new_tokens(serving: Serving, phase: Phase) -> int:
     return 1 if phase == "decode" else serving.context
 
 
-def _experts(model: Decoder) -> list[Experts]:
-    return [module for module in model.modules() if isinstance(module, Experts)]
-
-
 def _capturable(model: Decoder, serving: Serving, phase: Phase) -> bool:
-    return all(layer.capturable(serving.batch * _new_tokens(serving, phase)) for layer in _experts(model))
+    return all(layer.capturable(serving.batch * _new_tokens(serving, phase)) for layer in experts_in(model))
 
 
 def _warnings(model: Decoder, serving: Serving, phase: Phase) -> list[str]:
@@ -136,7 +132,7 @@ def _warnings(model: Decoder, serving: Serving, phase: Phase) -> list[str]:
         return []
     if not _capturable(model, serving, phase):
         return [f"Experts were timed without a CUDA graph, so the time includes their launches. {_NO_KERNEL}"]
-    if serving.runtime == "graph" and not all(layer.fused for layer in _experts(model)):
+    if serving.runtime == "graph" and not all(layer.fused for layer in experts_in(model)):
         return [f"Experts were timed with copies of their weights, which a server avoids. {_NO_KERNEL}"]
     return []
 

@@ -52,6 +52,11 @@ def steps_within(proxy: Proxy, budget: float, costs: Mapping[int, float]) -> int
     return steps + round(budget / costs[batch_rows(proxy)])
 
 
+def steps_in(proxy: Proxy, tokens: float) -> int:
+    """The number of steps that comes closest to so many tokens."""
+    return steps_within(proxy, tokens, {rows: rows * proxy.context for _, rows in phases(proxy, 0)})
+
+
 def _count_windows(text: NDArray[Any], context: int, part: str) -> int:
     if len(text) <= context:
         raise BadInput(

@@ -52,8 +52,8 @@ def micro_batch_rows(shape: Shape, proxy: Proxy, mode: Mode, memory: float | Non
     sizes = [rows for _, rows in phases(proxy, 0)]
     rows = sizes[0] if mode == "compiled" else sizes[-1]
     while memory is not None and rows > 1:
-        fills = rows * proxy.context * shape.mean_width > _FULL_MICRO_BATCH
-        if not fills and training_bytes(shape, proxy, rows) <= PLANNED_MEMORY * memory:
+        oversized = rows * proxy.context * shape.mean_width > _FULL_MICRO_BATCH
+        if not oversized and training_bytes(shape, proxy, rows) <= PLANNED_MEMORY * memory:
             break
         rows = -(-rows // 2)
     return rows

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from nas.errors import BadInput, headline, is_out_of_memory
 from nas.model import Decoder, cuda
-from nas.model.feed_forward import Experts
+from nas.model.feed_forward import experts_in
 from nas.settings import GRAPH_NEEDS_A_GPU, Mode
 from nas.timer import Step
 from nas.training.costs import CHUNK_LOGITS, COMPILED_CHUNK_LOGITS
@@ -24,6 +24,7 @@ from nas.training.trainer import IGNORED, Trainer, chunk_gradients
 STEPS_BEFORE_CAPTURE = 2
 # Each distinct layer is a recompilation of the same function, of which PyTorch would allow 8.
 _RECOMPILATIONS = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 2**16)
+_ACCUMULATE, _UPDATE = range(2)  # the order of the two graphs
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def make_trainer(model: Decoder, optimizers: list[Optimizer], mode: Mode, rows: 
     if mode == "graph" and not cuda.is_gpu(device):
         raise BadInput(f"proxy.mode: {GRAPH_NEEDS_A_GPU}")
     with autocast(device):
-        fused = all(module.fused for module in model.modules() if isinstance(module, Experts))
+        fused = all(layer.fused for layer in experts_in(model))
     captures = mode != "eager" and cuda.is_gpu(device) and fused
     if captures or mode == "compiled":
         return GraphTrainer(model, optimizers, rows, captures, compiles=mode == "compiled")
@@ -70,7 +71,7 @@ class GraphTrainer(Trainer):
         self._rate.fill_(rate)
         with torch._dynamo.config.patch(_RECOMPILATIONS) if self._blocks else nullcontext():
             self._backward(self._to_device(inputs_BT), self._to_device(targets_BT))
-        self._run(1)
+        self._run(_UPDATE)
         self._warm_steps += 1
         return torch.stack([self._loss, self._norm])
 
@@ -105,7 +106,7 @@ class GraphTrainer(Trainer):
         for inputs, targets in zip(torch.split(inputs_BT, rows), torch.split(targets_BT, rows), strict=True):
             self._inputs.copy_(inputs)
             self._targets.copy_(targets)
-            self._run(0)
+            self._run(_ACCUMULATE)
         return self._loss
 
     def _steps(self) -> list[Step]:

@@ -25,6 +25,7 @@ from nas.training.batches import (
     batch_rows,
     phases,
     rows_in,
+    steps_in,
     steps_within,
     validation_windows,
 )
@@ -146,20 +147,19 @@ def trainer_for(model: Decoder, optimizers: list[Optimizer], proxy: Proxy, mode:
 
 def steps_for(shape: Shape, proxy: Proxy, tokens: int, anchor: Shape | None = None) -> int:
     """The steps that cost `shape` what `tokens` cost `anchor`, in tokens, FLOPs or time (`proxy.equal`)."""
-    sizes = {rows: rows * proxy.context for _, rows in phases(proxy, 0)}
-    steps = steps_within(proxy, tokens, sizes)
+    steps = steps_in(proxy, tokens)
     if anchor is None or anchor == shape or proxy.equal == "tokens":
         return steps
     if proxy.equal == "flops":
         ratio = anchor.flops_per_token(proxy.context) / shape.flops_per_token(proxy.context)
-        return steps_within(proxy, tokens * ratio, sizes)
+        return steps_in(proxy, tokens * ratio)
     mode, anchors, own = step_mode(anchor, proxy, tokens), {}, {}
     with ExitStack() as stack:
         trainers = [
             stack.enter_context(closing(trainer_for(model, optimizers_for(model, proxy), proxy, mode)))
             for model in (new_model(anchor, proxy, 0), new_model(shape, proxy, 0))
         ]
-        for rows in sizes:
+        for rows in dict.fromkeys(rows for _, rows in phases(proxy, 0)):
             turns = _time_steps(trainers, proxy, rows)
             anchors[rows] = median(first for first, _ in turns)
             # A machine's speed drifts, but the ratio of two steps taken in turn hardly does.

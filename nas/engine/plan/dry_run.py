@@ -11,16 +11,16 @@ from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.full_size import detectable_gaps, sample_shapes
 from nas.engine.plan.plan import Plan, make_plan
-from nas.engine.plan.planner import expected_front, timing_count, trials_by_rung, usual_batch
+from nas.engine.plan.planner import expected_front, timing_count, trials_by_rung
 from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
-from nas.units import format_count, format_duration, format_quantity
+from nas.engine.plan.shortfalls import shortfalls, text_needs
+from nas.units import format_duration
 
 _MAX_COUNTED = 2_000
 _SAMPLES = 8
 _CORPUS_SIZES = ("train_tokens", "validation_tokens", "vocab")
 # Beyond this many FLOPs per step, timing a few steps on a CPU takes too long.
 _QUICK_FLOPS = 2e11
-_WORTH_SAYING = 1.5  # times as fast
 
 
 class _Runs(NamedTuple):
@@ -71,7 +71,7 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
         "tokens_per_second": rate,
         "phases": _phases(plan, runs, rate),
         "cost": cost,
-        "text": _text(plan),
+        "text": text_needs(plan),
         "with_enough_text": _with_enough_text(plan, trials),
         "not_estimated": [
             name
@@ -199,56 +199,6 @@ def _cost(plan: Plan, trials: int, runs: dict[str, list[_Runs]], rate: float | N
 def _wall_seconds(total: float, longest: float, at_once: float) -> float:
     """The last runs leave some workers idle."""
     return total if at_once <= 1 else longest * math.ceil(round(total / longest / at_once, 6))
-
-
-def _text(plan: Plan) -> dict[str, int] | None:
-    """In tokens: what the longest run reads, what the compute could use, and what the corpus has."""
-    chosen, corpus = plan.proxy_plan, plan.context.corpus
-    unplanned = len(chosen.larger_steps) if chosen else 0
-    objectives = plan.all_objectives[: len(plan.all_objectives) - unplanned]
-    trained = [objective for objective in objectives if objective.trains or objective.needs == "trained"]
-    if corpus is None or not trained:
-        return None
-    needed = max(objective.full_fidelity.tokens for objective in trained)
-    wanted = max(needed, (chosen and chosen.text_wanted) or 0)
-    return {"needed": needed, "wanted": wanted, "available": corpus.train_tokens}
-
-
-def shortfalls(plan: Plan) -> Iterator[str]:
-    """Where the text, the memory or the batch is too small for the runs that the spec asks for."""
-    text, proxy = _text(plan), plan.context.proxy
-    said = plan.proxy_plan is not None and plan.spec.ladder is None
-    if text and text["needed"] > text["available"] and not said:
-        yield (
-            f"A run of {format_count(text['needed'])} tokens reads the corpus, of "
-            f"{format_count(text['available'])}, {text['needed'] / text['available']:,.1f} times, "
-            "which favours shapes that memorise. Give more text (--data), or train on fewer tokens."
-        )
-    memory, needed = plan.capacity.environment["memory"], plan.capacity.tensor_memory
-    trains = any(objective.needs == "trained" for objective in plan.all_objectives)
-    if trains and proxy.device == "cpu" and needed > memory:
-        yield (
-            f"A trial takes about {format_quantity(needed, 'bytes')}, and the machine has "
-            f"{format_quantity(memory, 'bytes')}, so the system may kill it. Lower proxy.batch_tokens."
-        )
-    yield from _idle_gpu(plan)
-
-
-def _idle_gpu(plan: Plan) -> Iterator[str]:
-    """The default batch suits a CPU."""
-    proxy, workers, last = plan.context.proxy, plan.workers, plan.rungs[-1]
-    if workers is None or workers.own_trainer or plan.proxy_plan or plan.spec.proxy.batch_tokens:
-        return
-    large = replace(proxy, batch_tokens=max(proxy.batch_tokens, usual_batch(last.tokens, "cuda")))
-    now, then = (
-        workers.speed(settings).seconds(plan.reference_proxy, last.tokens) for settings in (proxy, large)
-    )
-    if proxy.device == "cuda" and now > _WORTH_SAYING * then:
-        yield (
-            f"A batch of {proxy.batch_tokens:,} tokens leaves much of the GPU idle. With proxy.plan = "
-            f'"auto", which chooses the batch and its learning rates, runs would be {now / then:.1f} times '
-            "as fast."
-        )
 
 
 def _overruns(plan: Plan, cost: dict[str, Any] | None) -> Iterator[str]:

@@ -23,14 +23,20 @@ from nas.engine.plan.full_size import (
 from nas.engine.plan.objectives import ObjectiveBinder
 from nas.engine.plan.planner import Planner, is_automatic, max_repeats
 from nas.engine.plan.proxy_plan import ProxyPlan
-from nas.engine.plan.resources import Capacity, Pool, make_capacity, node_resource, pool_hardware
+from nas.engine.plan.resources import (
+    Capacity,
+    Pool,
+    make_capacity,
+    pool_hardware,
+    training_device,
+    with_gpu_share,
+)
 from nas.engine.plan.serving import require_installed, require_known_runtime, serving_of, space_runtimes
 from nas.engine.plan.space import SearchSpace, make_space
 from nas.engine.plan.speed import Speed
 from nas.engine.plan.timings import Timings, drawn_with_parts, read_timings, with_timed_device
 from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, NotHere, about, unknown
-from nas.hardware import machine
 from nas.metric_names import MetricName
 from nas.pareto.where import SHAPE_FACTS, Condition, measured, parse_conditions
 from nas.plugins import Objective
@@ -257,7 +263,7 @@ def make_plan(
 
     # A search goes on under the rule for proxies that it started with. The first rule allowed one layer.
     min_depth = inputs.get("min_depth", 1) if inputs else MIN_DEPTH
-    device = _training_device(spec, expensive, pool, notify)
+    device = training_device(spec.run, expensive, pool, notify)
     rung_count = 1 if gap else _rung_count(spec, space, binder.declared)
     if expensive and spec.proxy.mode == "graph" and device == "cpu":
         raise NotHere(f"proxy.mode: {GRAPH_NEEDS_A_GPU}")
@@ -291,8 +297,8 @@ def make_plan(
     steps = _bind_steps(spec, binder, context, fidelity, proxy_plan) if only is None else []
     if workers:
         shares = workers.gpu_shares([*objectives.values(), *steps], context)
-    objectives = {name: _sharing(objective, shares) for name, objective in objectives.items()}
-    steps = [_sharing(step, shares) for step in steps]
+    objectives = {name: with_gpu_share(objective, shares) for name, objective in objectives.items()}
+    steps = [with_gpu_share(step, shares) for step in steps]
 
     capacity = make_capacity(spec.run, context, [*objectives.values(), *steps], pool)
     full_size = None
@@ -394,27 +400,6 @@ def _load_corpus(spec: DataSpec, folder: Path, notify: Notify) -> data.Corpus:
     return data.prepare(
         path, tokenizer, field=spec.field, dtype=spec.dtype, encoding=spec.encoding, progress=progress
     )
-
-
-def _training_device(spec: Spec, expensive: bool, pool: Pool, notify: Notify) -> str:
-    gpus, key, hint = spec.run.gpus_per_trial, "gpus_per_trial", ""
-    if gpus is None and spec.run.hardware and expensive:
-        gpus, key, hint = 1, "hardware", ", name the pool in run.ray, or only plan with --dry-run"
-    if gpus and not (pool.address or pool.has_gpus({}, "training")):
-        raise NotHere(f"run.{key}: {machine.no_gpu()}; remove the key to use the CPU{hint}")
-    if gpus is not None or not expensive:
-        return "cuda" if expensive and gpus else "cpu"
-    if pool.has_gpus(node_resource(spec.run.node), "training"):
-        return "cuda"
-    if not pool.address and (cause := machine.unusable_gpu()):
-        notify(Progress("Starting", line=f"Training on the CPU, as the GPU cannot be used: {cause}"))
-    return "cpu"
-
-
-def _sharing(objective: BoundObjective, shares: Mapping[str, float]) -> BoundObjective:
-    if (share := shares.get(objective.name)) is None or "GPU" not in objective.resources:
-        return objective
-    return replace(objective, resources={**objective.resources, "GPU": share}, charge=share)
 
 
 def _proxy_settings(given: ProxySpec, device: str, threads: int) -> Proxy:

@@ -20,7 +20,7 @@ from nas.settings import Proxy
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.training.costs import rate_scale
-from nas.units import format_count, format_duration
+from nas.units import format_count, format_duration, power_above, power_below
 
 DEFAULT_COMPUTE = {"cpu": 600.0, "cuda": 7200.0}
 # With more non-embedding parameters than this per token, the default length teaches a model next to nothing.
@@ -78,7 +78,7 @@ def expected_front(spec: Spec, trials: int) -> int:
 def usual_batch(tokens: int, device: str) -> int:
     least, most = _BATCHES[device]
     least = max(min(least, tokens // _FEWEST_STEPS), Proxy.batch_tokens)
-    return _power_below(min(max(tokens // _STEPS, least), most))
+    return power_below(min(max(tokens // _STEPS, least), most))
 
 
 def timing_count(spec: Spec, trials: int) -> int:
@@ -385,7 +385,7 @@ class Planner:
         self._fidelity(params, self._settings(max(tokens, _LEAST_TOKENS), long).context)
 
     def _fewest_tokens(self, params: int | None) -> int:
-        fewest = _power_above(max(_LEAST_TOKENS, _FEWEST_TOKENS * self._non_embedding(params)))
+        fewest = power_above(max(_LEAST_TOKENS, _FEWEST_TOKENS * self._non_embedding(params)))
         return min(fewest, self.spec.budget.tokens or fewest)
 
     def _lengths(self, params: int | None) -> list[int]:
@@ -403,7 +403,7 @@ class Planner:
         stated, device = self.spec.proxy.stated, self.workers.device
         context = stated.get("context") or self._context(tokens, long)
         batch = max(usual_batch(tokens, device), 4 * context)
-        batch = max(batch, _power_below(max(1, min(self.least_batch, tokens // _FEWEST_MUON_STEPS))))
+        batch = max(batch, power_below(min(self.least_batch, tokens // _FEWEST_MUON_STEPS)))
         batch = stated.get("batch_tokens", batch)
         usual = rate_scale(batch) if device == "cuda" else Proxy.lr_scale
         return Proxy(
@@ -423,7 +423,7 @@ class Planner:
             max(self.spec.contexts[0], Proxy.context),
             self.space.reference.positions,
             self.spec.proxy.batch_tokens,
-            _power_below(max(2, self.corpus.validation_tokens - 1)) if self.corpus else None,
+            power_below(max(2, self.corpus.validation_tokens - 1)) if self.corpus else None,
         ]
         return min(filter(None, bounds))
 
@@ -476,11 +476,3 @@ class Planner:
             left = plan.compute - sum(plan.split.values()) + plan.split["larger runs"]
             return LARGEST_RUNS * self._seconds(longer, plan.speed.settings) <= left
         return self._fits(longer, plan.speed.settings, plan.trials)
-
-
-def _power_above(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
-def _power_below(number: int) -> int:
-    return 1 << (number.bit_length() - 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nas.engine.events import Notify, Progress
 from nas.engine.measure.request import BoundObjective, RunContext
 from nas.engine.measure.stand_in import served_bytes, stand_in
 from nas.engine.ray.cluster import discover_nodes, split_address
@@ -236,6 +237,27 @@ class Capacity:
 
 def _slots(asked: Resources, node: Resources) -> int:
     return math.floor(min(node.get(key, 0) / amount for key, amount in asked.items()) + 1e-9)
+
+
+def training_device(run: RunSpec, expensive: bool, pool: Pool, notify: Notify) -> str:
+    gpus, key, hint = run.gpus_per_trial, "gpus_per_trial", ""
+    if gpus is None and run.hardware and expensive:
+        gpus, key, hint = 1, "hardware", ", name the pool in run.ray, or only plan with --dry-run"
+    if gpus and not (pool.address or pool.has_gpus({}, "training")):
+        raise NotHere(f"run.{key}: {machine.no_gpu()}; remove the key to use the CPU{hint}")
+    if gpus is not None or not expensive:
+        return "cuda" if expensive and gpus else "cpu"
+    if pool.has_gpus(node_resource(run.node), "training"):
+        return "cuda"
+    if not pool.address and (cause := machine.unusable_gpu()):
+        notify(Progress("Starting", line=f"Training on the CPU, as the GPU cannot be used: {cause}"))
+    return "cpu"
+
+
+def with_gpu_share(objective: BoundObjective, shares: Mapping[str, float]) -> BoundObjective:
+    if (share := shares.get(objective.name)) is None or "GPU" not in objective.resources:
+        return objective
+    return replace(objective, resources={**objective.resources, "GPU": share}, charge=share)
 
 
 def training_workers(run: RunSpec, device: str, pool: Pool) -> int:

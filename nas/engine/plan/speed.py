@@ -11,7 +11,8 @@ from nas.hardware.devices import TYPICAL, Hardware, known_hardware
 from nas.settings import Mode, Proxy
 from nas.shape import Layer, Shape
 from nas.training import costs
-from nas.training.batches import batch_rows, phases, steps_within
+from nas.training.batches import batch_rows, phases, steps_in
+from nas.units import power_below
 
 # One core of a server, as measured: FLOPs per second, and a layer's other seconds per step and per token.
 _CPU_FLOPS, _CPU_LAYER_STEP, _CPU_LAYER_TOKEN = 35e9, 2.5e-3, 4e-6
@@ -37,7 +38,7 @@ _OVERFILL = 1.6
 # Ray reuses a worker only for the same resources. Going from a share of a GPU to all and back starts two.
 _RESTART_SECONDS = 20
 # What a process takes of a GPU's memory besides its tensors.
-CONTEXT_BYTES = 2**30
+_CONTEXT_BYTES = 2**30
 
 # What is trained for a moment to learn this machine's speed: a shape, and the tokens in a batch.
 _PROBES = {
@@ -108,27 +109,30 @@ class Speed:
                 proxy, steps, tokens + _validation(tokens)
             )
         run = self._gpu_run(proxy, tokens)
-        return max(run.total / self.workers_per_gpu(proxy, tokens), run.busy / min(self._gpu.share, 1))
+        return max(run.total / self._workers(proxy, tokens, run), run.busy / min(self._gpu.share, 1))
 
     def workers_per_gpu(self, proxy: Shape, tokens: int) -> int:
         """Processes take turns on a GPU, so sharing fills only the time in which a run leaves it idle."""
-        if self.settings.device == "cpu" or self._gpu.most_workers == 1:
-            return 1
-        run, rows = self._gpu_run(proxy, tokens), self._micro_rows(proxy, self.mode(proxy, tokens))
+        return (
+            1 if self.settings.device == "cpu" else self._workers(proxy, tokens, self._gpu_run(proxy, tokens))
+        )
+
+    def _workers(self, proxy: Shape, tokens: int, run: _Time) -> int:
         if self._gpu.taken_whole and run.total - run.busy < _RESTART_SECONDS:
             return 1
-        needed = CONTEXT_BYTES + costs.training_bytes(proxy, self.settings, rows) / costs.PLANNED_MEMORY
+        rows = self._micro_rows(proxy, self.mode(proxy, tokens))
+        needed = _CONTEXT_BYTES + costs.training_bytes(proxy, self.settings, rows) / costs.PLANNED_MEMORY
         most = min(self._gpu.most_workers, _OVERFILL * run.total / run.busy, self._gpu.memory / needed)
-        return 1 << (max(1, int(most)).bit_length() - 1)
+        return power_below(most)
 
     def mode(self, proxy: Shape, tokens: float) -> Mode:
         return costs.step_mode(proxy, self.settings, tokens)
 
-    def step_seconds(self, proxy: Shape, mode: Mode) -> float:
-        """The nominal time of a step at the full batch."""
+    def step_seconds(self, proxy: Shape) -> float:
+        """The nominal time of an eager step at the full batch."""
         if self.settings.device == "cpu":
             return self._cpu_seconds(proxy, 1, self.settings.batch_tokens)
-        return self._gpu_step(proxy, batch_rows(self.settings), mode).total
+        return self._gpu_step(proxy, batch_rows(self.settings), "eager").total
 
     def muon_share(self, proxy: Shape, tokens: int) -> float:
         """Of a GPU's time for a step at the full batch."""
@@ -148,9 +152,7 @@ class Speed:
 
     def _gpu_run(self, proxy: Shape, tokens: int) -> _Time:
         settings, mode = self.settings, self.mode(proxy, tokens)
-        steps = steps_within(
-            settings, tokens, {rows: rows * settings.context for _, rows in phases(settings, 0)}
-        )
+        steps = steps_in(settings, tokens)
         times = [(float(count), self._gpu_step(proxy, rows, mode)) for count, rows in phases(settings, steps)]
         times.append((_validation(tokens) / settings.batch_tokens, times[-1][1]))
         busy, total = (self.slowdown * sum(count * step[at] for count, step in times) for at in (0, 1))
@@ -212,7 +214,7 @@ def measured_slowdown(device: str, threads: int) -> float:
         ) from None
     if device == "cuda":
         cuda.release_memory()
-    return 2 ** (round(4 * math.log2(seconds / Speed(settings).step_seconds(shape, "eager"))) / 4)
+    return 2 ** (round(4 * math.log2(seconds / Speed(settings).step_seconds(shape))) / 4)
 
 
 def timing_seconds(size: int, device: str) -> float:

@@ -13,9 +13,9 @@ from typing import Any
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.sandbox import Sandbox
 from nas.engine.plan.candidate_filter import CandidateFilter
-from nas.engine.plan.dry_run import shortfalls
 from nas.engine.plan.plan import Plan, make_plan
 from nas.engine.plan.resources import cluster_address
+from nas.engine.plan.shortfalls import shortfalls
 from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.shape import Shape
