@@ -38,6 +38,7 @@ _EVIDENCE = 256  # non-ASCII bytes in a sample
 _NON_ASCII = re.compile(rb"[\x80-\xff]")
 # These are common in logs, but chardet takes them for a sign of binary data.
 _BLANK_TERMINAL_CODES = bytes.maketrans(b"\a\b\x1a\x1b", b"    ")
+_MOST_BYTES = 16 * 2**20
 _MAX_DEPTH = 100
 
 
@@ -46,7 +47,7 @@ class NotText(BadInput):
 
 
 @checked
-def read_text(path: Path, limit: int = 16 * 2**20) -> str:
+def read_text(path: Path, limit: int = _MOST_BYTES) -> str:
     """A small file's text, with `\\n` for every line ending. If it is not Unicode, a warning is logged."""
     try:
         with path.open("rb") as file:
@@ -66,9 +67,9 @@ def read_text(path: Path, limit: int = 16 * 2**20) -> str:
 
 
 @checked
-def read_json(path: Path) -> Any:
+def read_json(path: Path, limit: int = _MOST_BYTES) -> Any:
     """A small JSON file's value."""
-    return parse_json(read_text(path), path)
+    return parse_json(read_text(path, limit), path)
 
 
 def parse_json(text: str, path: Path | str, depth: int = _MAX_DEPTH, first_line: int = 1) -> Any:

@@ -20,6 +20,8 @@ WIDENING = {"width", "d_ff", "ff_ratio", "ff_taper", "heads", "head_dim", "kv_ra
 WIDENING |= {"attention_ratio", "shared_experts"}
 # How many widths on each side of the best one may be passed over, for one that suits the heads.
 _WIDTH_SLACK = 8
+# The steps in which d_ff over width is raised to fill the budget.
+_GRID = 128
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class _Layout:
     def width_step(self) -> int:
         return math.lcm(self.multiple, self.attention.width_step)
 
-    @property
+    @cached_property
     def ff_step(self) -> int:
         return math.lcm(self.multiple, self.budget.tensor_parallel)
 
@@ -102,21 +104,24 @@ class _Layout:
             ratio=form.get("ratio", 0.3),
         )
 
+    def d_ffs(self, widths: Sequence[int], ff_ratio: float) -> tuple[int, ...]:
+        if self.ff_taper == 1 or len(widths) == 1:
+            by_width = {width: self.d_ff(ff_ratio * width) for width in set(widths)}
+            return tuple(map(by_width.__getitem__, widths))
+        tapers = (self.ff_taper ** (index / (len(widths) - 1) - 0.5) for index in range(len(widths)))
+        return tuple(self.d_ff(ff_ratio * taper * width) for taper, width in zip(tapers, widths, strict=True))
+
     def shape(self, d_model: int, widths: Sequence[int], ff_ratio: float) -> Shape:
-        layers: list[Layer] = []
-        last = max(len(widths) - 1, 1)
-        for index, width in enumerate(widths):
-            if layers and self.ff_taper == 1 and width == layers[-1].width:
-                layers.append(layers[-1])
-                continue
-            taper = self.ff_taper ** (index / last - 0.5) if len(widths) > 1 else 1
-            d_ff = self.d_ff(ff_ratio * taper * width)
-            together = self.shared_experts + (self.active_experts if self.dense_layers else 1)
-            if max(width, d_ff * together) > MAX_SIZE:
-                raise _too_large(self.budget)
-            layers.append(
-                _layer(width, d_ff, self.attention, self.experts, self.active_experts, self.shared_experts)
-            )
+        d_ffs, experts = (
+            self.d_ffs(widths, ff_ratio),
+            (self.experts, self.active_experts, self.shared_experts),
+        )
+        together = self.shared_experts + (self.active_experts if self.dense_layers else 1)
+        if max(*widths, max(d_ffs) * together) > MAX_SIZE:
+            raise _too_large(self.budget)
+        sizes = list(zip(widths, d_ffs, strict=True))
+        distinct = {size: _layer(*size, self.attention, *experts) for size in dict.fromkeys(sizes)}
+        layers = list(map(distinct.__getitem__, sizes))
         if self.window or self.dense_layers:
             layers = list(patterned(layers, self.window or None, self.global_share, self.dense_layers))
         fields: dict[str, Any] = {"resize": "carry" if self.schedule == "uniform" else self.resize}
@@ -125,7 +130,7 @@ class _Layout:
         return self.budget.shape(d_model, layers, tied=self.tied, **fields)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**15)
 def _layer(width: int, d_ff: int, attention: Heads, experts: int, active: int, shared: int) -> Layer:
     return Layer(
         width,
@@ -264,7 +269,7 @@ def _keeps_d_ff(shape: Shape, layout: _Layout, values: Mapping[str, Any]) -> boo
     return bool(knob.low <= d_ff <= knob.high if isinstance(knob, Range) else d_ff == values["d_ff"])
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2**13)
 def _fill(
     layout: _Layout, d_model: int, widths: tuple[int, ...], low: float, high: float, cap: float
 ) -> Shape:
@@ -275,12 +280,20 @@ def _fill(
         return largest
     if size(best) >= cap:
         return best
-    # Size is linear in the ratio except for rounding, so bisect only near the linear estimate.
-    guess = low + (high - low) * (cap - size(best)) / (size(largest) - size(best))
-    slack = 1.5 * layout.ff_step / min(widths)
+    # Size is linear in the ratio except for rounding, so only a grid near the linear estimate is searched.
+    slope = (size(largest) - size(best)) / (high - low)
+    guess, slack = low + (cap - size(best)) / slope, 1.5 * layout.ff_step / min(widths)
     low, high = max(low, guess - slack), min(high, guess + slack)
-    for _ in range(7):
-        middle = (low + high) / 2
-        shape = layout.shape(d_model, widths, middle)
-        low, high, best = (middle, high, shape) if size(shape) <= cap else (low, middle, best)
+    built: dict[tuple[int, ...], Shape] = {}
+    fits, too_large, step, stride = 0, _GRID, (high - low) / _GRID, 1
+    point = round((guess - low) / step)
+    while too_large - fits > 1:
+        if not fits < point < too_large:
+            point = (fits + too_large) // 2
+        ratio = low + point * step
+        if (shape := built.get(d_ffs := layout.d_ffs(widths, ratio))) is None:
+            shape = built[d_ffs] = layout.shape(d_model, widths, ratio)
+        stride = max(2 * stride, round(abs(room := cap - size(shape)) / slope / step))
+        fits, too_large, best = (point, too_large, shape) if room >= 0 else (fits, point, best)
+        point += stride if room >= 0 else -stride
     return best

@@ -1,13 +1,15 @@
 """`nas.advise`: a search's own space, estimator, cost model and front, with nothing measured."""
 
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any, cast
 
 import numpy as np
 
 from nas.advice.limits import Limits
-from nas.advice.recommendation import recommend
 from nas.advice.spec import Knobs, aspects, by_width, fixed_knobs, grid, name_or_path, space_table, spec_text
 from nas.advice.stack import Stack
 from nas.advice.types import Advice, Suggestion
@@ -24,6 +26,7 @@ from nas.engine.plan.space import baseline_objection, built_in_space
 from nas.errors import BadInput, NoMatch, about
 from nas.hardware.cost_model import TOKENS_PER_PARAMETER, CostModel
 from nas.pareto.dominance import undominated
+from nas.pareto.recommendation import Axis, Baseline, recommend
 from nas.pareto.where import parse_conditions
 from nas.plugins import Budget, Runtime
 from nas.plugins.gap import gap_name
@@ -39,6 +42,9 @@ from nas.shape.presets import describe_preset, nearest_presets
 from nas.spec import Spec, validate
 from nas.spec.schema import MAX_PARAMS
 from nas.units import format_count, parse_count, parse_fraction, parse_ratio
+
+# A front is set beside at most so many known models, whose sizes are within this factor of its own.
+_MOST_KNOWN, _KNOWN_WITHIN = 8, 2.6
 
 
 @checked
@@ -103,7 +109,7 @@ def advise(
     allowance, shapes = _space(table, stack.model, runs, "head_dim" in given, deepest=not conditions)
     middle = shapes[len(shapes) // 2]
     stack = stack.holding([middle, base or middle])
-    limits = Limits(conditions, stack, has_baseline=base is not None)
+    limits = Limits(conditions, stack, base)
     length = _count("tokens", TOKENS_PER_PARAMETER * cap if tokens is None else tokens, 10**16)
     if tokens is None and stack.model is None:
         length = _usual_tokens(prior, cap, middle, context)
@@ -115,10 +121,12 @@ def advise(
     estimator = estimator.against(base or _front(estimator, shapes, limits)[0])
     members = _front(estimator, shapes, limits)
     estimator = estimator.against(base or members[0])
-    rows = _suggestions(estimator, members, base, limits)
+    names = _known_models(cap, count, base, stack.model) if stack.model else []
+    rows = _suggestions(estimator, [*members, *(PRESETS[name] for name in names)], base, limits)
     front, baseline_row = rows[: len(members)], rows[-1] if base else None
+    known = [replace(row, name=name) for row, name in zip(rows[len(members) :], names, strict=False)]
     outgrown = base is not None and allowance.size(base) < allowance.least
-    choice = recommend(front, None if outgrown else baseline_row, allowed=base in shapes)
+    choice = _recommended(front, None if outgrown else baseline_row, allowed=base in shapes)
 
     fixed = table["model"] | fixed_knobs(table["space"])
     stated = {"budget": cap, "count": count, "tokens": length, "where": table["limits"]}
@@ -143,7 +151,7 @@ def advise(
         [shape for shape in members if shape != base] or members,
     )
     return Advice(
-        front, stated, fixed, runs, warnings, spec, baseline_row, _source(prior), *choice, unsettled
+        front, stated, fixed, runs, warnings, spec, baseline_row, _source(prior), *choice, unsettled, known
     )
 
 
@@ -192,6 +200,18 @@ def _front(estimator: LossEstimator, shapes: Sequence[Shape], limits: Limits) ->
     return [shapes[index] for index in sorted(kept, key=lambda index: losses[index])]
 
 
+def _known_models(cap: int, count: Count, baseline: Shape | None, model: CostModel) -> list[str]:
+    """The presets nearest to the budget, by total or active parameters, that the runtime can serve."""
+
+    def distance(name: str) -> float:
+        params = PRESETS[name].params
+        return min(abs(math.log(size / cap)) for size in (getattr(params, count), params.active))
+
+    near = (name for name in sorted(PRESETS, key=distance) if distance(name) <= math.log(_KNOWN_WITHIN))
+    usable = (name for name in near if PRESETS[name] != baseline and not PRESETS[name].hybrid)
+    return [name for name in usable if not model.runtime.objection(PRESETS[name])][:_MOST_KNOWN]
+
+
 def _suggestions(
     estimator: LossEstimator, front: list[Shape], baseline: Shape | None, limits: Limits
 ) -> list[Suggestion]:
@@ -205,6 +225,26 @@ def _suggestions(
             Suggestion(shape, value, low, high, *costs, nearest, gap, shape == baseline, served)
         )
     return suggestions
+
+
+def _recommended(
+    front: list[Suggestion], baseline: Suggestion | None, allowed: bool
+) -> tuple[Suggestion, str]:
+    """The `baseline` is to be matched, and `allowed` if it may stay."""
+
+    def point(row: Suggestion) -> list[float]:
+        loss = 100 * row.change if baseline is None else row.gap.value
+        return [float(loss), *([row.serving.latency.value] if row.serving else []), float(row.kv_cache)]
+
+    def chance(row: int) -> float:
+        return NormalDist(front[row].gap.value, max(front[row].gap.sd, 1e-9)).cdf(0)
+
+    *timing, size = Spec().objectives[1:]
+    axes = [Axis(gap_name(), is_gap=True), *map(Axis, timing if front[0].serving else []), Axis(size)]
+    own_row = next((index for index, row in enumerate(front) if row.baseline), None)
+    matched = Baseline(point(baseline), own_row, allowed, chance, lambda _: True) if baseline else None
+    row, reason = recommend(list(map(point, front)), axes, matched)
+    return front[row], reason
 
 
 def _usual_tokens(prior: Prior, cap: int, typical: Shape, context: int) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nas.advice.stack import Stack
 from nas.errors import BadInput, NoMatch, unknown
-from nas.pareto.where import SHAPE_FACTS, Condition
+from nas.pareto.where import SHAPE_FACTS, Condition, names_in
 from nas.plugins.gap import GAP_UNIT, gap_name
 from nas.plugins.registry import built_ins
 from nas.scaling.estimator import LossEstimator
@@ -22,9 +22,9 @@ class _Value(NamedTuple):
 class Limits:
     """Raises BadInput for a condition on anything that would have to be measured."""
 
-    def __init__(self, conditions: Sequence[Condition], stack: Stack, has_baseline: bool) -> None:
+    def __init__(self, conditions: Sequence[Condition], stack: Stack, baseline: Shape | None) -> None:
         serving, model = stack.table, stack.model
-        self.model, self.conditions, context = model, conditions, serving["context"]
+        self.model, context = model, serving["context"]
         self._values = {name: _Value(fact) for name, fact in SHAPE_FACTS.items()}
         self._values["flops"] = _Value(lambda shape: shape.flops_per_token(context), "FLOPs")
         if model is None:
@@ -34,12 +34,21 @@ class Limits:
             self._values["kv_cache"] = _Value(model.runtime.cache_bytes, "bytes")
             self._values["weight_memory"] = _Value(model.runtime.weight_bytes, "bytes")
         self._gaps: dict[Shape, float] = {}
-        if has_baseline:
+        if baseline is not None:
+            self._gaps[baseline] = 0.0
             self._values[gap_name()] = _Value(self._gaps.__getitem__, GAP_UNIT)
-        for condition in self.conditions:
-            if condition.name not in self._values:
-                self._values[condition.name] = self._predicted(condition.name)
-            condition.threshold(self._values[condition.name].unit)
+        self._values |= {
+            name: self._predicted(name) for name in names_in(conditions) if name not in self._values
+        }
+        if baseline is None and (relative := next((one for one in conditions if one.relative), None)):
+            raise BadInput(f"{relative} needs a baseline; name one with --baseline")
+        self._limits = [
+            condition.limit(
+                lambda name: self._values[name].unit,
+                lambda name: self.value(name, baseline) if baseline else None,
+            )
+            for condition in conditions
+        ]
 
     def value(self, name: str, shape: Shape) -> float:
         return self._values[name].of(shape)
@@ -61,13 +70,14 @@ class Limits:
                 )
             shapes = [*fitting, baseline] if baseline and not model.objection(baseline) else fitting
         shapes = list(dict.fromkeys(shapes))
-        if any(condition.name == gap_name() for condition in self.conditions):
+        if gap_name() in names_in(self._limits):
             self._gaps.update(zip(shapes, estimator.mean(shapes).tolist(), strict=True))
         misses = {shape: self._worst_miss(shape) for shape in shapes}
         if not (kept := [shape for shape in shapes if misses[shape][0] <= 0]):
             nearest = min(shapes, key=misses.__getitem__)
-            missed = self.conditions[misses[nearest][1]]
-            value = format_quantity(self.value(missed.name, nearest), self._values[missed.name].unit)
+            missed = self._limits[misses[nearest][1]]
+            value = format_quantity(self._total(missed, nearest), missed.unit)
+            value += f" against {format_quantity(missed.threshold, missed.unit)}" if missed.relative else ""
             hint = "more heads to a KV head, a shorter context or " if missed.name == "kv_cache" else ""
             raise NoMatch(
                 f"No shape that advice tries meets {missed}. The nearest is {summary(nearest)}, with "
@@ -78,11 +88,11 @@ class Limits:
         return kept if model else list(by_layer.values())
 
     def _worst_miss(self, shape: Shape) -> tuple[float, int]:
-        shortfalls = (
-            (limit.shortfall(self.value(limit.name, shape), self._values[limit.name].unit), index)
-            for index, limit in enumerate(self.conditions)
-        )
-        return max(shortfalls, default=(0, 0))
+        shortfalls = (limit.shortfall(self._total(limit, shape)) for limit in self._limits)
+        return max(((shortfall, index) for index, shortfall in enumerate(shortfalls)), default=(0, 0))
+
+    def _total(self, condition: Condition, shape: Shape) -> float:
+        return float(condition.total(lambda name: self.value(name, shape)))
 
     def _predicted(self, name: str) -> _Value:
         objectives = built_ins("objective")

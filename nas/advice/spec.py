@@ -82,7 +82,7 @@ def space_table(
         depth = cap ** (1 / 3) / 50
         if baseline is not None:
             depth = baseline.depth * (cap / getattr(baseline.params, count)) ** (1 / 3)
-        table["depth"] = _depths(depth, conditions)
+        table["depth"] = _depths(depth, conditions, baseline)
         table["ff_ratio"] = [1.0, 6.0]
         if baseline is None or baseline.family == "llama":
             table["kv_ratio"] = _choices(_kv_ratios(usual.kv_ratio))
@@ -107,9 +107,14 @@ def fixed_knobs(space: Mapping[str, Any]) -> dict[str, Any]:
     return {name: space[name] for name in names if not isinstance(space[name], dict | list)}
 
 
-def _depths(usual: float, conditions: Sequence[Condition]) -> list[int]:
+def _depths(usual: float, conditions: Sequence[Condition], baseline: Shape | None) -> list[int]:
     """A range around the usual depth, and around any that a condition names."""
-    asked = [min(limit.threshold(""), MAX_LAYERS) for limit in conditions if limit.name == "depth"]
+    on_depth = (condition for condition in conditions if condition.name == "depth")
+    limits = (
+        condition.limit(lambda _: "", lambda _: baseline.depth if baseline else None)
+        for condition in on_depth
+    )
+    asked = [min(limit.threshold, MAX_LAYERS) for limit in limits if limit.is_known]
     least = min([usual / 3, *(bound / 2 for bound in asked)])
     most = max([2.5 * usual, *(1.5 * bound for bound in asked)])
     return [min(max(1, int(least)), MAX_LAYERS - 1), min(math.ceil(most) + 1, MAX_LAYERS)]

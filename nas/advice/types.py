@@ -17,6 +17,7 @@ class Suggestion:
     `gap` has its predicted loss in % above the baseline's, or with no baseline above the best shape's: a
     `value`, its `low` and `high`, and the share of `extra_tokens` that would close it. `change`, `low` and
     `high` are always against the best shape, and are shares. `serving` is None if there is no hardware.
+    A known model has its `name`.
     """
 
     shape: Shape
@@ -29,6 +30,7 @@ class Suggestion:
     gap: Gap
     baseline: bool = False
     serving: Prediction | None = None
+    name: str | None = None
 
     @property
     def extra_tokens(self) -> float | None:
@@ -66,6 +68,7 @@ class Suggestion:
             "serving": self.serving and self.serving.to_dict(),
             "nearest": self.nearest,
             "baseline": self.baseline,
+            "name": self.name,
             "shape": self.shape.to_dict(),
         }
 
@@ -78,7 +81,8 @@ class Advice:
     """`front` starts with the least loss, `fixed` are the knobs that its shapes share, and `spec` is TOML.
 
     `recommended` may be the baseline, and `reason` says why in a sentence. `unsettled` are the knobs that
-    vary on the front, and whose effect on the loss only a search can show.
+    vary on the front, and whose effect on the loss only a search can show. With hardware, `known` are
+    well-known models of about this size, as if they were trained like the front.
 
     `prior` has the `range` of the runs behind the predictions, and their `credit`. `law` is the user's own,
     or else `Law.default()`, which is fitted on the same published runs as the prior.
@@ -95,6 +99,7 @@ class Advice:
     recommended: Suggestion | None = None
     reason: str = ""
     unsettled: Sequence[str] = ()
+    known: Sequence[Suggestion] = ()
 
     @property
     def rows(self) -> list[Suggestion]:
@@ -105,5 +110,6 @@ class Advice:
     def to_dict(self) -> dict[str, Any]:
         """What `nas advise` prints as JSON."""
         front = [suggestion.to_dict() for suggestion in self.front]
+        known = [suggestion.to_dict() for suggestion in self.known]
         single = {name: row.to_dict() for name, row in vars(self).items() if isinstance(row, Suggestion)}
-        return vars(self) | single | {"front": front, "law": self.law.summary()}
+        return vars(self) | single | {"front": front, "known": known, "law": self.law.summary()}

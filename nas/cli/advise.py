@@ -113,11 +113,13 @@ def _print_advice(advice: "Advice") -> None:
         f"Predicted front for {format_count(given['budget'])} {counted}parameters and "
         f"{format_count(given['tokens'])} tokens: {count} {'shapes' if count > 1 else 'shape'}\n"
     )
-    table = [_cells(row, advice) for row in rows]
+    table = [_cells(row, advice) for row in [*rows, *advice.known]]
     titles = [title for title in table[0] if any(cells[title] for cells in table)]
     figures = [index for index, title in enumerate(titles) if "\n" in title or title == "d_ff"]
     print_table(titles, ([cells[title] for title in titles] for cells in table), right=figures)
     print()
+    if advice.known:
+        print("The named rows are known models' shapes, as if they were trained like the others.")
     if len(rows) < len(advice.rows):
         print(f"{len(advice.rows) - len(rows)} more shapes lie between these; JSON and CSV have them all.")
     fixed = (
@@ -166,7 +168,7 @@ def _cells(row: "Suggestion", advice: "Advice") -> dict[str, str]:
         gap, tokens = "baseline" if row.baseline else "best", ""
     remarks = {
         "recommended": row is advice.recommended,
-        "for comparison": row not in advice.front,
+        row.name or "for comparison": row not in advice.front,
         "does not fit": served and not served.fits,
     }
     return {
@@ -211,7 +213,7 @@ def _print_recommendation(advice: "Advice") -> None:
     ]
     sizes += ["latent attention" if shape.layers[0].kv_rank else f"{_cached_heads(shape)} KV heads"]
     sizes += [_experts(shape) and f"{_experts(shape)} experts"]
-    name = "keep the baseline" if chosen.baseline else ", ".join(filter(None, sizes))
+    name = "the baseline" if chosen.baseline else ", ".join(filter(None, sizes))
     print(f"\nRecommended: {name}.\n{advice.reason}")
     compared = {"Recommended": None if chosen.baseline else chosen, "Baseline": advice.baseline}
     columns = {title: prediction_cells(row.serving) for title, row in compared.items() if row and row.serving}

@@ -1,7 +1,7 @@
 """Commands that read, compare or remove stored searches."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -10,8 +10,11 @@ import nas
 from nas.cli.options import Against, Db, Format, FormatOption, Joint, Name, Server, TrialId, Where
 from nas.cli.output import print_csv, print_data, print_json, print_notes, print_table
 from nas.cli.savings import print_savings
-from nas.cli.tables import described, interval, print_front, print_gaps, print_trial, print_trials
+from nas.cli.tables import interval, print_front, print_gaps, print_trial, print_trials
+from nas.results.layout import described
 from nas.units import format_quantity
+
+_MOST_CHANGES = 8
 
 
 def list_searches(db: Db = None, server: Server = None, format: FormatOption = Format.table) -> None:
@@ -122,14 +125,14 @@ def pick(
     server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
-    """Pick one shape from the front, by score."""
+    """Pick one shape from the front: the recommended one, or by your weights."""
     from nas.results.query import parse_weights
 
     parsed = parse_weights(weights)
     search = nas.load(name, db=db, server=server)
-    _print_one(search.pick(where, parsed, best=best, knee=knee, joint=joint), format)
+    _print_one(picked := search.pick(where, parsed, best=best, knee=knee, joint=joint), format)
     names = [*search.spec.objectives, *(parsed or ()), *filter(None, [best])]
-    print_notes(search.front(where, names, joint=joint).warnings, sys.stderr)
+    print_notes(search.front(where, names, joint=joint).notes_for(picked), sys.stderr)
 
 
 def compare(
@@ -193,21 +196,51 @@ def check(
     name: Name,
     where: Where = None,
     against: Annotated[
-        str | None, typer.Option(metavar="OTHER", help="An earlier search not to fall behind.")
+        str | None,
+        typer.Option(metavar="OTHER", help="An earlier search, or the JSON that `nas front` printed of it."),
     ] = None,
-    tolerance: Annotated[str, typer.Option(help="How much of its hypervolume may be lost.")] = "5%",
+    tolerance: Annotated[
+        str, typer.Option(help="By how much a metric may get worse, such as 5% or 5%,loss=0.5%.")
+    ] = "5%",
+    across_changes: Annotated[
+        bool, typer.Option("--across-changes", help="Compare although the data, recipe or a plug-in changed.")
+    ] = False,
     db: Db = None,
     server: Server = None,
     format: FormatOption = Format.table,
 ) -> None:
     """A gate for pipelines. Exits with 0 if it passes, 3 if it fails, and 4 if it is inconclusive."""
-    found = nas.load(name, db=db, server=server).check(where, against, tolerance)
+    found = nas.load(name, db=db, server=server).check(
+        where, against, tolerance, across_changes=across_changes
+    )
     if format is not Format.table:
         print_data(format, found.to_dict(), found.findings)
     else:
         print_table(["Check", "Verdict", "Reason"], [list(finding.values()) for finding in found.findings])
+        _print_changes(found.changes)
         print(f"\n{name}: {found.verdict}")
     raise typer.Exit({"pass": 0, "fail": 3, "inconclusive": 4}[found.verdict])
+
+
+def _print_changes(changes: Sequence[Mapping[str, Any]]) -> None:
+    from nas.results.changes import format_worsening
+
+    rows = [
+        [
+            change["earlier_trial"],
+            change["shape"],
+            change["metric"],
+            *(format_quantity(change[side], change["unit"]) for side in ("earlier", "value")),
+            format_worsening(change["worsening"], change["margin"]),
+            change["trial"],
+        ]
+        for change in changes
+        if change["worsening"] > 0
+    ]
+    if rows:
+        print()
+        header = ["Earlier trial", "Shape", "Metric", "Was", "Is", "Change", "In trial"]
+        print_table(header, rows[:_MOST_CHANGES], right=[0, 3, 4, 5, 6])
 
 
 def delete(name: Name, db: Db = None, server: Server = None) -> None:

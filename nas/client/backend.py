@@ -9,11 +9,12 @@ from pydantic import BaseModel, Field, JsonValue, StrictBool
 from nas.engine.events import Notify
 from nas.errors import BadInput
 from nas.metric_names import GAP_SUFFIX, MetricName
-from nas.pareto.where import parse_conditions
+from nas.pareto.where import names_in, parse_conditions
 from nas.plugins.registry import scripted
 from nas.results import schemas
 from nas.results.overview import Overview
 from nas.results.query import Query
+from nas.results.regression import Tolerances
 from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
 from nas.shape import Shape
@@ -52,7 +53,14 @@ class Backend(Protocol):
     def measurements(self, name: str, id: int) -> list[dict[str, Any]]: ...
     def front(self, name: str, query: Query) -> Trials: ...
     def pick(self, name: str, query: Query) -> Trial: ...
-    def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check: ...
+    def check(
+        self,
+        name: str,
+        where: Sequence[str],
+        against: str | None,
+        tolerances: Tolerances,
+        across_changes: bool,
+    ) -> Check: ...
     def overview(self, name: str) -> Overview: ...
     def tokenizer(self, name: str) -> schemas.Tokenizer: ...
     def base_config(self, name: str, id: int) -> schemas.BaseConfig: ...
@@ -80,7 +88,7 @@ class Backend(Protocol):
 
 def objectives_of(spec: Spec) -> set[str]:
     """Every name that the spec measures or limits, without field or profile."""
-    names = [*spec.objectives, *spec.track, *(limit.name for limit in parse_conditions(spec.limits))]
+    names = [*spec.objectives, *spec.track, *names_in(parse_conditions(spec.limits))]
     named = {MetricName.parse(name).objective for name in names}
     # A gap is estimated from the objective that it is named after.
     return named | {name.removesuffix(GAP_SUFFIX) for name in named}

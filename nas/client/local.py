@@ -23,6 +23,7 @@ from nas.results.check import check
 from nas.results.front import Answer
 from nas.results.overview import Overview, measurements, overview, summary
 from nas.results.query import Query
+from nas.results.regression import Tolerances
 from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
 from nas.shape import Shape
@@ -85,9 +86,18 @@ class Local:
         with self.store.snapshots([name, *query.joint]) as snapshots:
             return Answer(snapshots, query).pick()
 
-    def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check:
+    def check(
+        self,
+        name: str,
+        where: Sequence[str],
+        against: str | None,
+        tolerances: Tolerances,
+        across_changes: bool,
+    ) -> Check:
         with self.store.snapshots([name] if against is None else [name, against]) as snapshots:
-            return check(snapshots[0], where, None if against is None else snapshots[-1], tolerance)
+            return check(
+                snapshots[0], where, None if against is None else snapshots[-1], tolerances, across_changes
+            )
 
     def overview(self, name: str) -> Overview:
         with self.store.snapshot(name) as snapshot:

@@ -4,6 +4,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -17,6 +18,7 @@ from nas.errors import BadInput, NasError, Unreachable
 from nas.results import schemas
 from nas.results.overview import Overview
 from nas.results.query import Query
+from nas.results.regression import Tolerances
 from nas.results.types import Check, Trial, Trials
 from nas.settings import PathLike
 from nas.shape import Shape
@@ -74,7 +76,8 @@ class Remote:
         return self._get(schemas.Measurements, _route(name, "trials", id, "measurements"))["measurements"]
 
     def front(self, name: str, query: Query) -> Trials:
-        return self._get(Trials, _route(name, "front"), **_params(query), ranks=query.ranks)
+        front = self._get(Trials, _route(name, "front"), **_params(query), ranks=query.ranks)
+        return front if front.reason else replace(front, notes=front.warnings)  # an older service has none
 
     def pick(self, name: str, query: Query) -> Trial:
         weights = ",".join(f"{name}={float(weight)!r}" for name, weight in (query.weights or {}).items())
@@ -82,8 +85,22 @@ class Remote:
             Trial, _route(name, "pick"), **_params(query), weights=weights or None, knee=query.knee
         )
 
-    def check(self, name: str, where: Sequence[str], against: str | None, tolerance: float) -> Check:
-        return self._get(Check, _route(name, "check"), where=where, against=against, tolerance=tolerance)
+    def check(
+        self,
+        name: str,
+        where: Sequence[str],
+        against: str | None,
+        tolerances: Tolerances,
+        across_changes: bool,
+    ) -> Check:
+        return self._get(
+            Check,
+            _route(name, "check"),
+            where=where,
+            against=against,
+            tolerance=str(tolerances),
+            across_changes=across_changes,
+        )
 
     def overview(self, name: str) -> Overview:
         return self._get(Overview, _route(name, "overview"))

@@ -18,15 +18,18 @@ from nas.metric_names import MetricName
 from nas.plugins import Objective
 from nas.plugins.registry import define
 from nas.results import schemas
+from nas.results.check import with_regression
 from nas.results.compare import Comparison, compare
 from nas.results.query import Query, as_tuple, pick_weights
+from nas.results.regression import Tolerance, Tolerances, read_front
 from nas.results.types import Check, Trial, Trials
 from nas.settings import EXPORT_FORMATS, ExportFormat, PathLike
 from nas.shape import Shape
 from nas.shape.summary import summary
 from nas.spec.schema import STORED, Spec
 from nas.spec.values import plain_values
-from nas.units import parse_duration, parse_fraction
+from nas.text import expand_home
+from nas.units import parse_duration
 
 if TYPE_CHECKING:
     import optuna
@@ -92,9 +95,9 @@ class Search:
         knee: bool = False,
         joint: Texts = None,
     ) -> Trial:
-        """The member of the front with the best score. Raises NoMatch if no trial meets `where`.
+        """The recommended member of the front, with `why`. Raises NoMatch if no trial meets `where`.
 
-        Objectives weigh the same by default. Once `weights` is given, those left out weigh nothing.
+        With `weights`, it is the one with the best score, and objectives that are left out weigh nothing.
         Or ask for the `best` in one metric, or for the `knee`.
         """
         query = Query(as_tuple(where), joint=as_tuple(joint), weights=pick_weights(best, weights), knee=knee)
@@ -125,18 +128,43 @@ class Search:
         return self._backend.measurements(self.name, self._valid_id(id))
 
     @checked
-    def check(self, where: Texts = None, against: str | None = None, tolerance: float | str = "5%") -> Check:
+    def check(
+        self,
+        where: Texts = None,
+        against: PathLike | Trials | None = None,
+        tolerance: Tolerance = "5%",
+        *,
+        across_changes: bool = False,
+    ) -> Check:
         """Whether the search is finished and sound, and some trial surely meets the limits and `where`.
 
-        With `against`, also whether its front has lost at most `tolerance` of that search's hypervolume.
+        With `against`, also whether no shape of that front has got worse in any objective by more than
+        `tolerance`, such as `5%` or `5%,loss=0.5%`. It is a search's name, a front, or the file of its JSON.
+        `across_changes` compares although the data, the recipe or a plug-in has changed.
         """
-        with about("tolerance"):
-            share = parse_fraction(tolerance)
-        return self._backend.check(self.name, Query(as_tuple(where)).where, against, share)
+        conditions, tolerances = Query(as_tuple(where)).where, Tolerances.parse(tolerance)
+        if against is None or isinstance(against, str):
+            try:
+                return self._backend.check(self.name, conditions, against, tolerances, across_changes)
+            except NotFound:
+                if against is None or not (against.endswith(".json") or os.path.exists(against)):  # noqa: PTH110
+                    raise
+        then = against if isinstance(against, Trials) else read_front(expand_home(against))
+        found = self._backend.check(self.name, conditions, None, tolerances, across_changes)
+        if found.findings[0]["verdict"] != "pass":
+            return found
+        front = self.front(conditions)
+        members = {trial.id for trial in front}
+        others = [replace(trial, rank=None) for trial in self.trials() if trial.id not in members]
+        now = replace(front, trials=[*front, *others])
+        return with_regression(found, now, then, [*self.spec.limits, *conditions], tolerances, across_changes)
 
     @checked
     def compare(self, trial: int | None = None, against: int | None = None) -> Comparison:
-        """One trial minus another, in every metric. By default, the recommended one and the baseline."""
+        """One trial minus another, in every metric. By default, the recommended one and the baseline.
+
+        If those are the same, the front's best other member in the first objective is taken.
+        """
         return compare(*self._pair(trial, against), self.summary()["metrics"])
 
     @checked
@@ -225,11 +253,12 @@ class Search:
 
         preload_torch()
         from nas.engine.measure.checkpoints import load_proxy
-        from nas.export import Card, Row, write_model
+        from nas.export import write_model
         from nas.export.tokenizer import replacement
+        from nas.results.hand_off import hand_off
 
         chosen = self.pick() if trial is None else self.trial(trial)
-        shape, state, notes = chosen.shape, None, self.front().warnings
+        shape, state, notes = chosen.shape, None, []
         if weights:
             with tempfile.TemporaryDirectory() as scratch:
                 proxy = load_proxy(self._backend.weights(self.name, chosen.id, Path(scratch)))
@@ -241,10 +270,6 @@ class Search:
                 f"This is the proxy, {summary(shape)}, with the tokenizer's vocabulary. The target is "
                 f"{summary(chosen.shape)}, with a vocabulary of {chosen.shape.vocab:,}."
             )
-        rows = [
-            Row(name, metric.value, metric.unit, metric.source, metric.low, metric.high, metric.conditions)
-            for name, metric in chosen.metrics.items()
-        ]
         own = self._backend.tokenizer(self.name)
         tokenizer_json = own["tokenizer"]
         special_tokens = own.get("special_tokens")  # an older service sends none
@@ -252,7 +277,7 @@ class Search:
             with about("tokenizer"):
                 trained_with = tokenizer_json if weights else None
                 tokenizer_json, special_tokens = replacement(os.fspath(tokenizer), shape, trained_with)
-        settings = [*(row.conditions for row in rows), self.spec.serving.given()]
+        settings = [*(metric.conditions for metric in chosen.metrics.values()), self.spec.serving.given()]
         served: Any = next(
             (found for found in settings if EXPORT_FORMATS.get(str(found.get("runtime"))) == format), {}
         )
@@ -265,7 +290,7 @@ class Search:
             format=format,
             quant=served.get("quant") if quant is None else quant,
             dtype="float16" if format == "onnx" and served.get("dtype") == "float16" else "float32",
-            card=Card(f"{self.name}, trial {chosen.id}", rows, notes),
+            card=hand_off(chosen, self.front(), self.spec, self.summary()["metrics"], notes),
             weights=state,
             config_only=config_only,
             like=self._backend.base_config(self.name, chosen.id)["config"],
@@ -277,7 +302,8 @@ class Search:
         from nas.report import REPORT_FILE, report_html
 
         path = Path(re.sub(r"[^\w.-]+", "_", self.name).lstrip(".-")[:60] + ".html" if to is None else to)
-        REPORT_FILE.write(path, report_html(serialization.to_dict(self._backend.overview(self.name))))
+        overview = serialization.to_dict(self._backend.overview(self.name))
+        REPORT_FILE.write(path, report_html(overview, self.flags))
         return path
 
     @checked
@@ -288,9 +314,11 @@ class Search:
         return to_study(self.trials(), storage)
 
     def _pair(self, trial: int | None, against: int | None) -> tuple[Trial, Trial]:
-        ours = self.pick() if trial is None else self.trial(trial)
-        if (theirs := self.front().baseline if against is None else self.trial(against)) is None:
+        ours, front = self.pick() if trial is None else self.trial(trial), self.front()
+        if (theirs := front.baseline if against is None else self.trial(against)) is None:
             raise BadInput(f"the search {self.name!r} has no baseline; name a trial with --against")
+        if trial is None and ours.id == theirs.id:
+            ours = next((member for member in front if member.id != theirs.id), ours)
         if ours.id == theirs.id:
             raise BadInput(
                 f"trial {ours.id} would be compared with itself; name another with --trial or --against"

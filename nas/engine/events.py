@@ -8,7 +8,8 @@ from dataclasses import dataclass
 class Progress:
     """`done` of `total` steps of the phase, how many runs are `running`, and the size of the `front`.
 
-    `line` is a message to show, such as a trial's result.
+    `line` is a message to show, such as a trial's result. Once the search runs, `share` is how much of
+    all its phases is done, from 0 to 1; it never falls. `seconds_left` is an estimate from the pace so far.
     """
 
     phase: str
@@ -17,6 +18,8 @@ class Progress:
     running: int = 0
     front: int = 0
     line: str | None = None
+    share: float | None = None
+    seconds_left: float | None = None
 
 
 Notify = Callable[[Progress], None]

@@ -1,6 +1,6 @@
 """Shapes as Hugging Face, GGUF or ONNX model folders. Writing one does not need transformers."""
 
-from nas.export.card import Card, Row
+from nas.export.card import Card, Row, Section
 from nas.export.folder import Exported, write_model
 
-__all__ = ["Card", "Exported", "Row", "write_model"]
+__all__ = ["Card", "Exported", "Row", "Section", "write_model"]

@@ -31,12 +31,23 @@ class Row:
 
 @checked
 @dataclass(frozen=True)
+class Section:
+    """A part of the card: a table, whose first row is its header, and then a list of remarks."""
+
+    title: str
+    remarks: Sequence[str] = ()
+    table: Sequence[Sequence[str]] = ()
+
+
+@checked
+@dataclass(frozen=True)
 class Card:
-    """The model card's title, measurements and notes. All of it is shown as plain text, never as markup."""
+    """The model card's title, measurements, notes and sections. All of it is plain text, never markup."""
 
     title: str
     measurements: Sequence[Row] = ()
     notes: Sequence[str] = ()
+    sections: Sequence[Section] = ()
 
 
 def render(
@@ -52,9 +63,9 @@ def render(
         f"# {_text(card.title)}",
         f"A {shape.depth}-layer language model of the {shape.model_type or shape.family} family, with "
         f"{params.total:,} parameters ({params.non_embedding:,} non-embedding, {params.active:,} active), "
-        f"an embedding width of {shape.d_model} and a vocabulary of {shape.vocab:,}. "
-        f"Its shape id is `{shape.id}`.",
-        "\n".join(f"- {_text(note)}" for note in (*facts, *card.notes)),
+        f"an embedding width of {shape.d_model} and a vocabulary of {shape.vocab:,}.",
+        _list([*facts, *card.notes]),
+        *(part for section in card.sections for part in _section(section)),
         "## Loading",
         usage or _loading(shape, has_weights),
         "## Layers",
@@ -68,7 +79,16 @@ def render(
         sections += ["## Measurements"]
         sections += [_text(f"{name}: {describe_gap(gap)}") for name, gap in gaps.items() if not gap.exact]
         sections += [_table(header, [_cells(row) for row in rows])]
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _section(section: Section) -> list[str]:
+    table = _table(section.table[0], section.table[1:]) if section.table else ""
+    return [f"## {_text(section.title)}", table, _list(section.remarks)]
+
+
+def _list(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {_text(line)}" for line in lines)
 
 
 def _gaps(rows: Sequence[Row]) -> dict[str, GapFigures]:

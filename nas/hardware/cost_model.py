@@ -36,7 +36,7 @@ _SETTING_ERRORS = {"quant": 0.25, "dtype": 0.25, "kv_dtype": 0.15}
 _RESERVED_SHARE, _MOST_RESERVED = 0.04, 1.5 * 2**30
 # Training is assumed to be in 16 bits, at this context at most, in passes of so many tokens. Its kernels run
 # for this share of the time; the rest goes to the optimiser, communication and restarts.
-_TRAINING_CONTEXT, _TRAINING_TOKENS, _TRAINING_BUSY, _TRAINING_ERROR = 4096, 16_384, 0.65, 0.3
+TRAINING_CONTEXT, _TRAINING_TOKENS, _TRAINING_BUSY, _TRAINING_ERROR = 4096, 16_384, 0.65, 0.3
 # A device with fewer FLOPs only serves, and training is counted on this one.
 _LEAST_TRAINING_FLOPS, _TRAINING_DEVICE = 100e12, "h100"
 
@@ -137,7 +137,7 @@ class CostModel:
         split, memory = self._split(shape, serving.batch, devices), self._memory(shape, devices)
         batches = range(1, MAX_SIZE + 1)
         largest = bisect_right(batches, False, key=lambda batch: not self._fits(memory(batch), devices))
-        latency, trainer = self.latency(shape), self._training_device()
+        latency, trainer = self.latency(shape), training_device(self.hardware)
         throughput = self._throughput(latency)
         return Prediction(
             fits=largest >= serving.batch,
@@ -148,7 +148,7 @@ class CostModel:
             throughput=throughput,
             memory=self.memory(shape),
             cost=None if serving.price is None else self._cost(throughput),
-            training=self._training(shape, tokens, trainer),
+            training=training_hours(shape, tokens, serving.context, trainer, self._fitted),
             conditions=self.conditions | {"tensor": split.tensor, "pipeline": len(split.stages)},
             training_conditions={"hardware": trainer.name, "tokens": tokens},
         )
@@ -250,15 +250,20 @@ class CostModel:
         enough = (count for count in sorted(counts) if count >= least)
         return next((count for count in enough if self._fits(self._memory(shape, count)(batch), count)), None)
 
-    def _training_device(self) -> Hardware:
-        trains = self.hardware.flops >= _LEAST_TRAINING_FLOPS and not self.hardware.calibration
-        return self.hardware if trains else known_hardware()[_TRAINING_DEVICE]
 
-    def _training(self, shape: Shape, tokens: int, device: Hardware) -> Figure:
-        context = min(self.serving.context, _TRAINING_CONTEXT)
-        rows = _TRAINING_TOKENS // context
-        step = pass_seconds(shape, rows, context, device, self._fitted) / _TRAINING_BUSY
-        return Figure.around(step * tokens / (rows * context) / 3600, _TRAINING_ERROR, "GPU-hours")
+def training_device(hardware: Hardware | None) -> Hardware:
+    """That device, if models are trained on such a one, or else a usual one."""
+    if hardware is not None and hardware.flops >= _LEAST_TRAINING_FLOPS and not hardware.calibration:
+        return hardware
+    return known_hardware()[_TRAINING_DEVICE]
+
+
+def training_hours(
+    shape: Shape, tokens: int, context: int, device: Hardware, fitted: Fitted | None = None
+) -> Figure:
+    rows = _TRAINING_TOKENS // (context := min(context, TRAINING_CONTEXT))
+    step = pass_seconds(shape, rows, context, device, fitted) / _TRAINING_BUSY
+    return Figure.around(step * tokens / (rows * context) / 3600, _TRAINING_ERROR, "GPU-hours")
 
 
 def pass_seconds(

@@ -15,6 +15,8 @@ from nas.arguments import checked
 from nas.errors import BadInput, brief
 from nas.metric_names import Source
 
+_NEVER_CERTAIN = 1e-9
+
 
 class Noise(NamedTuple):
     """A standard deviation, and its degrees of freedom. With zero degrees, the noise is unknown."""
@@ -117,6 +119,19 @@ class Estimate:
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""
         return serialization.to_dict(self)
+
+
+def chance_no_worse(ours: Estimate, theirs: Estimate, goal: str, noisy: bool) -> float | None:
+    """The probability that the first true value is at least as good. None if the noise is unknown."""
+    lead = (theirs.value - ours.value) * (1 if goal == "min" else -1)
+    if noisy and not (ours.error.dof and theirs.error.dof):
+        return None
+    if not (sd := math.hypot(ours.error.sd, theirs.error.sd)):
+        return float(lead >= 0)
+    from scipy.special import stdtr
+
+    chance = stdtr(min(error.dof for error in (ours.error, theirs.error) if error.sd), lead / sd)
+    return min(max(float(chance), _NEVER_CERTAIN), 1 - _NEVER_CERTAIN)
 
 
 def tied(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> NDArray[np.bool_]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from nas.hashing import digest
@@ -52,7 +53,7 @@ class Metric:
     notes: list[str] = field(default_factory=list)
     revisions: dict[str, Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def setup(self) -> str:
         """Equal for measurements that may be compared, whichever search took them."""
         return digest([self.objective, self.version, self.conditions])

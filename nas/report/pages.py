@@ -5,7 +5,8 @@ import html
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,11 +44,15 @@ def dashboard_html() -> str:
     )
 
 
-def report_html(overview: Mapping[str, Any]) -> str:
-    """One search, with the dashboard's own modules inside the file. Its policy forbids any request."""
+def report_html(overview: Mapping[str, Any], flags: Sequence[str] = ()) -> str:
+    """One search, with the dashboard's own modules inside the file. Its policy forbids any request.
+
+    `flags` make the commands on the page find the search.
+    """
+    about = {"written": datetime.now(UTC).isoformat(timespec="seconds"), "flags": list(flags)}
     nonce = secrets.token_hex(16)
     policy = f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'unsafe-inline'; img-src data: blob:"
-    data = to_json(overview).decode().replace("<", r"\u003c")
+    data = to_json({**overview, **about}).decode().replace("<", r"\u003c")
     plotly = _SCRIPT_MARKUP.sub(r"\\x3c", _read(_PLOTLY))
     modules = {name: _embedded(name) for name in assets() if name.endswith(".js") and name != _PLOTLY}
     return _document(

@@ -7,14 +7,15 @@ from statistics import fmean
 from typing import Any
 
 from nas.errors import BadInput
+from nas.hashing import digest
 from nas.metric_names import MetricName
 from nas.pareto.estimate import Difference
 from nas.pareto.gap import difference, further_names, gaps_among
 from nas.plugins.metric import Metric
 from nas.plugins.revisions import differ_in_depth
-from nas.results.schemas import Definitions
+from nas.results.schemas import Definitions, MetricSetup, Setup
 from nas.results.types import Trial
-from nas.store import Estimator, Snapshot
+from nas.store import Estimator, SearchRecord, Snapshot
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,28 @@ def compare(ours: Trial, theirs: Trial, definitions: Definitions) -> Comparison:
     return Comparison(ours, theirs, differences, warnings)
 
 
-def make_comparable(
-    snapshots: Sequence[Snapshot], names: Sequence[str], earlier: Snapshot | None = None
-) -> list[str]:
+def setup_of(search: SearchRecord) -> Setup:
+    spec, inputs = search.spec, search.inputs
+    shapes = [spec.budget.given() | {"tokens": None}, spec.model.given(), spec.space.given(), spec.limits]
+    effort = [spec.run.sampler, search.trials_wanted]
+    return Setup(
+        space=digest([*shapes, inputs.get("space"), inputs.get("baseline"), *effort]),
+        metrics={
+            name: MetricSetup(
+                version=digest([metric.objective, metric.version, metric.revisions]),
+                noisy=metric.noisy,
+                role=metric.role,
+            )
+            for name, metric in search.metrics.items()
+            if metric.kind != "step"
+        },
+    )
+
+
+def make_comparable(snapshots: Sequence[Snapshot], names: Sequence[str]) -> list[str]:
     """Put the searches' timings on one scale, and return warnings. Raises BadInput if they do not compare.
 
-    The error says what has changed since `earlier`, or else since the older search.
+    The error says what has changed since the older search.
     """
     first, warnings = snapshots[0], []
     for name in dict.fromkeys(names):
@@ -79,10 +96,10 @@ def make_comparable(
             continue
         by_reference: dict[object, list[Estimator]] = defaultdict(list)
         for snapshot in snapshots:
-            old, new = sorted([first, snapshot], key=lambda one: (one is not earlier, one.search.created))
-            if objections := _objections(old, new, name):
+            old, new = sorted([first, snapshot], key=lambda one: one.search.created)
+            if reasons := objections(old, new, name):
                 pair = f"{old.search.name!r} and {new.search.name!r}"
-                raise BadInput(f"{pair} cannot be compared: {'; '.join(objections[:3])}")
+                raise BadInput(f"{pair} cannot be compared: {'; '.join(reasons[:3])}")
             if name in (estimator := snapshot.estimator).scales:
                 by_reference[estimator.metric(name).conditions.get("reference")].append(estimator)
         # The machine's drift from one search to the next says nothing about their shapes.
@@ -98,7 +115,8 @@ def make_comparable(
     return warnings
 
 
-def _objections(old: Snapshot, new: Snapshot, name: str) -> list[str]:
+def objections(old: Snapshot, new: Snapshot, name: str) -> list[str]:
+    """Why the two searches' values of this metric do not compare. Empty if they do."""
     for search in (old.search, new.search):
         if MetricName.parse(name).base not in search.metrics:
             return [f"{search.name!r} has not measured {name}"]

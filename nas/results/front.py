@@ -1,5 +1,6 @@
 """Fronts, picks and pages of trials. Trials are selected by their columns, and only those shown are read."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,14 +12,15 @@ from numpy.typing import NDArray
 
 from nas.errors import NoMatch
 from nas.pareto.dominance import best, knee, ranked
-from nas.pareto.estimate import Difference, Estimate, tied
-from nas.pareto.gap import difference, is_baselines
-from nas.pareto.where import Condition
+from nas.pareto.estimate import Difference, Estimate, chance_no_worse, tied
+from nas.pareto.gap import PERCENT, difference, is_baselines
+from nas.pareto.recommendation import Axis, Baseline, recommend
+from nas.pareto.where import Limit, names_in
 from nas.results import schemas
-from nas.results.compare import make_comparable
+from nas.results.compare import make_comparable, setup_of
 from nas.results.query import Query
 from nas.results.types import Trial, Trials
-from nas.results.warnings import front_warnings, nearest_miss
+from nas.results.warnings import Note, front_warnings, nearest_miss
 from nas.store import Estimator, MetricTable, Snapshot, TrialRecord, columns
 from nas.store.metric_table import STOCK
 from nas.store.records import TrialState
@@ -56,12 +58,26 @@ class EstimatedTrial:
                 return False
         return self.record.state == "complete"
 
-    def borderline(self, condition: Condition) -> bool:
-        """Whether the condition's bound lies inside the interval."""
-        estimate = self.metrics.get(condition.name)
-        if estimate is None or estimate.low is None or estimate.high is None:
-            return False
-        return estimate.low < condition.threshold(estimate.unit) < estimate.high
+    def interval(self, limit: Limit, baseline: "EstimatedTrial | None") -> tuple[float, float]:
+        """The 90% interval of what the limit bounds. The terms of a sum are taken to err together.
+
+        Against the baseline, that one's error counts too, and the drift that both share does not.
+        """
+        low = high = self.estimator.total(self.record, limit)
+        for name in limit.names:
+            ours, theirs = self.metrics.get(name), baseline and baseline.metrics.get(name)
+            if ours is None or ours.low is None or ours.high is None:
+                continue
+            if not (limit.relative and theirs) or is_baselines(theirs):
+                low, high = low + (ours.low - ours.value), high + (ours.high - ours.value)
+            elif self is not baseline:
+                margin = math.hypot(ours.error.margin, limit.factor * theirs.error.margin)
+                low, high = low - margin, high + margin
+        return low, high
+
+    def borderline(self, limit: Limit, baseline: "EstimatedTrial | None") -> bool:
+        low, high = self.interval(limit, baseline)
+        return low < limit.threshold < high
 
 
 class Selection(NamedTuple):
@@ -83,10 +99,12 @@ class Answer:
         self._snapshots, self._query, self._first = snapshots, query, snapshots[0]
         self._started = bool(self._first.search.inputs)
         self._weights = query.weighted_objectives(self._first.estimator) if self._started else {}
-        self._where = query.conditions(self._first.estimator) if self._started else []
+        self._where = query.limits(self._first.estimator) if self._started else []
         self.names = list(self._weights)
-        compared = [*self.names, *(condition.name for condition in self._where)]
-        self._joint_warnings = make_comparable(snapshots, compared) if len(snapshots) > 1 else []
+        self._joint_warnings = []
+        if len(snapshots) > 1:
+            self._joint_warnings = make_comparable(snapshots, [*self.names, *names_in(self._where)])
+            self._where = list(map(self._first.estimator.limit, self._where))  # on the common scale
         self._loaded: dict[Key, EstimatedTrial] = {}
 
     def front(self) -> Trials:
@@ -94,7 +112,7 @@ class Answer:
 
     def pick(self) -> Trial:
         if self._recommended is None:
-            raise NoMatch(self._why_empty())
+            raise NoMatch(f"{self._why_empty()} {self._choice[1]}")
         return self._to_trials([self._recommended])[self._recommended]
 
     def trial(self, id: int) -> Trial:
@@ -108,9 +126,10 @@ class Answer:
 
     def trials(self, keys: Sequence[Key]) -> Trials:
         """These trials, with the recommendation, the baseline and the warnings."""
-        best_stock = self._choose(self._select(stock=True))
+        stock = self._select(stock=True)
+        best_stock = self._choose(stock)[0] if stock.keys else None
         found = self._to_trials([*keys, *filter(None, [self._recommended, best_stock, self._baseline])])
-        estimator = self._first.estimator
+        estimator, warnings = self._first.estimator, self._warnings()
         return Trials(
             search=self._first.search.name,
             objectives=[
@@ -122,7 +141,10 @@ class Answer:
             best_stock=found[best_stock] if best_stock else None,
             baseline=found[self._baseline] if self._baseline else None,
             reused=sum(snapshot.search.stats.reused for snapshot in self._snapshots),
-            warnings=self._warnings(),
+            warnings=[note.text for note in warnings],
+            reason=self._choice[1],
+            notes=[note.text for note in warnings if note.decisive],
+            setup=setup_of(self._first.search) if self._started else None,
         )
 
     def load(self, keys: Sequence[Key]) -> list[EstimatedTrial]:
@@ -156,19 +178,107 @@ class Answer:
         return [key for key in self.shown if self._ranks[key] == 1]
 
     @cached_property
+    def _choice(self) -> tuple[Key | None, str]:
+        return self._choose(self._selection) if self._selection.keys else (None, self._why_none())
+
+    @property
     def _recommended(self) -> Key | None:
-        return self._choose(self._selection)
+        return self._choice[0]
 
     @cached_property
     def _baseline(self) -> Key | None:
-        return None if (id := self._first.search.stats.baseline) is None else Key(0, id)
+        return self._baseline_of(0)
 
-    def _choose(self, among: Selection) -> Key | None:
-        if not among.keys:
+    def _baseline_of(self, search: int) -> Key | None:
+        return None if (id := self._snapshots[search].search.stats.baseline) is None else Key(search, id)
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        """The objectives, starting with the one that a recommendation holds: the best measure of quality."""
+        estimator = self._first.estimator
+
+        def preference(name: str) -> tuple[bool, ...]:
+            metric = estimator.metric(name)
+            return metric.kind == "derived", metric.role == "quality", metric.cost == "expensive"
+
+        held = sorted(self.names, key=preference, reverse=True)[:1]
+        return [
+            Axis(name, estimator.sign(name), _is_gap(estimator, name))
+            for name in dict.fromkeys([*held, *self.names])
+        ]
+
+    @cached_property
+    def baseline_to_match(self) -> EstimatedTrial | None:
+        """None if it lacks a value, or is so far below the budget that every shape has a lower loss."""
+        if self._baseline is None:
             return None
+        (baseline,), search = self.load([self._baseline]), self._first.search
+        budget, size = search.spec.budget, getattr(baseline.record.shape.params, search.spec.budget.count)
+        outgrown = search.spec.baseline and budget.params and size < budget.params * (1 - budget.tolerance)
+        usable = baseline.record.state == "complete" and baseline.metrics.keys() >= set(self.names)
+        return baseline if usable and not (outgrown and search.spec.space.kind != "list") else None
+
+    def _choose(self, among: Selection) -> tuple[Key, str]:
         if self._query.knee:
-            return among.keys[knee(among.front)]
-        return among.keys[best(among.front, list(self._weights.values()), self._selection.front)]
+            return among.keys[knee(among.front)], "It is where the front bends most."
+        if self._query.weights:
+            row = best(among.front, list(self._weights.values()), self._selection.front)
+            first, *others = (axis for axis in self.axes if self._weights[axis.name])
+            if not others:
+                return among.keys[row], f"It has the {first.best} {first.name}."
+            reason = "By these weights, its worst shortfall from the front's best is the least."
+            return among.keys[row], reason
+        front = among.front[:, [self.names.index(axis.name) for axis in self.axes]].tolist()
+        row, reason = recommend(front, self.axes, self._to_match(among.keys[: len(front)]))
+        return among.keys[row], reason
+
+    def _to_match(self, members: Sequence[Key]) -> Baseline | None:
+        if (baseline := self.baseline_to_match) is None or self._baseline is None:
+            return None
+        # Several searches may hold the baseline's shape, and the front has it once.
+        loaded = self.load(members[:MOST_SHOWN])
+        copies = {
+            self._baseline,
+            *(
+                key
+                for key, trial in zip(members, loaded, strict=False)
+                if trial.record.shape == baseline.record.shape
+            ),
+        }
+
+        def gains(row: int) -> bool:
+            self.load([members[row]])
+            return any(
+                change.verdict == "better"
+                for change in self._against_baseline(members[row], self.names).values()
+            )
+
+        return Baseline(
+            point=[float(axis.sign * baseline.metrics[axis.name].value) for axis in self.axes],
+            row=next((row for row, key in enumerate(members) if key in copies), None),
+            allowed=bool(self._eligible([self._baseline])),
+            chance=lambda row: self._chance(members[row]),
+            gains=gains,
+        )
+
+    def _chance(self, key: Key) -> float | None:
+        if self._baseline is None or key == self._baseline:
+            return None
+        trial, baseline = self.load([key, self._baseline])
+        name, estimator = self.axes[0].name, baseline.estimator
+        if not all(one.record.state == "complete" and name in one.metrics for one in (trial, baseline)):
+            return None
+        noisy = estimator.metric(name).noisy
+        return chance_no_worse(trial.metrics[name], baseline.metrics[name], estimator.goal(name), noisy)
+
+    def _why_none(self) -> str:
+        """The baseline is worth keeping if it fails only limits that ask to improve on it."""
+        estimator, keep = self._first.estimator, False
+        if self._started and self._first.search.state == "finished" and (baseline := self.baseline_to_match):
+            limits = [*estimator.limits, *self._where]
+            plain = [limit for limit in limits if not (limit.relative or _is_gap(estimator, limit.names[0]))]
+            keep = len(plain) < len(limits) and not estimator.misses(baseline.record, plain)
+        return "Keep the baseline: no shape meets the limits." if keep else "No shape can be recommended."
 
     def _select(self, stock: bool) -> Selection:
         if not self._started:
@@ -224,8 +334,19 @@ class Answer:
         return sorted(kept.values())
 
     def _to_trials(self, keys: Sequence[Key]) -> dict[Key, Trial]:
-        keys = list(dict.fromkeys(keys))
-        self.load([*keys, *self._members, *filter(None, [self._baseline])])
+        if not (keys := list(dict.fromkeys(keys))):
+            return {}
+        baselines = [self._baseline_of(search) for search in range(len(self._snapshots))]
+        self.load([*keys, *self._members, *filter(None, baselines)])
+        loaded = [key and self._loaded[key] for key in baselines]
+        # A search's own limits are relative to its own baseline, and the query's to the first search's.
+        limits = [
+            [
+                *((limit, own) for limit in snapshot.estimator.limits),
+                *((limit, loaded[0]) for limit in self._where),
+            ]
+            for snapshot, own in zip(self._snapshots, loaded, strict=True)
+        ]
         metrics = (metric for snapshot in self._snapshots for metric in snapshot.search.metrics.values())
         derived = [metric.name for metric in metrics if metric.kind == "derived"]
         compared = list(dict.fromkeys([*self.names, *derived]))
@@ -235,7 +356,6 @@ class Answer:
         for key in keys:
             trial = self._loaded[key]
             record, estimator = trial.record, trial.estimator
-            conditions = [*estimator.limits, *self._where]
             trials[key] = Trial(
                 id=record.id,
                 state=record.state,
@@ -249,12 +369,16 @@ class Answer:
                 rank=self._ranks.get(key),
                 confirmed=trial.confirmed(self.names),
                 ties={name: others[key] for name, others in ties.items() if others.get(key)},
-                borderline=[str(condition) for condition in conditions if trial.borderline(condition)],
+                borderline=[
+                    str(limit) for limit, base in limits[key.search] if trial.borderline(limit, base)
+                ],
                 against_baseline=self._against_baseline(key, compared),
                 failures=_failures(record),
                 proxy_shape=estimator.search.scaled(record.shape),
                 name=estimator.search.name_of(record.shape),
                 warnings=trial.warnings,
+                chance=self._chance(key),
+                why=self._choice[1] if key == self._recommended else None,
             )
         return trials
 
@@ -308,27 +432,32 @@ class Answer:
             for snapshot in self._snapshots
         )
 
-    def _warnings(self) -> list[str]:
+    def _warnings(self) -> list[Note]:
         if not self._started:
-            return [self._why_empty()]
+            return [Note(self._why_empty())]
         selected = len(self._selection.keys)
-        warnings = [] if selected else [self._why_empty()]
+        warnings = [] if selected else [Note(self._why_empty())]
         if len(self.shown) < selected:
-            warnings.append(
-                f"Only {len(self.shown):,} of {selected:,} members are shown, spread evenly; "
-                "narrow the front with a condition."
-            )
+            thinned = f"Only {len(self.shown):,} of {selected:,} members are shown, spread evenly"
+            warnings.append(Note(f"{thinned}; narrow the front with a condition."))
+        deciding = list(filter(None, [self._recommended, self._baseline]))
         for search, snapshot in enumerate(self._snapshots):
             members = [self._loaded[key] for key in self._members if key.search == search]
             unconfirmed = [trial.record.id for trial in members if not trial.confirmed(self.names)]
             warned = {trial.record.id: trial.warnings for trial in members}
             first = members[0].metrics if members else None
-            own = front_warnings(snapshot, self.names, unconfirmed, first, warned)
-            warnings += [self._about(snapshot, warning) for warning in own]
-        return warnings + self._joint_warnings
+            chosen = {key.id: self._loaded[key].warnings for key in deciding if key.search == search}
+            own = front_warnings(snapshot, self.names, unconfirmed, first, warned, chosen)
+            warnings += [note._replace(text=self._about(snapshot, note.text)) for note in own]
+        return warnings + list(map(Note, self._joint_warnings))
 
     def _about(self, snapshot: Snapshot, sentence: str) -> str:
         return f"{snapshot.search.name}: {sentence}" if len(self._snapshots) > 1 else sentence
+
+
+def _is_gap(estimator: Estimator, name: str) -> bool:
+    metric = estimator.search.metrics.get(name)
+    return metric is not None and metric.kind == "derived" and metric.unit == PERCENT
 
 
 def _tied(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> NDArray[np.bool_]:

@@ -38,10 +38,17 @@ class Overview:
         dict[str, dict[str, float]], Field(description="By objective and knob, the variance explained.")
     ]
     hypervolume: list[dict[str, int | float]]
+    rule: Annotated[
+        dict[str, Any] | None,
+        Field(description="What the page needs to recommend a shape as the commands do."),
+    ] = None
 
 
 def summary(search: SearchRecord) -> schemas.Search:
     estimator, stats = Estimator(search), search.stats
+    progress = dict(search.progress or {})
+    # A released client refuses further keys in `progress`.
+    share, left = progress.pop("share", None), progress.pop("seconds_left", None)
     return schemas.Search(
         name=search.name,
         state=search.state,
@@ -51,14 +58,16 @@ def summary(search: SearchRecord) -> schemas.Search:
         created=search.created.isoformat(timespec="seconds"),
         trials_wanted=search.trials_wanted or search.spec.run.trials,
         active=search.active,
-        progress=search.progress,
+        progress=progress or None,
+        share_done=share,
+        seconds_left=left,
         job=_job(search),
         revision=search.revision,
         front=sorted(search.front),
         measurements=stats.measurements,
         reused=stats.reused,
-        seconds=search.seconds,
-        compute_seconds=search.compute,
+        seconds=search.spent_before[0] + search.seconds,
+        compute_seconds=search.spent_before[1] + search.compute,
         data_fingerprint=search.inputs.get("data"),
         metrics={
             name: asdict(metric) | {"noise": noise.sd if (noise := estimator.noise(name)).dof else None}
@@ -112,6 +121,10 @@ def overview(snapshot: Snapshot) -> Overview:
         curves=_curves(snapshot, [trial.record for trial in answer.load(keys[:MOST_CURVES])]),
         importance={name: _importance(complete, name) for name in answer.names},
         hypervolume=_hypervolume_history(snapshot, answer.names) if front else [],
+        rule={
+            "axes": [axis._asdict() for axis in answer.axes],
+            "matches_baseline": answer.baseline_to_match is not None,
+        },
     )
 
 

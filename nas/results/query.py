@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nas.errors import BadInput
-from nas.pareto.where import Condition, parse_conditions
+from nas.pareto.where import Limit, parse_conditions
 from nas.store import Estimator
 
 MOST_OBJECTIVES, MOST_RANKS, MOST_JOINT = 10, 20, 20
@@ -39,15 +39,14 @@ class Query:
         if self.weights and self.knee:
             raise BadInput(_ONE_WAY)
 
-    def conditions(self, estimator: Estimator) -> list[Condition]:
-        """The conditions of `where`, with their metrics' full names."""
-        conditions = [
-            replace(condition, name=estimator.resolve(condition.name, facts=True))
-            for condition in parse_conditions(self.where)
-        ]
-        for condition in conditions:
-            condition.threshold(estimator.unit(condition.name))  # raises if the units do not match
-        return conditions
+    def limits(self, estimator: Estimator) -> list[Limit]:
+        """The conditions of `where`, with their metrics' full names and the baseline's values."""
+        limits, search = [], estimator.search
+        for condition in parse_conditions(self.where):
+            if condition.relative and not (search.stats.baseline or search.inputs.get("baseline")):
+                raise BadInput(f"in {str(condition)!r}: {search.name!r} has no baseline; give a number")
+            limits.append(estimator.limit(condition.renamed(lambda name: estimator.resolve(name, True))))
+        return limits
 
     def weighted_objectives(self, estimator: Estimator) -> dict[str, float]:
         """The objectives of the front, with their weights. Those that `weights` leaves out weigh nothing."""

@@ -1,7 +1,7 @@
 """The results that are plain dicts. Their class names are their names in the OpenAPI document."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
@@ -10,6 +10,7 @@ from nas.store.records import SearchState
 
 NEXT_PAGE = "The cursor of the next page."
 Verdict = Literal["pass", "fail", "inconclusive"]
+CheckKind = Literal["search", "limits", "regression"]
 # The `metrics` of a search's summary.
 Definitions = Mapping[str, Mapping[str, Any]]
 
@@ -33,6 +34,8 @@ class Search(TypedDict):
     trials_wanted: int | None
     active: Annotated[bool, Field(description="Whether anything is being measured, or waits to be.")]
     progress: dict[str, Any] | None
+    share_done: NotRequired[Annotated[float | None, Field(description="Of a running search, from 0 to 1.")]]
+    seconds_left: NotRequired[Annotated[float | None, Field(description="An estimate from its pace so far.")]]
     job: Job | None
     revision: Annotated[int, Field(description="It rises whenever a result is stored.")]
     front: list[int]
@@ -56,8 +59,35 @@ class Objective(TypedDict):
     goal: Literal["min", "max"]
 
 
+class MetricSetup(TypedDict):
+    version: Annotated[str, Field(description="A hash of the objective, its code and its corrections.")]
+    noisy: bool
+    role: str | None
+
+
+class Setup(TypedDict):
+    space: Annotated[
+        str, Field(description="A hash of what decides which shapes can be tried, and how many.")
+    ]
+    metrics: dict[str, MetricSetup]
+
+
+class Change(TypedDict):
+    """A metric of an earlier search's trial, against that of the same shape now, or of its best match."""
+
+    metric: str
+    shape: str
+    trial: int
+    earlier_trial: int
+    value: float
+    earlier: float
+    unit: str
+    worsening: Annotated[float, Field(description="As a share of the earlier value. Below zero is better.")]
+    margin: Annotated[float | None, Field(description="Half the width of its 90% interval, if it is known.")]
+
+
 class Finding(TypedDict):
-    check: Literal["search", "limits", "regression"]
+    check: CheckKind
     verdict: Verdict
     reason: str
 

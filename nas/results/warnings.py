@@ -1,13 +1,13 @@
 """The warnings that come with a front, and the reason why a front is empty."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nas.pareto.estimate import Estimate
-from nas.pareto.where import Condition
+from nas.pareto.where import Limit
 from nas.store import Snapshot, columns
 from nas.store.index import FEW_TRIALS
 from nas.units import format_count
@@ -20,31 +20,41 @@ LEAST_TOKENS_PER_PARAM = 5
 MOST_TOKEN_RATIO = 5
 
 
+class Note(NamedTuple):
+    """A warning. It is `decisive` if it could change which shape to take, or whether to trust the front."""
+
+    text: str
+    decisive: bool = True
+
+
 def front_warnings(
     snapshot: Snapshot,
     objectives: Sequence[str],
     unconfirmed: Sequence[int],
     member: Mapping[str, Estimate] | None,
     warned: Mapping[int, Sequence[str]],
-) -> list[str]:
+    deciding: Mapping[int, Sequence[str]],
+) -> list[Note]:
     """`unconfirmed` are members of the front, and `member` has the estimates of its first one, if any.
 
-    `warned` has each member's own warnings.
+    `warned` has each member's own warnings, and `deciding` those of the recommended trial and the baseline.
     """
-    search = snapshot.search
-    warnings = [*_wrong_values(snapshot), *_progress(snapshot, objectives)]
+    search, own = snapshot.search, {text for texts in deciding.values() for text in texts}
+    warnings = [*map(Note, _wrong_values(snapshot)), *_progress(snapshot, objectives)]
     if search.state == "finished" and unconfirmed:
-        warnings.append(
-            f"Not confirmed by repeats, and so perhaps on the front by luck: {_ids(unconfirmed)}."
-        )
+        by_luck = f"Not confirmed by repeats, and so perhaps on the front by luck: {_ids(unconfirmed)}."
+        warnings.append(Note(by_luck, any(id in deciding for id in unconfirmed)))
     if member is not None:
-        warnings += [warning for name in objectives if (warning := _noise(snapshot, name, member[name]))]
+        warnings += [Note(text) for name in objectives if (text := _noise(snapshot, name, member[name]))]
     return [
         *warnings,
-        *_proxy(snapshot, objectives),
-        *(_about_trials(text, group, warned) for text, group in search.stats.warnings.items()),
-        *search.notes,
-        *(note for metric in search.metrics.values() for note in metric.notes),
+        *_proxy(snapshot, objectives, deciding),
+        *(
+            Note(_about_trials(text, group, warned), text in own)
+            for text, group in search.stats.warnings.items()
+        ),
+        *map(Note, search.notes),
+        *(Note(text) for metric in search.metrics.values() for text in metric.notes),
     ]
 
 
@@ -78,24 +88,24 @@ def _wrong_values(snapshot: Snapshot) -> Iterator[str]:
         )
 
 
-def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
+def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[Note]:
     search, stats = snapshot.search, snapshot.search.stats
     if search.state != "finished":
-        yield f"The search is {search.state}, so this front is not final."
+        yield Note(f"The search is {search.state}, so this front is not final.")
     elif search.reason:
-        yield f"The search ended early: {search.reason}."
+        yield Note(f"The search ended early: {search.reason}.")
     if objection := search.inputs.get("baseline_objection"):
-        yield f"The baseline is only for comparison, and cannot be on the front: {objection}."
-    yield from search.inputs.get("notes", [])[:FEW_TRIALS]
+        yield Note(f"The baseline is only for comparison, and cannot be on the front: {objection}.")
+    yield from map(Note, search.inputs.get("notes", [])[:FEW_TRIALS])
     if stats.baseline and (baseline := snapshot.trial(stats.baseline)).state == "infeasible":
-        yield f"The baseline is infeasible, so its costs are not compared: {baseline.reason}."
+        yield Note(f"The baseline is infeasible, so its costs are not compared: {baseline.reason}.")
     for name in objectives:
         if stats.measured.get(name, 0) < stats.counts.get("complete", 0):
             lacking = np.flatnonzero(snapshot.table.measured([]) & ~snapshot.table.measured([name])) + 1
             ids = _ids(lacking.tolist())
-            yield f"Left out for want of {name}: {ids}. {_why_missing(snapshot, name)}."
+            yield Note(f"Left out for want of {name}: {ids}. {_why_missing(snapshot, name)}.")
     for name, group in stats.failures.items():
-        yield f"{name} failed on {_group(group)}: {group['text']}"
+        yield Note(f"{name} failed on {_group(group)}: {group['text']}")
 
 
 def _why_missing(snapshot: Snapshot, name: str) -> str:
@@ -135,7 +145,7 @@ def _noise(snapshot: Snapshot, name: str, estimate: Estimate) -> str | None:
     return f"Most shapes were not told apart: {ties}. Raise proxy.seeds, or change its options."
 
 
-def _proxy(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
+def _proxy(snapshot: Snapshot, objectives: Sequence[str], deciding: Container[int]) -> Iterator[Note]:
     """What is wrong with taking proxies at their word. A gap allows for all of it, so it needs none."""
     search = snapshot.search
     proxy, size = search.spec.as_planned(search.inputs).proxy, search.stats.largest_proxy
@@ -145,10 +155,12 @@ def _proxy(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
     if not size or (not by_proxy and any(metric.fields for metric in derived)):
         return
     if search.spec.budget.tokens and not derived and any(metric.role == "quality" for metric in by_proxy):
-        yield "This front ranks the proxies' loss. For the loss at full size, search loss_gap in its place."
+        yield Note(
+            "This front ranks the proxies' loss. For the loss at full size, search loss_gap in its place."
+        )
     trained = any(metric.by_tokens for metric in search.metrics.values())
     if trained and proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
-        yield (
+        yield Note(
             f"The proxy was too short: at {proxy.tokens / size:.2g} tokens per parameter, results are "
             "biased toward shallow shapes. Raise proxy.tokens to at least "
             f"{format_count(LEAST_TOKENS_PER_PARAM * size)}."
@@ -156,34 +168,41 @@ def _proxy(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[str]:
     if trained and (tokens := search.spec.budget.tokens) is not None:
         factor = (search.inputs.get("shrinking") or {"factor": 1})["factor"]
         if not 1 / MOST_TOKEN_RATIO <= (times := tokens * factor / proxy.tokens) <= MOST_TOKEN_RATIO:
-            yield (
-                f"The real run has about {format_count(times * proxy.tokens / size)} tokens a parameter, "
+            yield Note(
+                f"The real run has about {format_count(times * proxy.tokens / size)} tokens per parameter, "
                 f"and the proxy {format_count(proxy.tokens / size)}. Longer runs favour deeper shapes."
             )
     if twins := search.stats.twins:
         groups = "; ".join(" and ".join(map(str, ids[:FEW_TRIALS])) for ids in twins)
-        yield f"Trials with the same proxy, which cannot tell them apart: {groups}. Raise proxy.params."
+        text = f"Trials with the same proxy, which cannot tell them apart: {groups}. Raise proxy.params."
+        yield Note(text, any(id in deciding for ids in twins for id in ids))
     if trained and proxy.context < KV_CONTEXT and len(search.stats.kv_ratios) > 1:
-        yield (
+        yield Note(
             f"KV heads were searched at a context of {proxy.context}, too short to show what fewer "
             "of them, or a latent in their place, cost. "
             f"Raise proxy.context to {KV_CONTEXT} or more."
         )
 
 
-def nearest_miss(snapshot: Snapshot, objectives: Sequence[str], where: Sequence[Condition]) -> str:
+def nearest_miss(snapshot: Snapshot, objectives: Sequence[str], where: Sequence[Limit]) -> str:
     """Why a front is empty, with the trial that comes closest."""
     estimator, conditions = snapshot.estimator, [*snapshot.estimator.limits, *where]
     distances = np.fmax(snapshot.table.shortfalls(conditions), 0).sum(0)
     contenders = snapshot.table.contenders(objectives, where)
     wanted = " and ".join(map(str, conditions))
+    if unknown := next((limit for limit in conditions if not limit.is_known), None):
+        baseline = estimator.baseline
+        cause = f": {baseline.reason}" if baseline and baseline.reason else ""
+        return f"{unknown} cannot be judged, as the baseline has no value of {unknown.name}{cause}."
+    if estimator.baseline and any(limit.relative for limit in conditions) and np.count_nonzero(distances) > 1:
+        distances[estimator.baseline.id - 1] = 0  # how far it is from itself says nothing
     if where and len(meeting := np.flatnonzero(snapshot.table.eligible((), where))):
         return f"Trial {meeting[0] + 1} meets {wanted}, but no such trial has all of {', '.join(objectives)}."
     # With no contender, show a trial that a limit ruled out before training.
-    if len(missing := np.flatnonzero((distances > 0) & (contenders if contenders.any() else True))):
+    contenders &= distances > 0
+    if len(missing := np.flatnonzero(contenders if contenders.any() else distances > 0)):
         nearest = snapshot.trial(int(missing[distances[missing].argmin()]) + 1)
-        broken = estimator.broken(nearest, conditions)
-        misses = " and ".join(estimator.describe_miss(nearest, condition) for condition in broken)
+        misses = " and ".join(estimator.misses(nearest, conditions))
         return f"No trial meets {wanted}. The nearest miss is trial {nearest.id}: {misses}."
     states = ", ".join(f"{count} {state}" for state, count in snapshot.search.stats.counts.items())
     ended = snapshot.trials(snapshot.ids(0, 1, ["failed", "infeasible", "stopped"]))

@@ -14,10 +14,11 @@ from scipy.stats import qmc
 from threadpoolctl import ThreadpoolController
 
 from nas.plugins import Draw
-from nas.sampler.candidate_pool import CandidatePool
+from nas.sampler.candidate_pool import MAX_NEIGHBOURS, MIN_RANDOM, CandidatePool
 from nas.sampler.features import Array
 from nas.sampler.gp import Posterior, Surrogate
 from nas.sampler.problem import Observed, Problem
+from nas.shape import Shape
 
 Indices = NDArray[np.intp]
 
@@ -62,6 +63,7 @@ class Acquisition:
         self.problem, self.candidates, self.seed = problem, candidates, seed
         self._surrogate: Surrogate | None = None
         self._cached: tuple[object, Scores] = (None, Scores())
+        self._points: dict[str, list[float]] = {}
         self._threads = ThreadpoolController()
         charges = np.array(problem.rungs or [1]) / max(problem.rungs, default=1)
         if len(charges) > 1:
@@ -82,6 +84,34 @@ class Acquisition:
             with self._threads.limit(limits=1, user_api="blas"):
                 self._cached = key, self._score(*key)
         return self._cached[1]
+
+    def best_known(self, history: Sequence[Observed], count: int) -> list[Draw]:
+        """Return the untried candidates of the best Pareto rank, if every objective is known in advance."""
+        tried, complete = (
+            {seen.shape.id for seen in history},
+            [seen for seen in history if seen.state == "complete"],
+        )
+        known = self._exact_points([seen.shape for seen in complete])
+        (front,) = moocore.is_nondominated(known).nonzero() if complete else ([],)
+        rng = random.Random(f"{self.seed} {len(history)}")
+        self.candidates.add_neighbours(
+            [complete[index] for index in front], rng, min(count, MAX_NEIGHBOURS) // 2
+        )
+        if not (draws := self.candidates.untried(tried, MIN_RANDOM + count)):
+            return []
+        points = np.vstack([self._exact_points([draw.shape for draw in draws]), known[front]])
+        best = np.argsort(moocore.pareto_rank(points)[: len(draws)], kind="stable")
+        return [draws[index] for index in best[:count]]
+
+    def _exact_points(self, shapes: Sequence[Shape]) -> Array:
+        for shape in shapes:
+            if shape.id not in self._points:
+                facts = self.problem.facts(shape)
+                self._points[shape.id] = [
+                    facts[objective.name] * (1 if objective.goal == "min" else -1)
+                    for objective in self._objectives
+                ]
+        return np.reshape([self._points[shape.id] for shape in shapes], (-1, len(self._objectives)))
 
     def _score(self, trials: list[Observed], borrowed: list[Observed], starts_left: int) -> Scores:
         draws = self.candidates.untried({trial.shape.id for trial in trials})

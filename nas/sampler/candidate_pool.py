@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Container, Mapping, Sequence
 from itertools import islice
 
-from nas.plugins import Draw, Range
+from nas.plugins import Draw, Knob, Range
 from nas.plugins.knobs import Value
 from nas.sampler.problem import Observed, Problem
 
@@ -26,13 +26,14 @@ class CandidatePool:
         self._neighbours: deque[Draw] = deque(maxlen=MAX_NEIGHBOURS)
         self._drained = False
 
-    def untried(self, tried: Container[str]) -> list[Draw]:
+    def untried(self, tried: Container[str], least: int = MIN_RANDOM) -> list[Draw]:
         """Return the candidates whose shape ids are not in `tried`: none only if the space has run out."""
         while True:
-            found = dict(islice((item for item in self._random.items() if item[0] not in tried), MAX_RANDOM))
-            if len(found) >= MIN_RANDOM or self._drained:
+            untried = (item for item in self._random.items() if item[0] not in tried)
+            found = dict(islice(untried, max(MAX_RANDOM, least)))
+            if len(found) >= least or self._drained:
                 break
-            drawn = self._problem.more(MIN_RANDOM // 4)
+            drawn = self._problem.more(max(MIN_RANDOM // 4, least - len(found) - MIN_RANDOM))
             self._drained = not drawn
             self._random |= {draw.shape.id: draw for draw in drawn}
         found |= {draw.shape.id: draw for draw in self._neighbours if draw.shape.id not in tried}
@@ -51,23 +52,28 @@ class CandidatePool:
 
         return min(self.untried(tried), key=squared_distance)
 
-    def add_neighbours(self, front: Sequence[Observed], rng: random.Random) -> None:
+    def add_neighbours(
+        self, front: Sequence[Observed], rng: random.Random, count: int = NEIGHBOURS_PER_STEP
+    ) -> None:
         """Add mutations of a few random members of the front."""
         if not (parents := [trial.values for trial in front if trial.values is not None]):
             return
-        for parent in rng.choices(parents, k=NEIGHBOURS_PER_STEP):
-            values = self._mutate(parent, rng)
+        for parent in rng.choices(parents, k=count):
+            values = mutated(self._problem.knobs, parent, rng)
             if (shape := self._problem.build(values)) is not None and shape.id not in self._random:
                 self._neighbours.append(Draw(values, shape))
 
-    def _mutate(self, parent: Mapping[str, Value], rng: random.Random) -> dict[str, Value]:
-        values: dict[str, Value] = {}
-        for name, knob in self._problem.knobs.items():
-            if isinstance(knob, Range):
-                values[name] = knob.at(rng.gauss(_position(knob, parent[name]), MUTATION_SD))
-            else:
-                values[name] = knob.draw(rng) if rng.random() < 2 * MUTATION_SD else parent[name]
-        return values
+
+def mutated(
+    knobs: Mapping[str, Knob], parent: Mapping[str, Value], rng: random.Random, sd: float = MUTATION_SD
+) -> dict[str, Value]:
+    values: dict[str, Value] = {}
+    for name, knob in knobs.items():
+        if isinstance(knob, Range):
+            values[name] = knob.at(rng.gauss(_position(knob, parent[name]), sd))
+        else:
+            values[name] = knob.draw(rng) if rng.random() < 2 * sd else parent[name]
+    return values
 
 
 def _position(knob: Range, value: Value) -> float:

@@ -262,13 +262,13 @@ class Surrogate:
         if criterion.predict is not None:
             mean, sd, lasting_sd = criterion.predict([query.shape for query in queries])
             sd = np.zeros(len(mean)) if criterion.cost == "instant" else sd
-            within = _probability_between(criterion.low, criterion.high, mean, sd)
+            within = _probability_between(*criterion.bounds, mean, sd)
             cautious = mean + (CAUTION if criterion.goal == "min" else -CAUTION) * lasting_sd
             return Posterior(cautious, sd, np.zeros((0, len(mean)))), within
         known = np.array([self._means(criterion, query).get(self._last, np.nan) for query in queries])
         rows = [(seen.shape, *item) for seen in data for item in self._means(criterion, seen).items()]
         values = np.array([value for _, _, value in rows])
-        low, high, unknown = criterion.low, criterion.high, np.isnan(known)
+        (low, high), unknown = criterion.bounds, np.isnan(known)
         within = ((low <= known) & (known <= high)).astype(float)
         if (values > 0).all() and (known[~unknown] > 0).all():
             known, values = np.log(known), np.log(values)
@@ -308,8 +308,8 @@ class Surrogate:
         if observed.state != "infeasible":
             return observed.state == "failed"
         for criterion in self._problem.criteria:
-            value = self._means(criterion, observed).get(self._last)
-            if value is not None and not criterion.low <= value <= criterion.high:
+            value, (low, high) = self._means(criterion, observed).get(self._last), criterion.bounds
+            if value is not None and not low <= value <= high:
                 return False
         return True
 

@@ -27,6 +27,7 @@ class Criterion:
 
     Attributes:
         fidelity: Whether it is measured at every rung, and not only at the last.
+        limits: The bounds as they are now, in place of `low` and `high`, if they follow the baseline.
         predict: Its own model, in place of a Gaussian process, for tried shapes too. The values may have
             either sign, so their logarithm is never taken. An instant criterion of that kind needs
             `predict` too.
@@ -44,6 +45,11 @@ class Criterion:
     high: float = math.inf
     predict: Callable[[Sequence[Shape]], Forecast] | None = None
     prior: Callable[[Sequence[Shape]], Array] | None = None
+    limits: Callable[[], tuple[float, float]] | None = None
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.limits() if self.limits else (self.low, self.high)
 
 
 @dataclass(frozen=True)

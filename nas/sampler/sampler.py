@@ -1,5 +1,6 @@
 """The default Optuna sampler, which maximises the acquisition function over the candidates."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import islice
@@ -14,7 +15,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from nas.arguments import checked
 from nas.errors import BadInput, NoMatch
-from nas.plugins import Budget, Choice, Knob, Space
+from nas.plugins import Budget, Choice, Draw, Knob, Space
 from nas.plugins.spaces import build_valid, draws, resolve_knobs
 from nas.sampler.acquisition import Acquisition
 from nas.sampler.candidate_pool import CandidatePool
@@ -26,6 +27,7 @@ FIRST_CANDIDATES = 500
 # Optuna has no intermediate values for several objectives, so a search's study holds these user attributes.
 OBSERVED = "observed"  # of a trial: its `Observed`, or None if it does not count
 STARTS_LEFT = "starts_left"  # of the study: how many more trials the search may start
+BATCH = "batch"  # of the study: how many shapes it will ask for before it tells of any
 
 
 class ShapeSampler(BaseSampler):
@@ -70,6 +72,7 @@ class ShapeSampler(BaseSampler):
         self._space = {name: distribution(knob) for name, knob in acquisition.problem.knobs.items()}
         self._independent = RandomSampler(acquisition.seed % 2**32)
         self._shapes: dict[tuple[Any, ...], Shape | None] = {}
+        self._batch: deque[Draw] = deque()
         self._lock = Lock()
 
     @checked
@@ -90,10 +93,15 @@ class ShapeSampler(BaseSampler):
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
         """Called by Optuna: return the knobs of the best candidate, given the study's trials."""
+        if self._batch:
+            return self._values_of(self._batch.popleft())
         trials = study.get_trials(deepcopy=False)
         if self._in_search:
             history = [observed for past in trials if (observed := past.user_attrs.get(OBSERVED))]
-            starts_left = study.user_attrs[STARTS_LEFT]
+            starts_left, count = study.user_attrs[STARTS_LEFT], study.user_attrs[BATCH]
+            if count > 1:
+                self._batch.extend(self._acquisition.best_known(history, count))
+                return self._values_of(self._batch.popleft())
         else:
             self._read_criteria(study, trials)
             history = [_observed(past, shape) for past in trials if (shape := self._shape(past.params))]
@@ -101,7 +109,11 @@ class ShapeSampler(BaseSampler):
         if not (starts := self._acquisition.score(history, starts_left).starts):
             raise NoMatch(f"all {len(history)} shapes of the space have been tried; widen a knob for more")
         best, _ = max(starts, key=lambda start: start[1])
-        return dict(best.values)
+        return self._values_of(best)
+
+    def _values_of(self, draw: Draw) -> dict[str, Any]:
+        self._shapes[tuple(draw.values[name] for name in self._space)] = draw.shape
+        return dict(draw.values)
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -16,9 +16,10 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from nas.plugins import Choice, Draw, Knob
 from nas.plugins.knobs import Value
 from nas.sampler.acquisition import Acquisition
-from nas.sampler.candidate_pool import CandidatePool
+from nas.sampler.candidate_pool import MIN_RANDOM, CandidatePool
 from nas.sampler.problem import Criterion, Observed, Problem, Promote
-from nas.sampler.sampler import OBSERVED, STARTS_LEFT, distribution, search_sampler
+from nas.sampler.sampler import BATCH, OBSERVED, STARTS_LEFT, distribution, search_sampler
+from nas.shape import Shape
 
 # Optuna's default of 50 would leave most searches in their first, random generation.
 POPULATION = 10
@@ -50,15 +51,19 @@ class Strategy:
         promotion, beats_start = self._best_promotion(history, starts_left)
         if beats_start or starts_left <= 0:
             return promotion
+        return next(iter(self.starts(history, starts_left, 1)), promotion)
+
+    def starts(self, history: Sequence[Observed], starts_left: int, count: int) -> list[Draw]:
+        """Return up to `count` shapes to start. Several are only for a problem that is known in advance."""
         if self._acquisition.problem.in_order:
             tried = {observed.shape.id for observed in history if observed.id is not None}
-            return next(iter(self._acquisition.candidates.untried(tried)), promotion)
+            return self._acquisition.candidates.untried(tried)[:count]
         if self._study is None and self._sampler == "auto":
             self._study = DefaultStudy(self._acquisition)
         elif self._study is None:
             resumed = sum(observed.id is not None for observed in history)
             self._study = StockStudy(self._acquisition, self._sampler, resumed)
-        return self._study.propose(history, starts_left) or promotion
+        return self._study.propose(history, starts_left, count)
 
     def _best_promotion(self, history: Sequence[Observed], starts_left: int) -> tuple[Promote | None, bool]:
         """Return the best promotion, if any is worthwhile, and whether it beats starting a new trial."""
@@ -87,28 +92,34 @@ class SearchStudy(ABC):
             self.study = optuna.create_study(directions=directions, sampler=sampler)
 
     @abstractmethod
-    def _update(self, history: Sequence[Observed], starts_left: int) -> None: ...
+    def _update(self, history: Sequence[Observed], starts_left: int, count: int) -> None: ...
+
+    def _shape(self, values: Mapping[str, Value]) -> Shape | None:
+        return self._problem.build(values)
 
     @quiet()
-    def propose(self, history: Sequence[Observed], starts_left: int) -> Draw | None:
-        """Ask the study for a valid, untried shape. Return None if the space has run out.
-
-        If the sampler finds none in its attempts, take the candidate nearest to its last proposal.
-        """
-        self._update(history, starts_left)
+    def propose(self, history: Sequence[Observed], starts_left: int, count: int = 1) -> list[Draw]:
+        """Ask the study for valid, untried shapes. Return fewer if the space has run out."""
         tried = {observed.shape.id for observed in history if observed.id is not None}
-        if not (untried := self._candidates.untried(tried)):
-            return None
-        wanted = untried[0].values
+        untried = self._candidates.untried(tried, max(MIN_RANDOM, count))
+        self._update(history, starts_left, count := min(count, len(untried)))
+        proposed = []
+        for _ in range(count):
+            proposed.append(draw := self._ask(tried, untried[0].values))
+            tried.add(draw.shape.id)
+        return proposed
+
+    def _ask(self, tried: Container[str], wanted: Mapping[str, Value]) -> Draw:
+        """If the sampler finds no shape in its attempts, take the candidate nearest to its last proposal."""
         for _ in range(self._attempts):
             if isinstance(sampler := self.study.sampler, _Grid) and sampler.exhausted:
                 break
             trial = self.study.ask(self._distributions)
             wanted = trial.params
-            shape = self._problem.build(wanted)
+            shape = self._shape(wanted)
             if shape is not None and shape.id not in tried:
                 self._trials[shape.id] = trial
-                return Draw(wanted, shape)
+                return Draw(dict(wanted), shape)
             self.study.tell(trial, state=TrialState.FAIL)
         return self._candidates.nearest(wanted, tried)
 
@@ -120,11 +131,16 @@ class DefaultStudy(SearchStudy):
     """
 
     def __init__(self, acquisition: Acquisition) -> None:
-        super().__init__(acquisition, search_sampler(acquisition), attempts=1)
+        self._sampler = search_sampler(acquisition)
+        super().__init__(acquisition, self._sampler, attempts=1)
         self._held: dict[str, Observed] = {}
 
-    def _update(self, history: Sequence[Observed], starts_left: int) -> None:
+    def _shape(self, values: Mapping[str, Value]) -> Shape | None:
+        return self._sampler._shape(values)  # which has built it already
+
+    def _update(self, history: Sequence[Observed], starts_left: int, count: int) -> None:
         self.study.set_user_attr(STARTS_LEFT, starts_left)
+        self.study.set_user_attr(BATCH, count)
         current = {
             f"borrowed {observed.shape.id}" if observed.id is None else observed.shape.id: observed
             for observed in history
@@ -147,10 +163,10 @@ class StockStudy(SearchStudy):
         self._limited = [
             criterion
             for criterion in self._problem.criteria
-            if criterion.cost != "instant" and (math.isfinite(criterion.low) or math.isfinite(criterion.high))
+            if criterion.cost != "instant" and (criterion.limits or any(map(math.isfinite, criterion.bounds)))
         ]
 
-    def _update(self, history: Sequence[Observed], starts_left: int) -> None:
+    def _update(self, history: Sequence[Observed], starts_left: int, count: int) -> None:
         for observed in history:
             if observed.values is not None and (key := observed.shape.id) not in self._told:
                 if key not in self._trials:
@@ -196,8 +212,8 @@ class StockStudy(SearchStudy):
         violations = []
         for criterion in self._limited:
             if readings := observed.readings.get(criterion.name, {}).get(self._problem.last_rung):
-                value = fmean(readings)
-                violations.append(max(value - criterion.high, criterion.low - value) / (abs(value) or 1))
+                value, (low, high) = fmean(readings), criterion.bounds
+                violations.append(max(value - high, low - value, -1e9) / (abs(value) or 1))
         violation = max(violations, default=0.0)
         return 1.0 if observed.state == "infeasible" and violation <= 0 else violation
 

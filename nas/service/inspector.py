@@ -13,8 +13,9 @@ from typing import Any
 
 from nas.engine.events import Progress
 from nas.engine.process import ReusableProcess
-from nas.errors import BadInput, NotHere, Unreachable
+from nas.errors import BadInput, NoMatch, NotHere, Unreachable
 from nas.service.policy import Policy
+from nas.service.questions import Question, answer_question
 from nas.spec import Spec
 from nas.store import SearchRecord
 from nas.units import format_count
@@ -26,7 +27,7 @@ _SAMPLE = 50
 
 
 class Inspector:
-    """Checks one spec at a time. With `dry_run`, it returns what `--dry-run` prints."""
+    """Takes one spec or question at a time. With `dry_run`, it returns what `--dry-run` prints."""
 
     def __init__(self, policy: Policy, dry_run: bool) -> None:
         self._policy, self._dry_run = policy, dry_run
@@ -36,7 +37,7 @@ class Inspector:
         # Waiting requests hold threads that queries need, so their number is capped.
         self._slots = threading.BoundedSemaphore(2 if dry_run else 16)
 
-    def __call__(self, spec: Spec, stored: SearchRecord | None = None) -> Any:
+    def __call__(self, spec: Spec | Question, stored: SearchRecord | None = None) -> Any:
         """If the spec has a `stored` search, check that its data and code are unchanged."""
         if not self._slots.acquire(blocking=False):
             raise Unreachable("the service is busy checking other specs; try again")
@@ -52,7 +53,7 @@ class Inspector:
     def close(self) -> None:
         self._child.close()
 
-    def _ask(self, spec: Spec, stored: SearchRecord | None) -> object:
+    def _ask(self, spec: Spec | Question, stored: SearchRecord | None) -> object:
         child = self._child.get()
         try:
             child.connection.send((spec, stored, self._policy, self._dry_run))
@@ -76,7 +77,7 @@ def serve(connection: Connection) -> None:
         request = connection.recv()
         try:
             connection.send(_inspect(*request))
-        except BadInput as error:
+        except (BadInput, NoMatch) as error:
             connection.send(error)
         except Exception as error:
             traceback.print_exc()
@@ -85,7 +86,11 @@ def serve(connection: Connection) -> None:
             )
 
 
-def _inspect(spec: Spec, stored: SearchRecord | None, policy: Policy, dry_run: bool) -> dict[str, Any] | None:
+def _inspect(
+    spec: Spec | Question, stored: SearchRecord | None, policy: Policy, dry_run: bool
+) -> dict[str, Any] | None:
+    if isinstance(spec, Question):
+        return answer_question(spec)
     from nas.engine.plan.dry_run import estimate_cost
     from nas.engine.search.tasks import plan_search, require_unchanged
 

@@ -18,10 +18,12 @@ from nas.engine.search.tasks import evaluation_spec
 from nas.metric_names import MetricName
 from nas.results import query, schemas
 from nas.results.overview import Overview
+from nas.results.regression import Tolerances
 from nas.results.types import Check, Trial, Trials
 from nas.serialization import to_json
 from nas.service.inspector import Inspector
 from nas.service.policy import Policy
+from nas.service.questions import Question, catalog
 from nas.spec import Spec, validate
 from nas.store.records import TrialState
 
@@ -146,10 +148,11 @@ def add_queries(api: APIRouter, local: Local) -> None:
         name: str,
         where: Where = (),
         against: Annotated[str | None, Query(description="An earlier search not to fall behind.")] = None,
-        tolerance: Annotated[float, Query(ge=0, le=1)] = 0.05,
+        tolerance: Annotated[str, Query(description="Such as `0.05`, or `5%,loss=0.5%`.")] = "5%",
+        across_changes: Annotated[bool, Query(description="Compare although conditions differ.")] = False,
     ) -> Response:
         """A gate for pipelines. Every verdict comes with status 200."""
-        return answer(local.check(name, where, against, tolerance))
+        return answer(local.check(name, where, against, Tolerances.parse(tolerance), across_changes))
 
     @api.get("/searches/{name}/overview", response_model=Overview)
     def overview(name: str) -> Response:
@@ -186,6 +189,16 @@ def add_jobs(api: APIRouter, local: Local, policy: Policy, inspect: Inspector, e
         store.relocate(search)
         local.push(search.name, task_for(search, again))
         return answer(local.summary(search.name))
+
+    @api.get("/catalog", response_model=dict[str, Any])
+    def show_catalog() -> Response:
+        """The models, hardware and runtimes that a question may name."""
+        return answer(catalog())
+
+    @api.post("/advice", response_model=dict[str, Any])
+    def advise(body: Question) -> Response:
+        """The predicted front, and as `search` the spec that tests it. Nothing is trained or stored."""
+        return answer(inspect(body))
 
     @api.post("/forecasts", response_model=dict[str, Any])
     def dry_run(body: SpecBody) -> Response:

@@ -1,5 +1,7 @@
 """Width schedules: how wide each layer is, for the same number of weights as a uniform model."""
 
+import math
+from collections.abc import Callable
 from typing import Literal, get_args
 
 from nas.arguments import checked
@@ -55,10 +57,22 @@ def scheduled_widths(
 
     target = weights([d_model] * depth)
     low, high = float(d_model), 2 * d_model * depth**0.5
-    while high - low > 1e-4 * multiple:
+    wide = _root(lambda wide: math.log(weights(widths(wide)) / target), low, high)
+    while high - low > 1e-4 * multiple:  # stored shapes were rounded from the lower end of this bisection
         middle = (low + high) / 2
-        low, high = (middle, high) if weights(widths(middle)) < target else (low, middle)
+        low, high = (middle, high) if middle < wide else (low, middle)
     return [max(1, round(width / multiple)) * multiple for width in widths(low)]
+
+
+def _root(rising: Callable[[float], float], low: float, high: float) -> float:
+    """By the secant method in the logarithm, where a schedule's weights are nearly linear."""
+    (before, was), (now, value) = ((math.log(end), rising(end)) for end in (low, high))
+    if was >= 0 or value <= 0:
+        return low if was >= 0 else high
+    while abs(value) > 1e-12 and value != was:
+        before, was, now = now, value, now - value * (now - before) / (value - was)
+        value = rising(math.exp(now))
+    return math.exp(now)
 
 
 def _heights(schedule: str, depth: int, turn: float) -> list[float]:

@@ -7,6 +7,11 @@ from nas.shape.shape import Shape
 
 def summary(shape: Shape) -> str:
     """Such as `4 x 64, d_ff 168`, or `5 x 48-16-48, d_ff 44..136`: the widths at the ends and the turn."""
+    return ", ".join(features(shape))
+
+
+def features(shape: Shape, heads: bool = False) -> list[str]:
+    """The parts of the summary. The heads are among them if some share a KV head, or with `heads`."""
     first, last = shape.widths[0], shape.widths[-1]
     turns = [
         width
@@ -19,7 +24,7 @@ def summary(shape: Shape) -> str:
     words = [
         f"{shape.depth} x {'-'.join(map(str, widths))}",
         f"d_ff {size_range(layer.d_ff for layer in routed or shape.layers)}",
-        layer.attention.summary(),
+        layer.attention.summary() or (None if shape.hybrid else _heads(shape, heads)),
         f"window {size_range(local)} in {len(local)} of {shape.depth}" if local else None,
         routed[0].feed_forward.summary() if routed else None,
         f"{shape.depth - len(routed)} dense" if 0 < len(routed) < shape.depth and not shape.hybrid else None,
@@ -27,7 +32,17 @@ def summary(shape: Shape) -> str:
         "tied" if shape.tied else None,
         "padded" if shape.resize == "pad" else None,
     ]
-    return ", ".join(filter(None, words))
+    return list(filter(None, words))
+
+
+def _heads(shape: Shape, always: bool) -> str | None:
+    def counted(name: str, noun: str) -> str:
+        count = size_range(getattr(layer, name) for layer in shape.layers)
+        return f"{count} {noun}{'' if count == '1' else 's'}"
+
+    if any(layer.kv_heads < layer.heads for layer in shape.layers):
+        return f"{counted('heads', 'head')}, {counted('kv_heads', 'KV head')}"
+    return counted("heads", "head") if always else None
 
 
 def size_range(values: Iterable[int | None]) -> str:

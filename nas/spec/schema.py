@@ -319,6 +319,7 @@ class RunSpec(Section):
     confirm: Literal["front", "all"] = "front"
     repeats: Whole | None = None
     sampler: Literal["auto", "tpe", "nsga2", "gp", "random", "grid"] = "auto"
+    reproducible: StrictBool | None = None
     ray: Text | None = None
     node: Text | None = None
     wait: Seconds | None = None

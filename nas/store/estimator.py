@@ -1,7 +1,7 @@
 """From a trial's readings to means and intervals, given the search's noise and reference times."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import cast
@@ -9,11 +9,10 @@ from typing import cast
 from nas.errors import BadInput, unknown
 from nas.metric_names import MetricName, Source
 from nas.pareto.estimate import Estimate, Noise, pooled, relative
-from nas.pareto.where import SHAPE_FACTS, Condition, parse_conditions
+from nas.pareto.where import SHAPE_FACTS, Condition, Limit, parse_conditions
 from nas.plugins.metric import Metric
 from nas.plugins.objectives import Goal
 from nas.store.records import Reading, SearchRecord, TrialRecord
-from nas.units import format_quantity
 
 
 def unscaled(reading: Reading, field: str | None) -> float:
@@ -29,13 +28,29 @@ class Estimator:
     """Reads the search's statistics, and only those trials that it is given.
 
     `scales` has, for each timing, the median reference time, which turns its ratios into times.
+    `read` gives a trial by its id, if `search` was loaded without them.
     """
 
-    def __init__(self, search: SearchRecord) -> None:
-        self.search = search
+    def __init__(self, search: SearchRecord, read: Callable[[int], TrialRecord] | None = None) -> None:
+        self.search, self._read = search, read or (lambda id: search.trials[id - 1])
         self.objectives = [str(MetricName.parse(name)) for name in search.spec.objectives]
-        self.limits = parse_conditions(search.spec.limits)
+        self.conditions = parse_conditions(search.spec.limits)
         self.scales = {name: spread[0] for name, spread in search.stats.references.items()}
+
+    @cached_property
+    def baseline(self) -> TrialRecord | None:
+        return None if (id := self.search.stats.baseline) is None else self._read(id)
+
+    @property
+    def limits(self) -> list[Limit]:
+        """The spec's."""
+        return list(map(self.limit, self.conditions))
+
+    def limit(self, condition: Condition) -> Limit:
+        """The condition, with the baseline's present means."""
+        return condition.limit(
+            self.unit, lambda name: self.mean(self.baseline, name) if self.baseline else None
+        )
 
     @cached_property
     def names(self) -> list[str]:
@@ -140,15 +155,11 @@ class Estimator:
             value, self.unit(name), low, value + margin, len(readings), source, conditions, covers, error
         )
 
-    def broken(self, trial: TrialRecord, conditions: Sequence[Condition]) -> list[Condition]:
-        """The conditions that the trial's means are known not to meet."""
-        return [
-            condition
-            for condition in conditions
-            if (mean := self.mean(trial, condition.name)) is not None
-            and not condition.holds(mean, self.unit(condition.name))
-        ]
+    def total(self, trial: TrialRecord, condition: Condition) -> float:
+        """What the condition bounds, or NaN if the trial lacks a value."""
+        return float(condition.total(lambda name: self.mean(trial, name)))
 
-    def describe_miss(self, trial: TrialRecord, condition: Condition) -> str:
-        value = format_quantity(self.mean(trial, condition.name) or 0, self.unit(condition.name))
-        return f"{condition.name} is {value}, not {condition.operator} {condition.bound}"
+    def misses(self, trial: TrialRecord, limits: Sequence[Limit]) -> list[str]:
+        """In words, the limits that the trial's means are known not to meet."""
+        totals = ((limit, self.total(trial, limit)) for limit in limits)
+        return [limit.describe_miss(total) for limit, total in totals if limit.is_broken(total)]

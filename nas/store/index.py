@@ -1,5 +1,6 @@
 """What queries read in place of all trials: statistics, columns and fronts, updated incrementally."""
 
+import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from nas.metric_names import MetricName
 from nas.pareto.dominance import undominated
 from nas.pareto.estimate import Noise, relative, squares
-from nas.pareto.where import Condition
+from nas.pareto.where import Limit, names_in
 from nas.store import columns
 from nas.store.columns import PAGE, Column, final_values
 from nas.store.estimator import Estimator
@@ -36,9 +37,9 @@ class FrontIndex:
         for trial in search.trials:
             self._set(trial, columns.facts(trial) | dict(columns.metric_values(search, trial)))
         search.stats = self._counter.stats()
-        self._fronts = (_Front(()), _Front((STOCK,)))
         search.front, search.stock_front = set(), set()
-        self._update_fronts(None)
+        self._deferred = False
+        self._find_fronts()
 
     def table(self) -> MetricTable:
         """A view of the current values. Get a new one after any change."""
@@ -62,7 +63,16 @@ class FrontIndex:
         self._counter.count(trial, 1)
         self._search.stats = self._counter.stats()
         self._set(trial, {columns.COMPLETED: np.nan} | dict(columns.metric_values(self._search, trial)))
-        self._update_fronts(trial.id - 1)
+        if not self._deferred:
+            self._update_fronts(trial.id - 1)
+
+    @contextmanager
+    def changing_many(self) -> Iterator[None]:
+        """The fronts are found anew after this block, which is quicker than following each change."""
+        self._deferred = True
+        yield
+        self._deferred = False
+        self._find_fronts()
 
     def take_pages(self) -> list[dict[str, object]]:
         """The pages that have changed since the last call."""
@@ -79,14 +89,18 @@ class FrontIndex:
     def _set(self, trial: TrialRecord, values: dict[str, float]) -> None:
         for name, value in values.items():
             column, row = self._columns[name], trial.id - 1
-            if column[row] != value and not (np.isnan(value) and np.isnan(column[row])):
+            if column[row] != value and not (math.isnan(value) and math.isnan(column[row])):
                 column[row] = value
                 self._unsaved.add((name, row // PAGE))
+
+    def _find_fronts(self) -> None:
+        self._fronts = (_Front(()), _Front((STOCK,)))
+        self._update_fronts(None)
 
     def _update_fronts(self, row: int | None) -> None:
         table, search = self.table(), self._search
         estimator = table.estimator
-        limited = (limit.name for limit in estimator.limits if not estimator.is_fact(limit.name))
+        limited = (name for name in names_in(estimator.conditions) if not estimator.is_fact(name))
         # A new search's metrics are defined one by one.
         if all(MetricName.parse(name).base in search.metrics for name in (*estimator.objectives, *limited)):
             search.front, search.stock_front = (front.update(table, row) for front in self._fronts)
@@ -98,11 +112,11 @@ class _Front:
     Its points hold timings as ratios, so a new reference time does not move them.
     """
 
-    def __init__(self, where: Sequence[Condition]) -> None:
+    def __init__(self, where: Sequence[Limit]) -> None:
         self._where = where
         self._rows, self._points = np.empty(0, np.intp), np.empty((0, 0))
         self._eligible = np.zeros(0, np.bool_)
-        self._limit_scales: list[float | None] = []
+        self._bounds: list[float | None] = []
 
     def update(self, table: MetricTable, changed: int | None) -> set[int]:
         """The members' ids, after the trial in this row has changed. With None, any may have."""
@@ -130,14 +144,15 @@ class _Front:
         count = estimator.search.stats.trials
         if count > len(self._eligible):
             self._eligible = np.pad(self._eligible, (0, 2 * count - len(self._eligible)))
-        limit_scales = [estimator.scales.get(limit.name) for limit in estimator.limits]
-        # A new reference time can take any trial across a limit in milliseconds.
-        if changed is None or limit_scales != self._limit_scales:
+        # A new reference time, or a new value of the baseline, can take any trial across a limit.
+        bounds = [estimator.scales.get(name) for name in names_in(estimator.conditions)]
+        bounds += [limit.threshold if limit.is_known else None for limit in estimator.limits]
+        if changed is None or bounds != self._bounds:
             now = table.eligible(names, self._where)
             new = now & ~self._eligible[:count]
             if changed is not None:
                 new[changed] = now[changed]
-            self._eligible[:count], self._limit_scales = now, limit_scales
+            self._eligible[:count], self._bounds = now, bounds
             return np.flatnonzero(new)
         rows = np.array([changed])
         self._eligible[rows] = table.eligible(names, self._where, rows)

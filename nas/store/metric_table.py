@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from nas.pareto.where import Condition
+from nas.pareto.where import Condition, Limit, names_in
 from nas.store import columns
 from nas.store.columns import Column
 from nas.store.estimator import Estimator
@@ -13,7 +13,7 @@ from nas.store.estimator import Estimator
 Rows = NDArray[np.intp] | slice
 Mask = NDArray[np.bool_]
 ALL = slice(None)
-STOCK = Condition("stock", "==", "true")
+STOCK = Condition(("stock",), "==", "true").limit(lambda _: "")
 
 
 class MetricTable:
@@ -27,6 +27,9 @@ class MetricTable:
             return self.column(columns.fact(name))[rows]
         return self.column(name)[rows] * self.estimator.scales.get(name, 1)
 
+    def totals(self, condition: Condition, rows: Rows = ALL) -> Column:
+        return np.asarray(condition.total(lambda name: self.means(name, rows)))
+
     def measured(self, names: Sequence[str], rows: Rows = ALL) -> Mask:
         """The complete trials that have all of these values."""
         mask = ~np.isnan(self.column(columns.COMPLETED)[rows])
@@ -38,19 +41,17 @@ class MetricTable:
     def contenders(self, names: Sequence[str], where: Sequence[Condition], rows: Rows = ALL) -> Mask:
         """The trials that are eligible if they meet the limits and `where`."""
         search = self.estimator.search
-        mask = self.measured(
-            [*names, *(condition.name for condition in (*self.estimator.limits, *where))], rows
-        )
+        mask = self.measured([*names, *names_in([*self.estimator.conditions, *where])], rows)
         if search.inputs.get("baseline_objection") and search.stats.baseline:
             numbers = np.arange(search.stats.trials) if isinstance(rows, slice) else rows
             mask &= numbers != search.stats.baseline - 1
         return mask
 
-    def eligible(self, names: Sequence[str], where: Sequence[Condition] = (), rows: Rows = ALL) -> Mask:
+    def eligible(self, names: Sequence[str], where: Sequence[Limit] = (), rows: Rows = ALL) -> Mask:
         """The trials that may be on a front."""
         mask = self.contenders(names, where, rows)
-        for condition in (*self.estimator.limits, *where):
-            mask &= condition.holds(self.means(condition.name, rows), self.estimator.unit(condition.name))
+        for limit in (*self.estimator.limits, *where):
+            mask &= limit.holds(self.totals(limit, rows))
         return mask
 
     def rows_by_completion(self, names: Sequence[str]) -> NDArray[np.intp]:
@@ -58,13 +59,10 @@ class MetricTable:
         rows = np.flatnonzero(self.eligible(names))
         return rows[np.argsort(self.column(columns.COMPLETED)[rows], kind="stable")]
 
-    def shortfalls(self, conditions: Sequence[Condition]) -> NDArray[np.float64]:
-        """By condition and trial, how far it is from being met: negative if it is, and NaN if unknown."""
-        found = [
-            condition.shortfall(self.means(condition.name), self.estimator.unit(condition.name))
-            for condition in conditions
-        ]
-        return np.reshape(found, (len(conditions), self.estimator.search.stats.trials))
+    def shortfalls(self, limits: Sequence[Limit]) -> NDArray[np.float64]:
+        """By limit and trial, how far it is from being met: negative if it is, and NaN if unknown."""
+        found = [limit.shortfall(self.totals(limit)) for limit in limits]
+        return np.reshape(found, (len(limits), self.estimator.search.stats.trials))
 
     def points(self, rows: Rows, names: Sequence[str]) -> NDArray[np.float64]:
         """The trials' means, with those to be maximised negated."""

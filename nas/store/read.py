@@ -1,6 +1,6 @@
 """Reading a search lazily, within one transaction."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from datetime import UTC
 from functools import cache, cached_property, lru_cache
@@ -26,7 +26,7 @@ _JOB_FIELDS = [field.name for field in fields(JobRecord)]
 # Learning curves are most of a database, and only `details` reads them.
 _OUTCOME_FIELDS = [field.name for field in fields(Outcome) if field.name != "details"]
 READING = [t.measurements.c[name] for name in ("id", "tokens", "seed", *_OUTCOME_FIELDS)]
-_IDS_AT_ONCE = 5_000
+IDS_AT_ONCE = 5_000
 _SAMPLED_TRIALS = 200
 
 
@@ -35,7 +35,7 @@ class Snapshot:
 
     def __init__(self, connection: sa.Connection, search: SearchRecord) -> None:
         self._connection, self.search = connection, search
-        self.estimator = Estimator(search)
+        self.estimator = Estimator(search, self.trial)
         self.table = MetricTable(self.estimator, cache(lambda name: columns.read(connection, search, name)))
 
     def trials(self, ids: Iterable[int] | None = None) -> list[TrialRecord]:
@@ -43,8 +43,8 @@ class Snapshot:
         if ids is None:
             return list(self._read(None).values())
         wanted, found = [int(id) for id in ids], dict[int, TrialRecord]()
-        for start in range(0, len(wanted), _IDS_AT_ONCE):
-            found |= self._read(wanted[start : start + _IDS_AT_ONCE])
+        for start in range(0, len(wanted), IDS_AT_ONCE):
+            found |= self._read(wanted[start : start + IDS_AT_ONCE])
         return [found[id] for id in wanted]
 
     def trial(self, id: int) -> TrialRecord:
@@ -63,9 +63,14 @@ class Snapshot:
             query = query.where(t.trials.c.state.in_(sorted(stored)))
         return list(self._connection.scalars(query.order_by(t.trials.c.id).limit(limit)))
 
+    def ids_of(self, shape_ids: Collection[str]) -> list[int]:
+        """The trials that have these shapes."""
+        query = sa.select(t.trials.c.id).filter_by(search_id=self.search.id).order_by(t.trials.c.id)
+        return list(self._connection.scalars(query.where(t.trials.c.shape_id.in_(shape_ids))))
+
     def shape_ids(self, ids: Sequence[int]) -> dict[int, str]:
         query = sa.select(t.trials.c.id, t.trials.c.shape_id).filter_by(search_id=self.search.id)
-        if len(ids) <= _IDS_AT_ONCE:
+        if len(ids) <= IDS_AT_ONCE:
             query = query.where(t.trials.c.id.in_(ids))
         return {row.id: row.shape_id for row in self._connection.execute(query)}
 

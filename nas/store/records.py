@@ -1,6 +1,6 @@
 """What the database holds, as plain data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -135,6 +135,11 @@ class SearchRecord:
     def active(self) -> bool:
         """Whether anything is being measured, or waits to be."""
         return self.held or (self.job is not None and self.job.pending)
+
+    @property
+    def spent_before(self) -> Sequence[float]:
+        """The `seconds` and `compute` from before it was last extended, which renews both."""
+        return list(self.inputs.get("spent_before", [0.0, 0.0]))
 
     @property
     def done(self) -> bool:

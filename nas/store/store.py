@@ -17,7 +17,7 @@ from nas.shape import Shape
 from nas.store import lease
 from nas.store import tables as t
 from nas.store.database import Database, with_retries
-from nas.store.read import READING, SEARCH_FIELDS, Snapshot, read_search, to_reading
+from nas.store.read import IDS_AT_ONCE, READING, SEARCH_FIELDS, Snapshot, read_search, to_reading
 from nas.store.records import Reading, SearchRecord
 
 
@@ -100,16 +100,25 @@ class Store:
             snapshot.search.trials = snapshot.trials()
             return snapshot.search
 
-    def find(self, metric: Metric, shape: Shape, tokens: int | None, seed: int) -> Reading | None:
-        """The latest good measurement with this key, from any search."""
-        query = sa.select(*READING).filter_by(key=metric.key(shape, tokens, seed), state="ok")
+    def find(self, wanted: Sequence[tuple[Metric, Shape, int | None, int]]) -> list[Reading | None]:
+        """For each metric, shape, tokens and seed, the latest good measurement from any search."""
+        keys = [metric.key(shape, tokens, seed) for metric, shape, tokens, seed in wanted]
+        query = sa.select(*READING, t.measurements.c.key).filter_by(state="ok")
 
-        def read() -> Reading | None:
-            with self.database.reading() as connection:
-                rows = connection.execute(query).all()  # few; with ORDER BY, the database may scan the table
-            return to_reading(max(rows, key=lambda row: row.id), metric.name, reused=True) if rows else None
+        def read() -> list[Any]:
+            chunks = (keys[start : start + IDS_AT_ONCE] for start in range(0, len(keys), IDS_AT_ONCE))
+            with self.database.reading() as connection:  # with ORDER BY, the database may scan the table
+                return [
+                    row
+                    for chunk in chunks
+                    for row in connection.execute(query.where(t.measurements.c.key.in_(chunk)))
+                ]
 
-        return with_retries(read)
+        latest = {row.key: row for row in sorted(with_retries(read), key=lambda row: row.id)}
+        return [
+            to_reading(latest[key], metric.name, reused=True) if key in latest else None
+            for key, (metric, *_) in zip(keys, wanted, strict=True)
+        ]
 
     def comparable(self, metric: Metric, most: int) -> Iterator[tuple[Shape, Reading]]:
         """The latest good measurements of any shape that are comparable with this metric's."""

@@ -4,7 +4,8 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from nas.store.store import Store
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
+_OUTCOME_FIELDS = [field.name for field in fields(Outcome)]
 
 
 class SearchWriter:
@@ -54,6 +56,7 @@ class SearchWriter:
         threading.Thread(target=self._heartbeat, daemon=True).start()
         self.search: SearchRecord = store.load(name)
         self._staged: Counter[int] = Counter()
+        self._together: dict[int, TrialRecord] | None = None
         self._clock = time.monotonic()
         self._rebuild(lambda _: None)
 
@@ -78,17 +81,34 @@ class SearchWriter:
         self._write(lambda _: None)
 
     def add_trial(self, shape: Shape, values: dict[str, Any] | None, baseline: bool = False) -> TrialRecord:
-        trial = TrialRecord(len(self.search.trials) + 1, shape, values, baseline)
-        row = {"id": trial.id, "shape_id": shape.id, "knobs": values, "baseline": baseline, "state": "queued"}
+        return self.add_trials([(shape, values)], baseline)[0]
+
+    def add_trials(
+        self, shapes: Sequence[tuple[Shape, dict[str, Any] | None]], baseline: bool = False
+    ) -> list[TrialRecord]:
+        """Queue these shapes, with their knobs' values, in one transaction."""
+        first, common = len(self.search.trials) + 1, {"search_id": self.search.id, "baseline": baseline}
+        trials = [
+            TrialRecord(id, shape, values, baseline) for id, (shape, values) in enumerate(shapes, first)
+        ]
+        rows: list[dict[str, Any]] = [
+            common | {"id": trial.id, "shape_id": trial.shape.id, "knobs": trial.values, "state": "queued"}
+            for trial in trials
+        ]
 
         def write(connection: sa.Connection) -> None:
-            known = self._database.insert(t.shapes).on_conflict_do_nothing()
-            connection.execute(known, {"id": shape.id, "body": shape.to_dict()})
-            connection.execute(t.trials.insert(), row | {"search_id": self.search.id})
+            # In one order, or two searches that add the same shapes could lock each other out.
+            bodies = [
+                {"id": shape.id, "body": shape.to_dict()}
+                for shape, _ in sorted(shapes, key=lambda pair: pair[0].id)
+            ]
+            connection.execute(self._database.insert(t.shapes).on_conflict_do_nothing(), bodies)
+            connection.execute(t.trials.insert(), rows)
 
-        self._index.add(trial)
+        for trial in trials:
+            self._index.add(trial)
         self._write(write)
-        return trial
+        return trials
 
     def stage(self, trial: TrialRecord, readings: Sequence[Reading], charge: float = 1.0) -> None:
         """Add readings to a trial in memory, so that its state can be judged. `commit` stores them.
@@ -103,20 +123,44 @@ class SearchWriter:
 
     def commit(self, trial: TrialRecord, verdict: Verdict) -> None:
         """Store the trial's staged readings, its state and the front, in one transaction."""
-        stored = len(trial.readings) - self._staged.pop(trial.id, 0)
         if verdict != (trial.state, trial.reason):
             with self._index.changing(trial):
                 trial.state, trial.reason = verdict
                 trial.completed = (trial.completed or time.time()) if trial.state == "complete" else None
+        if self._together is None:
+            self._store([trial])
+        else:
+            self._together[trial.id] = trial
 
-        def write(connection: sa.Connection) -> list[Reading]:
-            update = t.trials.update().filter_by(search_id=self.search.id, id=trial.id)
+    @contextmanager
+    def together(self, count: int) -> Iterator[None]:
+        """The commits of `count` trials within this block share one transaction, at its end."""
+        if count < 2:
+            yield
+            return
+        trials = self._together = dict[int, TrialRecord]()
+        with self._index.changing_many():
+            yield
+        self._together = None
+        self._store(list(trials.values()))
+
+    def _store(self, trials: Sequence[TrialRecord]) -> None:
+        new = {
+            trial.id: trial.readings[len(trial.readings) - self._staged.pop(trial.id, 0) :]
+            for trial in trials
+        }
+        states = [
+            {"trial": trial.id, "state": trial.state, "reason": trial.reason, "completed": trial.completed}
+            for trial in trials
+        ]
+
+        def write(connection: sa.Connection) -> dict[int, list[Reading]]:
             connection.execute(
-                update, {"state": trial.state, "reason": trial.reason, "completed": trial.completed}
+                t.trials.update().filter_by(search_id=self.search.id, id=sa.bindparam("trial")), states
             )
-            return [self._link(connection, trial, reading) for reading in trial.readings[stored:]]
+            return self._link(connection, new)
 
-        trial.readings[stored:] = self._write(write)
+        self._keep(self._write(write))
 
     def define(self, metric: Metric, readings: Mapping[int, Sequence[Reading]]) -> None:
         """Add or replace a metric, and give it just these readings, by trial. They may be stored or new."""
@@ -140,14 +184,9 @@ class SearchWriter:
             connection.execute(t.metrics.insert(), row)
             connection.execute(t.readings.delete().filter_by(search_id=search.id, metric=metric.name))
             connection.execute(t.measurements.delete().where(t.measurements.c.id.in_(unused)))
-            return {
-                id: [self._link(connection, search.trials[id - 1], reading) for reading in given]
-                for id, given in readings.items()
-                if given
-            }
+            return self._link(connection, readings)
 
-        for id, stored in self._rebuild(write).items():
-            search.trials[id - 1].readings[-len(stored) :] = stored
+        self._keep(self._rebuild(write))
 
     def redefine(self, metric: Metric, retried: Collection[int]) -> None:
         """Define a metric, and drop the readings that must be taken again.
@@ -188,30 +227,43 @@ class SearchWriter:
 
         with_retries(write) if over else write()
 
-    def _link(self, connection: sa.Connection, trial: TrialRecord, reading: Reading) -> Reading:
-        if reading.id is None:
-            metric = self.search.metrics[reading.metric]
-            row = {field.name: getattr(reading.outcome, field.name) for field in fields(Outcome)} | {
-                "key": metric.key(trial.shape, reading.tokens, reading.seed),
-                "setup": metric.setup,
-                "shape_id": trial.shape.id,
-                "objective": metric.objective,
-                "version": metric.version,
-                "conditions": metric.conditions,
-                "tokens": reading.tokens,
-                "seed": reading.seed,
-                "created": datetime.now(UTC),
-            }
-            stored = connection.scalar(t.measurements.insert().returning(t.measurements.c.id), row)
-            reading = replace(reading, id=stored, outcome=replace(reading.outcome, details={}))
-        link = {
-            "trial_id": trial.id,
-            "metric": reading.metric,
-            "measurement_id": reading.id,
-            "reused": reading.reused,
+    def _link(
+        self, connection: sa.Connection, readings: Mapping[int, Sequence[Reading]]
+    ) -> dict[int, list[Reading]]:
+        """Give these trials their readings, and store the new ones. Returns them with their ids."""
+        pairs = [(id, reading) for id, given in readings.items() for reading in given]
+        rows = [self._measurement(id, reading) for id, reading in pairs if reading.id is None]
+        insert = t.measurements.insert().returning(t.measurements.c.id, sort_by_parameter_order=True)
+        new_ids = iter(connection.scalars(insert, rows).all() if rows else ())
+        stored, links = dict[int, list[Reading]](), []
+        for id, reading in pairs:
+            if reading.id is None:
+                reading = replace(reading, id=next(new_ids), outcome=replace(reading.outcome, details={}))
+            stored.setdefault(id, []).append(reading)
+            link = {"trial_id": id, "metric": reading.metric, "measurement_id": reading.id}
+            links.append(link | {"reused": reading.reused, "search_id": self.search.id})
+        if links:
+            connection.execute(t.readings.insert(), links)
+        return stored
+
+    def _measurement(self, trial: int, reading: Reading) -> dict[str, Any]:
+        metric, shape = self.search.metrics[reading.metric], self.search.trials[trial - 1].shape
+        return {name: getattr(reading.outcome, name) for name in _OUTCOME_FIELDS} | {
+            "key": metric.key(shape, reading.tokens, reading.seed),
+            "setup": metric.setup,
+            "shape_id": shape.id,
+            "objective": metric.objective,
+            "version": metric.version,
+            "conditions": metric.conditions,
+            "tokens": reading.tokens,
+            "seed": reading.seed,
+            "created": datetime.now(UTC),
         }
-        connection.execute(t.readings.insert(), link | {"search_id": self.search.id})
-        return reading
+
+    def _keep(self, stored: Mapping[int, list[Reading]]) -> None:
+        """Put the stored readings in the place of each trial's last ones."""
+        for id, readings in stored.items():
+            self.search.trials[id - 1].readings[-len(readings) :] = readings
 
     def _rebuild(self, change: Callable[[sa.Connection], T]) -> T:
         """Make the change, and recompute the whole index from the readings."""

@@ -85,6 +85,7 @@ class BoundObjective:
         modelled: The cost model's device: `serving.hardware`, or one that stands for the device that times.
         prediction: The cost model's method that gives its value or, if it is measured, screens shapes.
         charge: The share of its time that counts as compute: below 1 if the plan has it share a GPU.
+        trusted: It is a built-in count or prediction, which cannot hang, and so needs no sandbox.
     """
 
     metric: Metric
@@ -105,6 +106,7 @@ class BoundObjective:
     modelled: Hardware | None = None
     prediction: Predicted | None = None
     charge: float = 1.0
+    trusted: bool = False
 
     @property
     def name(self) -> str:

@@ -47,7 +47,8 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
         with within(request.context.folder):
             function = open_plugin(request.objective.plugin)
             candidate.prepare()
-            random.seed(request.seed)
+            if not request.objective.trusted:  # which may run in the user's own process
+                random.seed(request.seed)
             on_ready()
             if request.objective.prediction and candidate.serving.hardware:
                 outcome = _predicted(candidate, request.objective)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nas.engine.fidelity import Fidelity
@@ -14,13 +13,13 @@ from nas.engine.plan.plan import Plan, make_plan
 from nas.engine.plan.planner import expected_front, timing_count, trials_by_rung
 from nas.engine.plan.resources import BASE_MEMORY, WORKER_MEMORY
 from nas.engine.plan.shortfalls import shortfalls, text_needs
+from nas.engine.plan.speed import Speed, measured_slowdown
 from nas.units import format_duration
 
-_MAX_COUNTED = 2_000
+# A space's shapes are counted up to this many, and a list's up to ten times as many.
+_MAX_COUNTED = 200
 _SAMPLES = 8
 _CORPUS_SIZES = ("train_tokens", "validation_tokens", "vocab")
-# Beyond this many FLOPs per step, timing a few steps on a CPU takes too long.
-_QUICK_FLOPS = 2e11
 
 
 class _Runs(NamedTuple):
@@ -34,9 +33,9 @@ class _Runs(NamedTuple):
 def estimate_cost(plan: Plan) -> dict[str, Any]:
     with closing(Sandbox()) as sandbox:
         candidates = CandidateFilter(plan, sandbox)
-        shapes = [draw.shape for draw in candidates.draw(_MAX_COUNTED)]
+        most = _MAX_COUNTED * (10 if plan.space.listed else 1)
+        shapes = [draw.shape for draw in candidates.draw(most, most_screened=most)]
         all_counted = candidates.exhausted
-    if not shapes:
         candidates.require_any()
     space, capacity, corpus = plan.space, plan.capacity, plan.context.corpus
     trials = candidates.possible_trials(shapes, plan.trials)
@@ -81,6 +80,15 @@ def estimate_cost(plan: Plan) -> dict[str, Any]:
             and not (plan.workers and objective.metric.cost == "timed" and objective.needs != "shape")
         ],
     }
+
+
+def work_by_phase(plan: Plan, trials: int) -> list[float]:
+    """In proportion: the work of searching, of confirming the front, and of any ladder."""
+    runs = _runs_by_phase(plan, trials)
+    if runs["searching"]:
+        return [phase["tokens"] for phase in _phases(plan, runs, None).values()]
+    repeated = any(objective.metric.repeats > 1 for objective in plan.objectives.values())
+    return [max(trials, 1), timing_count(plan.spec, trials) - trials if repeated and trials else 0]
 
 
 def _with_enough_text(plan: Plan, trials: int) -> dict[str, Any] | None:
@@ -213,13 +221,11 @@ def _overruns(plan: Plan, cost: dict[str, Any] | None) -> Iterator[str]:
 
 
 def _tokens_per_second(plan: Plan) -> float | None:
-    """The built-in trainer's speed on the reference's proxy, from a few steps or from the plan."""
+    """The built-in trainer's speed on the reference's proxy, from the plan or from this machine's speed."""
     proxy, shape, tokens = plan.context.proxy, plan.reference_proxy, plan.rungs[-1].tokens
     uses_trainer = any(objective.needs == "trained" for objective in plan.objectives.values())
     if plan.workers is None and (plan.capacity.address or proxy.device != "cpu" or not uses_trainer):
         return None
-    if plan.workers or 3 * shape.flops_per_token(proxy.context) * proxy.batch_tokens > _QUICK_FLOPS:
+    if plan.workers:
         return tokens / plan.run_seconds(plan.context.reference, plan.rungs[-1])
-    from nas.training import new_model, training_throughput
-
-    return training_throughput(new_model(shape, proxy, plan.spec.seed), replace(proxy, mode="eager"))
+    return tokens / Speed(proxy, measured_slowdown(proxy.device, proxy.threads)).seconds(shape, tokens)

@@ -240,7 +240,7 @@ class ObjectiveBinder:
             max_bytes = serving_spec.memory or allowance(memory, serving)
 
         conditions = _conditions(objective, serving, serving_spec.memory, hardware, context, fidelities[-1])
-        runtime = None
+        runtime, trusted = None, found.built_in and cost == "instant"
         if (objective.runtime_method or modelled) and not from_file:
             found_runtime = self._registry.find("runtime", serving.runtime)
             made = make_runtime(serving, self._registry, context.folder)
@@ -248,6 +248,7 @@ class ObjectiveBinder:
                 conditions, objective, found_runtime, made, context, installed=not pool.described
             )
             runtime = self._registry.pack(found_runtime, found_runtime.plugin)
+            trusted = trusted and found_runtime.built_in
             if modelled:
                 conditions |= {"cost_model": CostModel(modelled, made).fingerprint}
             elif objective.prediction and hardware and (found_runtime.built_in or serving_spec.calibration):
@@ -289,6 +290,7 @@ class ObjectiveBinder:
             runtime=runtime,
             modelled=modelled,
             prediction=objective.prediction if modelled else None,
+            trusted=trusted and bool(objective.role == "size" or objective.prediction),
         )
 
 

@@ -38,7 +38,7 @@ from nas.engine.plan.timings import Timings, drawn_with_parts, read_timings, wit
 from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, NotHere, about, unknown
 from nas.metric_names import MetricName
-from nas.pareto.where import SHAPE_FACTS, Condition, measured, parse_conditions
+from nas.pareto.where import SHAPE_FACTS, Condition, measured, names_in, parse_conditions
 from nas.plugins import Objective
 from nas.plugins.fingerprint import file_fingerprint
 from nas.plugins.gap import gap_name
@@ -94,7 +94,7 @@ class Plan:
     @property
     def criteria(self) -> list[str]:
         """The values that decide whether a trial is on the front."""
-        names = map(MetricName.parse, [*self.spec.objectives, *(limit.name for limit in self.limits)])
+        names = map(MetricName.parse, [*self.spec.objectives, *names_in(self.limits)])
         known = (str(name) for name in names if name.base in self.objectives or self.is_gap(name.base))
         return list(dict.fromkeys(known))
 
@@ -329,7 +329,12 @@ def make_plan(
     )
     with about("limits"):
         for limit in limits:
-            limit.threshold(plan.unit(limit.name))
+            limit.limit(plan.unit)  # raises if the units do not match
+            if limit.relative and space.baseline is None:
+                raise BadInput(
+                    f"{limit} needs a baseline, and the {spec.space.kind} space has none of its own; "
+                    "name one with baseline (--baseline)"
+                )
     return plan
 
 

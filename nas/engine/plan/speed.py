@@ -1,17 +1,24 @@
 """How long a proxy run or a timing is expected to take, before any has been made."""
 
 import math
+import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from nas.data.cache import cache_dir
 from nas.errors import Infeasible, NotHere, headline
+from nas.hardware import machine
 from nas.hardware.cost_model import pass_seconds
 from nas.hardware.devices import TYPICAL, Hardware, known_hardware
+from nas.hashing import digest
+from nas.output import replacing
 from nas.settings import Mode, Proxy
 from nas.shape import Layer, Shape
 from nas.training import costs
 from nas.training.batches import batch_rows, phases, steps_in
+from nas.training.report import RECIPE_VERSION
 from nas.units import power_below
 
 # One core of a server, as measured: FLOPs per second, and a layer's other seconds per step and per token.
@@ -45,6 +52,7 @@ _PROBES = {
     "cpu": (Shape(vocab=256, d_model=48, layers=(Layer(48, 128, 3),) * 4), 512),
     "cuda": (Shape(vocab=256, d_model=512, layers=(Layer(512, 1408, 8),) * 8), 16_384),
 }
+_SPEED_KEPT_SECONDS = 7 * 86_400
 # By device: the bytes per second that a decoding step reads, and at which a model is built.
 _SERVING_RATES = {"cpu": (5e9, 4e8), "cuda": (1e12, 5e9)}
 # A timing takes about this many steps of the model and the reference together, and at least this long.
@@ -198,9 +206,29 @@ def _pass_seconds(proxy: Shape, rows: int, context: int, hardware: Hardware) -> 
     return _precision_slowdown(hardware) * pass_seconds(proxy, rows, context, hardware)
 
 
-@lru_cache
 def measured_slowdown(device: str, threads: int) -> float:
-    """This machine's time over the nominal one, in steps of about 20% so that plans seldom differ."""
+    """This machine's time over the nominal one. A CPU's is kept for a week, as loading PyTorch is slow."""
+    if device != "cpu":
+        return probe_slowdown(device, threads)
+    setup = [machine.this_node().timing_conditions(device), machine.cores(), threads, RECIPE_VERSION]
+    file = cache_dir() / "speeds" / digest(setup)
+    with suppress(OSError, ValueError):
+        if (
+            time.time() - file.stat().st_mtime < _SPEED_KEPT_SECONDS
+            and 0 < (kept := float(file.read_text())) < math.inf
+        ):
+            return kept
+    slowdown = probe_slowdown(device, threads)
+    with suppress(OSError):  # a cache that cannot be written costs only time
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as scratch:
+            scratch.write_text(repr(slowdown))
+    return slowdown
+
+
+@lru_cache
+def probe_slowdown(device: str, threads: int) -> float:
+    """From a few training steps, in steps of about 20% so that plans seldom differ."""
     from nas.model import cuda
     from nas.training import new_model, training_throughput
 

@@ -71,7 +71,8 @@ class Workers:
     ) -> "Workers":
         """Nothing is known beforehand of a user's own trainer. `hardware` is that of `run.hardware`.
 
-        Speed is measured only on this machine, and not for a GPU whose data sheet is known.
+        Speed is measured only on this machine, and not for a GPU whose data sheet is known, nor for a
+        reproducible search.
         """
         slowdown, most_params, gpu, is_known = 1.0, None, None, False
         if device == "cuda":
@@ -81,7 +82,7 @@ class Workers:
             cpu = {"CPU": 1} | node_resource(spec.run.node)
             memory = gpu.memory * min(gpu.share, 1) if gpu else pool.least_memory(cpu, device, "training")
             most_params = int(_MEMORY_SHARE * memory) // TRAINING_BYTES
-            if not (pool.address or is_known):
+            if not (pool.address or is_known or spec.run.reproducible):
                 slowdown = measured_slowdown(device, spec.run.cpus_per_trial)
         count = training_workers(spec.run, device, pool)
         timing = _timing(spec, binder, reference, pool, runtimes)

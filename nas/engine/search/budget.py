@@ -1,19 +1,43 @@
 """Keeping an automatic plan within its compute: what is left of it, and what further work would take."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from statistics import fmean
 
 from nas.engine.plan.plan import Plan
+from nas.engine.plan.planner import timing_count
 from nas.engine.search.dispatcher import Work
-from nas.store import SearchWriter
+from nas.store import SearchRecord, SearchWriter
 
 # Several runs of a new size may start before the first has shown what it takes, so they get this margin.
 _UNTRIED_MARGIN = 1.5
 
 
+def compute_spent(plan: Plan, search: SearchRecord) -> float:
+    """In seconds. A reproducible plan counts what its measurements were expected to take, reused or not."""
+    if not (plan.spec.run.reproducible and plan.proxy_plan):
+        return search.compute
+    runs, timings = {}, set()
+    for objective in plan.all_objectives:
+        lengths = {fidelity.tokens: fidelity for fidelity in objective.fidelities}
+        for id, readings in search.readings_of(objective.name).items():
+            for reading in readings:
+                if reading.tokens in lengths:
+                    runs[id, lengths[reading.tokens], reading.seed] = search.trials[id - 1].shape
+                elif objective.metric.cost == "timed":
+                    timings.add((id, reading.seed))
+    trained = math.fsum(plan.run_seconds(shape, fidelity) for (_, fidelity, _), shape in runs.items())
+    return trained + len(timings) * _planned_timing(plan)
+
+
+def _planned_timing(plan: Plan) -> float:
+    assert plan.proxy_plan is not None
+    return plan.proxy_plan.split.get("timings", 0) / timing_count(plan.spec, plan.proxy_plan.trials)
+
+
 class ComputeBudget:
-    """A snapshot. The plan's estimates are rescaled by what this search's measurements really took."""
+    """A snapshot. Unless the search is reproducible, estimates are rescaled by what its runs really took."""
 
     def __init__(self, plan: Plan, writer: SearchWriter, busy: Collection[Work]) -> None:
         assert plan.proxy_plan is not None
@@ -22,7 +46,8 @@ class ComputeBudget:
         # By objective: the seconds that runs took, over those that were expected.
         self._slowdowns: defaultdict[str, list[float]] = defaultdict(list)
         self._objectives = [objective.name for objective in plan.all_objectives]
-        for objective in plan.all_objectives:
+        self._fixed_timing = _planned_timing(plan) if plan.spec.run.reproducible else None
+        for objective in plan.all_objectives if self._fixed_timing is None else ():
             lengths = {fidelity.tokens: fidelity for fidelity in objective.fidelities}
             for trial in writer.search.trials:
                 for reading in trial.readings:
@@ -35,12 +60,14 @@ class ComputeBudget:
                     else:
                         self._timings[objective.name].append(reading.outcome.seconds)
         self.compute = self._plan.compute
-        left = self.compute - writer.search.compute
+        left = self.compute - compute_spent(plan, writer.search)
         if (time := plan.spec.run.time) is not None:
             left = min(left, (time - writer.seconds) * plan.compute_rate)
         self.left = left - self.total(busy)
 
     def seconds(self, work: Work) -> float:
+        if self._fixed_timing is not None:
+            return self._fixed_timing if work.tokens is None else self._nominal(work)
         if work.tokens is None:
             return fmean(self._timings[work.objective.name] or [0])
         # A size with no runs yet is taken to be as far off as the nearest smaller one.

@@ -1,18 +1,21 @@
 """Turning a scheduler's work into assignments for the pool, and their outcomes into stored readings."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from nas.engine.events import Notify, Progress
+from nas.engine.events import Notify
 from nas.engine.fidelity import Fidelity
 from nas.engine.measure.proxy_run import ProxyRecord
 from nas.engine.measure.request import BoundObjective, Request
-from nas.engine.plan.candidate_filter import FAILURES_TO_STOP, CandidateFilter
+from nas.engine.plan.candidate_filter import CandidateFilter
 from nas.engine.plan.plan import Plan
+from nas.engine.plan.screen import FAILURES_TO_STOP
 from nas.engine.search.cleanup import CheckpointCleaner
 from nas.engine.search.derived import DerivedMetric, DerivedMetrics
+from nas.engine.search.progress import ProgressMeter
 from nas.engine.search.sharing import SharedRuns
 from nas.errors import NasError
 from nas.plugins.metric import Outcome
@@ -87,6 +90,9 @@ class Scheduler(Protocol):
     def progress(self) -> tuple[int, int]:
         """How many of the phase's steps are done, and how many it has."""
 
+    def share(self, done: int, total: int) -> float:
+        """How much of all phases is done, given that `progress`."""
+
     def finish(self) -> str | None:
         """Settle what is left, and say why the search ended early, if it did."""
 
@@ -123,6 +129,8 @@ class Dispatcher:
         self._derived = DerivedMetrics(writer, scheduler.derived)
         self._deadlines = Deadlines(plan.spec.run.timeout, writer.search)
         self._shared = SharedRuns(writer)
+        self._meter = ProgressMeter(plan.spec.run.time and plan.spec.run.time - writer.seconds)
+        self._working = False
         self._busy: dict[object, Work] = {}
         # Busy work is either with a worker, or waits for a twin that is.
         self._running: dict[object, Request] = {}
@@ -131,7 +139,9 @@ class Dispatcher:
     def next_assignment(self) -> Assignment | None:
         """The next work that needs a worker. Work that needs none is done on the way."""
         while batch := self._done_waiting() or self._scheduler.next_work(list(self._busy.values())):
-            results = [(work, self._without_worker(work)) for work in batch]
+            results = [
+                (work, self._without_worker(work, stored)) for work, stored in self._with_stored(batch)
+            ]
             pending = [work for work, reading in results if reading is None]
             self._busy |= {work.key: work for work in pending}
             self._record([(work, reading) for work, reading in results if reading is not None])
@@ -143,6 +153,7 @@ class Dispatcher:
 
     def complete(self, work: Work, outcome: Outcome) -> None:
         del self._busy[work.key], self._running[work.key]
+        self._working = True
         self._record([(work, work.reading(outcome))])
         self._cleaner.clean_if_due({other.trial.id for other in self._busy.values()})
 
@@ -159,7 +170,9 @@ class Dispatcher:
             {(work.trial.id, work.seed) for key, work in self._busy.items() if key in self._running}
         )
         done, total = self._scheduler.progress()
-        self._notify(Progress(self._scheduler.phase, done, total, running, len(self._search.front), line))
+        share = self._scheduler.share(done, total)
+        event = self._meter.advance(self._scheduler.phase, done, total, share, self._working)
+        self._notify(replace(event, running=running, front=len(self._search.front), line=line))
 
     def _request(self, work: Work, deadline: float | None = None) -> Request:
         return self._plan.request(work.objective, work.trial.shape, work.seed, work.fidelity, deadline)
@@ -198,29 +211,40 @@ class Dispatcher:
         # On a cluster, a timing's resources already keep its device free.
         return Assignment(batch, requests, resources, alone and not self._plan.capacity.address)
 
-    def _without_worker(self, work: Work) -> Reading | None:
+    def _with_stored(self, batch: Sequence[Work]) -> Iterable[tuple[Work, Reading | None]]:
+        if self._search.fresh:
+            return ((work, None) for work in batch)
+        wanted = [(work.objective.metric, work.trial.shape, work.tokens, work.seed) for work in batch]
+        return zip(batch, self._writer.store.find(wanted), strict=True)
+
+    def _without_worker(self, work: Work, stored: Reading | None) -> Reading | None:
         """The reading, if it comes from a timings file, the database or a twin, or is instant."""
         objective, shape = work.objective, work.trial.shape
         if (timings := self._plan.timings.get(objective.name)) is not None:
             return work.reading(timings.outcome(shape, work.seed - self._plan.spec.seed))
-        if not self._search.fresh:
-            stored = self._writer.store.find(objective.metric, shape, work.tokens, work.seed)
-            if stored is not None and objective.required <= stored.outcome.metrics.keys():
-                own = any(reading.id == stored.id and not reading.reused for reading in work.trial.readings)
-                return replace(stored, reused=not own)
+        if stored is not None and objective.required <= stored.outcome.metrics.keys():
+            own = any(reading.id == stored.id and not reading.reused for reading in work.trial.readings)
+            return replace(stored, reused=not own)
         if objective.metric.cost == "instant":
-            return work.reading(self._candidates.outcome(objective, shape))
+            return work.reading(self._candidates.screen.outcome(objective, shape))
         return self._shared.adopt(self._request(work)) if work.tokens else None
 
     def _record(self, results: Sequence[tuple[Work, Reading]]) -> None:
-        for trial in {work.trial.id: work.trial for work, _ in results}.values():
-            readings = [self._checked(reading) for work, reading in results if work.trial is trial]
-            running = any(work.trial is trial for work in self._busy.values())
-            charge = min(work.objective.charge for work, _ in results if work.trial is trial)
-            self._writer.stage(trial, readings, charge)
-            self._writer.commit(trial, self._scheduler.verdict(trial, running))
-            self._deadlines.learn(readings)
-            self.report(_describe(self._search, trial, readings))
+        by_trial, lines = defaultdict(list), []
+        for work, reading in results:
+            by_trial[work.trial.id].append((work, reading))
+        busy = {work.trial.id for work in self._busy.values()}
+        with self._writer.together(len(by_trial)):
+            for id, own in by_trial.items():
+                trial, readings = self._search.trials[id - 1], [self._checked(reading) for _, reading in own]
+                self._writer.stage(trial, readings, min(work.objective.charge for work, _ in own))
+                self._writer.commit(trial, self._scheduler.verdict(trial, id in busy))
+                self._deadlines.learn(readings)
+                lines.append(_describe(self._search, trial, readings))
+        # Results that need no worker come before Ray has started, unless the search needs none at all.
+        self._working |= not any(objective.resources for objective in self._plan.all_objectives)
+        for line in [line for line in lines if line] or lines[:1]:
+            self.report(line)
         self._derived.update({reading.metric for _, reading in results})
         for name in {reading.metric for _, reading in results if reading.outcome.state == "failed"}:
             self._stop_if_broken(name)

@@ -4,6 +4,7 @@ It is a process of its own, since Ray allows one Tuner per process and needs its
 Planning and scheduling take seconds to import, so they are imported only once the lease is being renewed.
 """
 
+import gc
 import logging
 import traceback
 from contextlib import closing, suppress
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from nas.engine.search.tasks import RunRequest
 
 _GRACE_SECONDS = 20
+# A driver keeps nearly all that it makes, and Python's default of 700 has it walk that again and again.
+_ALLOCATIONS_PER_COLLECTION = 50_000
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +67,7 @@ def run_driver(database: str, name: str, request: "RunRequest", notify: Notify) 
 
 def serve(connection: Connection) -> None:
     """The driver's process. It reports to its parent or, for a queued job, to the log."""
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     database, name, request, owner = connection.recv()
 
     def send(message: object) -> None:
@@ -177,16 +181,23 @@ def _open_search(request: "RunRequest", plan: "Plan", writer: SearchWriter) -> N
             writer.redefine(replace(stored, revisions=objective.metric.revisions), retried=())
     if plan.full_size and (gap := plan.full_size.metric) and gap.name not in search.metrics:
         writer.define(gap, {})  # queries need its unit before it has values
+    seconds, compute = search.spent_before
+    renewal: dict[str, float] = {}
     # A job that starts again after a crash has had its time renewed already.
     if request.trials is not None and (request.trials != search.trials_wanted or writer.was_finished):
-        writer.update(trials_wanted=request.trials, seconds=0.0, compute=0.0)
+        renewal = {"trials_wanted": request.trials, "seconds": 0.0, "compute": 0.0}
+        seconds, compute = seconds + writer.seconds, compute + search.compute
+    # The database's path is kept to notice if the project is moved.
+    own = {"database": file and str(file), "spent_before": [seconds, compute]}
+    notes = [*(corpus.notes if corpus else ()), *(search.notes if search.trials else ())]
     writer.update(
+        **renewal,
         state="running",
         reason=None,
         spec=plan.spec.changed({"name": search.name}),
-        inputs=plan.inputs | {"database": file and str(file)},  # to notice if the project is moved
+        inputs=plan.inputs | own,
         folder=str(plan.context.folder),
-        notes=list(corpus.notes) if corpus else [],
+        notes=list(dict.fromkeys(notes)),
     )
 
 

@@ -68,5 +68,8 @@ class EvaluationScheduler:
     def progress(self) -> tuple[int, int]:
         return sum(work.done for work in self._work), len(self._work)
 
+    def share(self, done: int, total: int) -> float:
+        return done / max(total, 1)
+
     def finish(self) -> None:
         return None

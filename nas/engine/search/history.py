@@ -11,19 +11,22 @@ from nas.store.index import StatsCounter
 
 # Readings per metric: enough to warm the sampler up without slowing it down.
 MAX_BORROWED = 600
+_TO_REPEAT = "so this spec and seed may give other shapes elsewhere. Set run.reproducible to prevent that."
+WARM_STARTED = f"The sampler also learned from other searches in this database, {_TO_REPEAT}"
+SAVED_COMPUTE = f"Reused measurements left compute or time for further runs, {_TO_REPEAT}"
 
 
 class History:
     """Stored readings in the form that the sampler takes, and its warm start from other searches."""
 
     def __init__(self, plan: Plan, writer: SearchWriter, runs: ProxyRuns | None) -> None:
-        self._plan, self._search, self._runs = plan, writer.search, runs
+        self._plan, self._writer, self._search, self._runs = plan, writer, writer.search, runs
         self._names = [
             name for name in plan.criteria if plan.cost(name) != "instant" and not plan.is_gap(name)
         ]
         self._rungs: dict[int | None, int] = {rung.tokens: index for index, rung in enumerate(plan.rungs)}
         self._rungs[None] = len(plan.rungs) - 1  # timings count as results of the last rung
-        self._borrowed = [] if self._search.fresh else self._borrow(writer)
+        self._borrowed = [] if self._search.fresh or plan.spec.run.reproducible else self._borrow(writer)
 
     def readings(self, estimator: Estimator, trial: TrialRecord) -> dict[str, dict[int, list[float]]]:
         """The trial's values, by criterion and by rung."""
@@ -47,10 +50,29 @@ class History:
             for trial, mean in zip(trials, means, strict=True)
         }
 
-    def borrowed(self) -> list[Observed]:
-        """The shapes that other searches measured under the same conditions, and that this one lacks."""
+    def borrowed(self, noted: bool) -> list[Observed]:
+        """The shapes that other searches measured under the same conditions, and that this one lacks.
+
+        They are `noted` in the results if they can change what is tried.
+        """
         own = {trial.shape.id for trial in self._search.trials}
-        return [observed for observed in self._borrowed if observed.shape.id not in own]
+        borrowed = [observed for observed in self._borrowed if observed.shape.id not in own]
+        if borrowed and noted:
+            self._note(WARM_STARTED)
+        return borrowed
+
+    def note_saved_compute(self) -> None:
+        """For a search that went on until its compute or time was spent."""
+        readings = (reading for trial in self._search.trials for reading in trial.readings)
+        saved = any(
+            reading.reused and self._search.metrics[reading.metric].cost != "instant" for reading in readings
+        )
+        if saved and not self._plan.spec.run.reproducible and WARM_STARTED not in self._search.notes:
+            self._note(SAVED_COMPUTE)
+
+    def _note(self, text: str) -> None:
+        if text not in self._search.notes:
+            self._writer.update(notes=[*self._search.notes, text])
 
     def _borrow(self, writer: SearchWriter) -> list[Observed]:
         trials: dict[str, TrialRecord] = {}

@@ -111,10 +111,12 @@ class Refinement:
         plan, table, estimator = self._plan, self._writer.table(), self._runs.estimator
         searched = table.estimator.objectives
         others = [name for name in searched if not plan.is_gap(name)]
-        allowed = table.contenders(searched, ())
-        for limit in plan.limits:
-            if not plan.is_gap(limit.name):
-                allowed &= limit.holds(table.means(limit.name), plan.unit(limit.name))
+        allowed, on_gap = table.contenders(searched, ()), []
+        for limit in table.estimator.limits:
+            if any(map(plan.is_gap, limit.names)):
+                on_gap.append(limit)
+            else:
+                allowed &= limit.holds(table.totals(limit))
         (rows,) = allowed.nonzero()
         if not len(rows):
             return [], np.empty(0)
@@ -123,12 +125,14 @@ class Refinement:
             estimator.mean(shapes), estimator.covariance(shapes), _DRAWS, method="eigh", check_valid="ignore"
         )
         fixed = table.points(rows, others) if others else np.empty((len(rows), 0))
+        rests = [
+            limit.total(lambda name: 0 if plan.is_gap(name) else table.means(name, rows)) for limit in on_gap
+        ]
         counts = np.zeros(len(rows))
         for gaps in draws:
             kept = np.ones(len(rows), bool)
-            for limit in plan.limits:
-                if plan.is_gap(limit.name):
-                    kept &= limit.holds(gaps, plan.unit(limit.name))
+            for limit, rest in zip(on_gap, rests, strict=True):
+                kept &= limit.holds(gaps + rest)
             points = fixed if others == searched else np.column_stack([gaps, fixed])
             if kept.any():
                 counts[kept] += moocore.is_nondominated(points[kept], keep_weakly=True)

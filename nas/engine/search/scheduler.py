@@ -5,7 +5,9 @@ from typing import Any
 
 from nas.engine.measure.request import BoundObjective
 from nas.engine.plan.candidate_filter import CandidateFilter
+from nas.engine.plan.dry_run import work_by_phase
 from nas.engine.plan.plan import Plan
+from nas.engine.search.budget import compute_spent
 from nas.engine.search.confirm import OVERRUN, Confirmation, refines
 from nas.engine.search.derived import DerivedMetric, refresh
 from nas.engine.search.dispatcher import Work, first_run
@@ -13,10 +15,11 @@ from nas.engine.search.gap import GapMetric, ProxyRuns
 from nas.engine.search.history import History
 from nas.engine.search.ladder import Ladder
 from nas.engine.search.refine import Refinement
+from nas.engine.search.rounds import Rounds
 from nas.metric_names import MetricName
 from nas.pareto.dominance import hypervolume_gain
+from nas.plugins import Draw
 from nas.sampler import Observed, Promote, Strategy
-from nas.shape import Shape
 from nas.store import Estimator, SearchWriter, TrialRecord
 from nas.store.records import Verdict
 from nas.units import format_count
@@ -27,6 +30,12 @@ STARTING_SHARE = 0.6
 MIN_GAIN = 0.005
 # A search gives up when this many shapes, and ten for each wanted trial, were ruled out before training.
 MIN_RULED_OUT = 100
+# If every objective is instant, a search with so many trials goes on in batches of this share of them.
+BATCHES_FROM, BATCH_SHARE = 32, 0.125
+# A reproducible search's round has this share of its trials, and at least two.
+ROUND_SHARE = 0.25
+# It counts its compute at the nominal speed, and ends when the real seconds are this many times more.
+MOST_SLOWDOWN = 3
 
 
 class SearchScheduler:
@@ -42,8 +51,13 @@ class SearchScheduler:
         self._cheap_limits = [
             limit
             for limit in plan.limits
-            if plan.cost(limit.name) != "expensive" and not plan.is_gap(limit.name)
+            if not any(plan.cost(name) == "expensive" or plan.is_gap(name) for name in limit.names)
         ]
+        self._is_exact = all(objective.metric.cost == "instant" for objective in plan.all_objectives)
+        self._at_once, self._rounds = plan.capacity.workers, None
+        if plan.spec.run.reproducible:
+            self._at_once = max(2, round(ROUND_SHARE * plan.trials))
+            self._rounds = None if self._is_exact else Rounds(self._next_work, self._at_once)
         self._stopping = Stopping(plan, writer)
         self._confirmation = Confirmation(plan, writer)
         self._ladder, self._gap, self._refinement, runs = None, None, None, None
@@ -53,11 +67,12 @@ class SearchScheduler:
             self._gap = GapMetric(plan, self._search, runs) if plan.full_size.metric else None
             self._refinement = Refinement(plan, writer, runs, self._confirmation) if refines(plan) else None
         self._history = History(plan, writer, runs)
-        problem = candidates.problem(runs.predict if runs else None)
+        problem = candidates.problem(runs.predict if runs else None, lambda: Estimator(self._search).limits)
         self._strategy = Strategy(problem, plan.spec.run.sampler, plan.spec.seed)
         self._total = candidates.possible_trials(
             [draw.shape for draw in problem.candidates], self._search.trials_wanted
         )
+        self._work = work_by_phase(plan, self._total)
         self._promoted_to: dict[int, int] = {}
         self._exhausted = False
         # What schedules the work once the sampler has none: the refinement, the confirmation, the ladder.
@@ -68,20 +83,27 @@ class SearchScheduler:
             if trial.state != "infeasible" and (verdict := self.verdict(trial, False))[0] != trial.state:
                 writer.commit(trial, verdict)
         if not self._search.trials and plan.space.baseline is not None:
-            self._add_trial(plan.space.baseline, None)
+            self._settle([writer.add_trial(plan.space.baseline, None, baseline=True)])
 
     @property
     def phase(self) -> str:
         return "Searching" if self._follow_up is None else self._follow_up.phase
 
     def next_work(self, busy: Collection[Work]) -> Sequence[Work]:
+        return self._rounds.next_work(busy) if self._rounds else self._next_work(busy)
+
+    def _next_work(self, busy: Collection[Work]) -> Sequence[Work]:
         if self._stopping.must_end():
             return []
+        if self._rounds and self._gap is not None and self._gap.stale:  # its usual refresh goes by the clock
+            refresh(self._writer, self._gap)
         if isinstance(self._follow_up, Ladder):
             return self._follow_up.next_work(busy)
         work = self._continue_trials(busy)
         if not work and any(self._is_batched(running.objective) for running in busy):
             return []  # a batch of new shapes is being timed, and will fill the pool
+        if not work and self._awaits_baseline():
+            return []
         while not work and self._ask_sampler():
             work = self._continue_trials(busy)
         if work or (self._starts_left() and busy):
@@ -110,10 +132,12 @@ class SearchScheduler:
                 return "infeasible", f"{reading.metric}: {reading.outcome.error}"
             if reading.seed == self._plan.spec.seed:
                 return "failed", f"{reading.metric}: {reading.outcome.error}"
-        if not (trial.baseline or trial.state == "complete" or _reached_expensive(trial)):
+        if self._cheap_limits and not (
+            trial.baseline or trial.state == "complete" or _reached_expensive(trial)
+        ):
             estimator = Estimator(self._search)
-            if broken := estimator.broken(trial, self._cheap_limits):
-                return "infeasible", f"ruled out by a limit: {estimator.describe_miss(trial, broken[0])}"
+            if misses := estimator.misses(trial, list(map(estimator.limit, self._cheap_limits))):
+                return "infeasible", f"ruled out by a limit: {misses[0]}"
         if self._next_rung(trial) > self._last_rung:
             return "complete", None
         return "running" if running else "queued", None
@@ -125,7 +149,20 @@ class SearchScheduler:
         done = sum(_reached_expensive(trial) or not self._under_way(trial) for trial in counted)
         return done, max(done, self._total)
 
+    def share(self, done: int, total: int) -> float:
+        if (chosen := self._plan.proxy_plan) is not None and self._refinement is not None:
+            return compute_spent(self._plan, self._search) / sum(chosen.split.values())
+        searching, confirming, *ladder = self._work
+        before, own = 0.0, searching
+        if self._follow_up is self._confirmation:
+            before, own = searching, confirming
+        elif self._follow_up is not None:
+            before, own = searching + confirming, sum(ladder)
+        return (before + own * done / max(total, 1)) / sum(self._work)
+
     def finish(self) -> str | None:
+        if self._refinement is not None or self._stopping.was_limited:
+            self._history.note_saved_compute()
         for trial in self._search.trials:
             if trial.state == "queued":
                 rung = self._next_rung(trial)
@@ -143,10 +180,21 @@ class SearchScheduler:
             return f"the space ran out after {len(self._search.trials)} shapes"
         return self._stopping.ended or self._stopping.reason
 
-    def _add_trial(self, shape: Shape, values: dict[str, Any] | None) -> None:
-        trial = self._writer.add_trial(shape, values, baseline=values is None)
+    def _add_trials(self, draws: Sequence[Draw]) -> None:
+        self._settle(self._writer.add_trials([(draw.shape, dict(draw.values)) for draw in draws]))
+
+    def _settle(self, trials: Sequence[TrialRecord]) -> None:
         if not self._plan.objectives:  # the gap alone, from the prior
-            self._writer.commit(trial, self.verdict(trial, running=False))
+            with self._writer.together(len(trials)):
+                for trial in trials:
+                    self._writer.commit(trial, self.verdict(trial, running=False))
+
+    def _awaits_baseline(self) -> bool:
+        """Whether a limit that could save training is relative to a value that is still being measured."""
+        if not any(limit.relative for limit in self._cheap_limits):
+            return False
+        baseline = self._search.trials[0]
+        return self._under_way(baseline) and self._next_rung(baseline) < 0
 
     def _stages(self, trial: TrialRecord) -> Iterator[tuple[int, list[Work]]]:
         plan, seed = self._plan, self._plan.spec.seed
@@ -183,6 +231,8 @@ class SearchScheduler:
         idle = [trial for trial in self._search.trials if trial.id not in running and self._under_way(trial)]
         if not (stages := sorted(map(self._next_stage, idle), key=lambda stage: stage[0] >= 0)):
             return []
+        if self._is_exact:
+            return [work for _, stage in stages for work in stage]
         run = first_run(stages[0][1])
         if self._is_batched(run[0].objective):
             return [work for _, stage in stages for work in stage if work.objective is run[0].objective]
@@ -197,8 +247,15 @@ class SearchScheduler:
 
     def _ask_sampler(self) -> bool:
         """Let the sampler start or promote trials. False if it has nothing to do for now."""
+        if self._is_exact and len(self._search.trials) >= BATCHES_FROM and (left := self._starts_left()):
+            most = min(
+                round(BATCH_SHARE * len(self._search.trials)), self._plan.spec.run.patience or left, left
+            )
+            if draws := self._strategy.starts(self._observed(), left, most):
+                self._add_trials(draws)
+                return True
         batched = any(map(self._is_batched, self._plan.objectives.values()))
-        for count in range(self._plan.capacity.workers if batched else 1):
+        for count in range(self._at_once if batched else 1):
             starts_left = self._starts_left()
             step = self._strategy.step(self._observed(), starts_left)
             if step is None:
@@ -210,7 +267,7 @@ class SearchScheduler:
             if isinstance(step, Promote):
                 self._promoted_to[step.trial] = self._next_rung(self._search.trials[step.trial - 1])
             else:
-                self._add_trial(step.shape, dict(step.values))
+                self._add_trials([step])
         self._follow_up = None
         return True
 
@@ -227,7 +284,8 @@ class SearchScheduler:
             observed.append(
                 Observed(trial.id, trial.shape, trial.values, state, rung, readings | gaps[trial.id])
             )
-        return observed + self._history.borrowed()
+        guided = self._plan.spec.run.sampler == "auto" or self._last_rung > 0
+        return observed + self._history.borrowed(noted=guided and not self._plan.space.listed)
 
     def _starts_left(self) -> int:
         counted = sum(map(self._counts, self._search.trials))
@@ -248,12 +306,13 @@ class Stopping:
     """
 
     def __init__(self, plan: Plan, writer: SearchWriter) -> None:
-        self._run, self._writer = plan.spec.run, writer
+        self._plan, self._run, self._writer = plan, plan.spec.run, writer
         # An automatic plan has a compute even if the spec sets none, and keeps to it without being cut off.
         self._planned = plan.proxy_plan.compute if plan.proxy_plan else None
         self._earlier_rows = {trial.id - 1 for trial in writer.search.trials if trial.state == "complete"}
         self.reason: str | None = None
         self.ended: str | None = None
+        self.was_limited = False  # by time or compute
 
     def must_end(self) -> bool:
         self.ended = self.ended or self._spent(1.0)
@@ -261,7 +320,7 @@ class Stopping:
 
     def stop_starting(self, ruled_out: int) -> bool:
         """`ruled_out` is how many shapes were infeasible, or failed, before they reached training."""
-        self.reason = self.reason or self._spent(STARTING_SHARE) or self._stalled()
+        self.reason = self.reason or self._spent(STARTING_SHARE) or self._stalled() or self._unjudged()
         if self.reason is None and ruled_out >= max(MIN_RULED_OUT, 10 * self._writer.search.trials_wanted):
             self.reason = f"{ruled_out} shapes were ruled out before training; loosen the limits"
         return self.reason is not None
@@ -270,11 +329,25 @@ class Stopping:
         compute = self._run.compute
         if self._planned is not None:
             compute = self._planned * (1 + 2 * OVERRUN if share == 1 else 1)
-        used = {"time": self._writer.seconds, "compute": self._writer.search.compute}
+        spent = max(
+            compute_spent(self._plan, self._writer.search), self._writer.search.compute / MOST_SLOWDOWN
+        )
+        used = {"time": self._writer.seconds, "compute": spent}
         for key, limit in (("time", self._run.time), ("compute", compute)):
             if limit is not None and used[key] >= share * limit:
+                self.was_limited = True
                 return f"run.{key} was used up" if share == 1 else f"run.{key} left room for no more shapes"
         return None
+
+    def _unjudged(self) -> str | None:
+        """No shape can meet a limit that is relative to a baseline which could not be measured."""
+        baseline = next((trial for trial in self._writer.search.trials[:1] if trial.baseline), None)
+        if baseline is None or baseline.state not in ("failed", "infeasible"):
+            return None
+        unknown = (limit for limit in Estimator(self._writer.search).limits if not limit.is_known)
+        return next(
+            (f"{limit} cannot be judged, as the baseline is {baseline.state}" for limit in unknown), None
+        )
 
     def _stalled(self) -> str | None:
         if (patience := self._run.patience) is None:
@@ -282,6 +355,8 @@ class Stopping:
         table = self._writer.table()
         # A trial that is promoted late is a new result, however early it started.
         rows = table.rows_by_completion(table.estimator.objectives)
+        if self._run.reproducible:
+            rows.sort()
         if len(rows) <= patience or self._earlier_rows & set(rows[-patience:].tolist()):
             return None
         if hypervolume_gain(table.points(rows, table.estimator.objectives), patience) >= MIN_GAIN:

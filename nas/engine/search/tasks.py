@@ -54,7 +54,7 @@ def plan_search(
         spec, folder, notify, local=local, inputs=stored.inputs if stored else None, dry_run=dry_run
     )
     must_fit = any(objective.serving.hardware for objective in plan.objectives.values())
-    if plan.limits or plan.timings or must_fit:
+    if (plan.limits or plan.timings or must_fit) and not dry_run:  # which draws shapes itself
         with closing(Sandbox()) as sandbox:
             CandidateFilter(plan, sandbox).require_any()
     return plan

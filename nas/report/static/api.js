@@ -1,8 +1,10 @@
-// Reading the service's API, and asking for its token when it wants one.
+// Calling the service's API, and asking for its token when it wants one.
 
 import { h, note } from "./dom.js";
 
 const TOKEN = "aspect-nas token";
+const QUICK_SECONDS = 10;
+export const SLOW_SECONDS = 60;
 
 /** The service gave no result. The message is for the reader. */
 export class Refusal extends Error {}
@@ -37,21 +39,35 @@ function askForToken(wasWrong) {
   });
 }
 
-export async function get(path) {
+async function request(path, seconds, options = {}) {
   for (;;) {
     const token = sessionStorage.getItem(TOKEN);
-    const headers = token ? { Authorization: `Bearer ${token}` } : {};
-    const response = await fetch(`api/v1/${path}`, { headers }).catch(() => {
-      throw new Refusal("The service does not answer. Trying again…");
-    });
-    if (response.ok) return response.json();
+    const headers = { ...options.headers, ...(token && { Authorization: `Bearer ${token}` }) };
+    let response, text;
+    try {
+      response = await fetch(`api/v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(1000 * seconds) });
+      text = await response.text();
+    } catch (error) {
+      const hung = error.name === "TimeoutError";
+      throw new Refusal(hung ? `The service has not answered for ${seconds} s.` : "The service does not answer.");
+    }
+    if (response.ok) return JSON.parse(text);
     if (response.status !== 401) {
-      const problem = await response.json().catch(() => ({}));
-      throw new Refusal(problem.detail ?? `The service answered with status ${response.status}.`);
+      const isOurs = response.headers.get("Content-Type") === "application/problem+json";
+      throw new Refusal(isOurs ? JSON.parse(text).detail : `The service answered with status ${response.status}.`);
     }
     sessionStorage.setItem(TOKEN, await askForToken(Boolean(token)));
   }
 }
+
+export const get = (path, seconds = QUICK_SECONDS) => request(path, seconds);
+
+export const post = (path, body) =>
+  request(path, SLOW_SECONDS, {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+  });
 
 export async function allSearches() {
   let page = await get("searches");

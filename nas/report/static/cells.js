@@ -54,7 +54,7 @@ export function tags(trial, { recommended, bestStock, limits }) {
     { class: "tags" },
     trial === recommended && tag("recommended", "chosen"),
     trial.baseline && tag("baseline", "baseline"),
-    trial === bestStock && trial !== recommended && tag("best stock"),
+    trial === bestStock && tag("best stock"),
     !complete && tag(trial.state, trial.state),
     !trial.stock && tag("custom code"),
     complete && !trial.eligible && tag("not eligible", "caution"),
@@ -69,7 +69,7 @@ export function ties(trial) {
   return listed.map(([name, ids]) => {
     const more = ids.length > MOST_TIES ? ` and ${ids.length - MOST_TIES} more` : "";
     return small(
-      `${name} ties with ${ids
+      `${name} tied with ${ids.length > 1 ? "trials" : "trial"} ${ids
         .toSorted((a, b) => a - b)
         .slice(0, MOST_TIES)
         .join(", ")}${more}`,

@@ -1,17 +1,12 @@
 // Which trial the controls recommend. It must agree with `nas pick`: see nas/pareto/dominance.py.
 
-import { command } from "./format.js";
+import { bestWord, lexically, recommend } from "./recommendation.js";
 
 const MARGIN = 1e-3;
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const settled = (value) => Math.round(value * 1e12) / 1e12;
 const beats = (ours, theirs) => ours.every((x, i) => x <= theirs[i]) && ours.some((x, i) => x < theirs[i]);
-
-function lexically(ours, theirs) {
-  const first = ours.findIndex((value, i) => value !== theirs[i]);
-  return first < 0 ? 0 : ours[first] - theirs[first];
-}
 
 /** The trials that no other beats, in the order of their objectives. Equal ones all stay. */
 function undominated(trials, pointOf) {
@@ -38,44 +33,56 @@ function best(points, weights, front) {
   return keys.reduce((least, key, i) => (lexically(key, keys[least]) < 0 ? i : least), 0);
 }
 
-function meets(trial, { name, goal, bound }) {
-  const { value } = trial.metrics[name];
-  return goal === "min" ? value <= bound : value >= bound;
+function byWeights(members, front, { objectives, rule }, weights, pointOf) {
+  const used = rule.axes.filter(({ name }) => weights[objectives.findIndex((other) => other.name === name)]);
+  if (!used.length) return [null, "Give at least one objective a weight above zero."];
+  return [
+    members[best(members.map(pointOf), weights, front.map(pointOf))],
+    used.length > 1
+      ? "By these weights, its worst shortfall from the front's best is the least."
+      : `It has the ${bestWord(used[0])} ${used[0].name}.`,
+  ];
 }
 
-/** `wishes` has `limits`, a weight for each objective, and whether to take only `stock` shapes. */
-export function choose({ trials, objectives }, { limits, weights, stock }) {
+function whyNone({ trials, summary, warnings, reason }, limits) {
+  if (!limits) return "Correct the condition that is marked.";
+  const distance = (trial) => sum(limits.map((limit) => limit.shortfall(trial)));
+  const judged = trials.filter((trial) => trial.eligible && distance(trial) > 0);
+  // How far the baseline is from itself says nothing.
+  const others = judged.filter((trial) => !(trial.baseline && limits.some((limit) => limit.relative)));
+  const [nearest] = (others.length ? others : judged).sort((a, b) => distance(a) - distance(b));
+  const wanted = limits.map((limit) => limit.text).join(" and ");
+  if (nearest) {
+    const misses = limits.filter((limit) => !limit.holds(nearest)).map((limit) => limit.miss(nearest));
+    return `No trial meets ${wanted}. The nearest miss is trial ${nearest.id}: ${misses.join(" and ")}.`;
+  }
+  if (trials.some((trial) => trial.eligible)) return `No trial has the values to judge ${wanted} by.`;
+  if (summary.active) return "No trial is on the front yet.";
+  return trials.some((trial) => trial.state === "complete") ? `${warnings[0]} ${reason}` : "No trial is on the front.";
+}
+
+/** `limits` are null if they cannot be read, and `weights` if the reader has set none. */
+export function choose(search, { limits, weights }) {
+  const { trials, objectives, rule } = search;
   const pointOf = (trial) =>
     objectives.map(({ name, goal }) => trial.metrics[name].value * (goal === "min" ? 1 : -1));
-  const allowed = trials.filter(
-    (trial) => trial.eligible && (trial.stock || !stock) && limits.every((limit) => meets(trial, limit)),
-  );
+  const allowed = trials.filter((trial) => trial.eligible && limits?.every((limit) => limit.holds(trial)));
   const front = undominated(allowed, pointOf);
   const stockFront = undominated(
     allowed.filter((trial) => trial.stock),
     pointOf,
   );
-  const bestOf = (members) =>
-    members.length && weights.some(Boolean)
-      ? members[best(members.map(pointOf), weights, front.map(pointOf))]
-      : null;
-  return { allowed, front, limits, recommended: bestOf(front), bestStock: bestOf(stockFront) };
+  const baseline = rule.matches_baseline ? trials.find((trial) => trial.baseline) : null;
+  const among = (members) =>
+    weights
+      ? byWeights(members, front, search, weights, pointOf)
+      : recommend(members, rule.axes, baseline, allowed.includes(baseline));
+  const [recommended, reason] = front.length ? among(front) : [null, whyNone(search, limits)];
+  const bestStock = recommended && !recommended.stock && stockFront.length ? among(stockFront)[0] : null;
+  return { allowed, front, limits: limits ?? [], recommended, reason, bestStock };
 }
 
 /** The search's limits and the reader's that lie inside the trial's intervals. */
 export function borderline(trial, limits) {
-  const straddles = ({ name, bound }) => {
-    const { low, high } = trial.metrics[name] ?? {};
-    return low != null && low < bound && bound < high;
-  };
-  return [...trial.borderline, ...limits.filter(straddles).map((limit) => limit.text)];
-}
-
-export function pickCommand({ search, objectives }, { limits, weights, stock }) {
-  const conditions = [...limits.map((limit) => limit.text), ...(stock ? ["stock==true"] : [])];
-  const options = conditions.flatMap((condition) => ["--where", condition]);
-  if (weights.some((weight) => weight !== 1)) {
-    options.push("--weights", objectives.map(({ name }, i) => `${name}=${weights[i]}`).join(","));
-  }
-  return command("pick", search, options);
+  return [...trial.borderline, ...limits.filter((limit) => limit.isBorderline(trial)).map((limit) => limit.text)];
 }

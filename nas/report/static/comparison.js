@@ -1,17 +1,18 @@
 // Shapes side by side: their layers, figures, knobs, configs and learning curves.
 
 import { figureCell, tags, ties } from "./cells.js";
-import { COLORS, chart } from "./charts.js";
+import { chart, colors } from "./charts.js";
 import { download, empty, fill, h, note, scrolling, section, small } from "./dom.js";
 import { commonScale, layerDrawing } from "./drawing.js";
 import { aspectRatio, command, count, described, rounded, setting } from "./format.js";
 import { furtherNames, gapOf } from "./gap.js";
 
-const LINES = ["#2563c9", "#8b46c7", "#c2337a", "#5b6675", "#a58400"];
+const LINES = ["#3d7be0", "#9a5fd6", "#d6478d", "#7c8899", "#b08f00"];
 
 export const MOST_PINNED = LINES.length;
 
-function config(trial, { configs, summary }) {
+function config(trial, search) {
+  const { configs } = search;
   const save = () =>
     download(`trial-${trial.id}-config.json`, `${JSON.stringify(configs[trial.id], null, 2)}\n`);
   const attributes = {
@@ -26,7 +27,7 @@ function config(trial, { configs, summary }) {
         ? `Loads in transformers as ${configs[trial.id].model_type}. For a whole model folder:`
         : "Custom code: this config also needs its modelling file, which comes from",
     ),
-    h("code", {}, command("export", summary.name, ["--trial", trial.id, "--to", "model"])),
+    h("code", {}, command("export", search, ["--trial", trial.id, "--to", "model"])),
   ];
 }
 
@@ -93,7 +94,7 @@ function curveTraces(trials, { curves }, { recommended }) {
   const spare = [...LINES];
   return trials.map((trial) => {
     const name = `Trial ${trial.id}${trial.baseline ? " (baseline)" : ""}${trial.state === "complete" ? "" : ` (${trial.state})`}`;
-    const color = trial === recommended ? COLORS.chosen : trial.baseline ? COLORS.baseline : spare.shift();
+    const color = trial === recommended ? colors.chosen : trial.baseline ? colors.baseline : spare.shift();
     const points = curves[trial.id];
     return {
       name,
@@ -141,8 +142,8 @@ export function comparisonView(toggle) {
     curves.hidden = !trials.length;
     plot.element.hidden = !drawn.length;
     if (!drawn.length) return;
-    const traces = curveTraces(drawn, search, choice);
-    const yaxis = { title: "training loss", ...lossRange(traces) };
+    const traces = () => curveTraces(drawn, search, choice);
+    const yaxis = { title: "training loss", ...lossRange(traces()) };
     plot.draw(traces, { xaxis: { title: "tokens" }, yaxis, showlegend: true });
   }
   return { element: section("shapes", "Shapes", h("div", { class: "shapes" }, shapes, curves)), update };

@@ -67,14 +67,19 @@ export function shapeSummary({ layers, tied, resize }) {
     .filter((width) => !ends.includes(width))
     .sort((a, b) => widths.indexOf(a) - widths.indexOf(b));
   const outline = new Set(widths).size === 1 ? [ends[0]] : [ends[0], ...turns, ends[1]];
-  const { heads, kv_heads, kv_rank } = layers[0];
+  const { kv_rank } = layers[0];
+  const counted = (size, noun) => {
+    const sizes = range(layers.map((layer) => layer[size]));
+    return `${sizes} ${noun}${sizes === "1" ? "" : "s"}`;
+  };
+  const shares = layers.some((layer) => layer.kv_heads < layer.heads);
   const { experts, active_experts = 1, d_ff, shared_d_ff } = routed[0] ?? {};
   const shared = shared_d_ff ? ` and ${rounded(shared_d_ff / d_ff, 3)} shared` : "";
   const parts = [
     `${layers.length} × ${outline.join("-")}`,
     `d_ff ${range((routed.length ? routed : layers).map((layer) => layer.d_ff).filter(Boolean))}`,
     kv_rank && `latent rank ${kv_rank}`,
-    !hybrid && kv_heads < heads && `${heads / kv_heads} heads a KV head`,
+    !hybrid && !kv_rank && shares && `${counted("heads", "head")}, ${counted("kv_heads", "KV head")}`,
     local.length && `window ${range(local)} in ${local.length} of ${layers.length}`,
     experts && `${active_experts} of ${experts} experts${shared}`,
     hybrid ? "hybrid" : experts && routed.length < layers.length && `${layers.length - routed.length} dense`,
@@ -90,8 +95,8 @@ export const described = ({ name, shape }) => (name ? `${name} (${shapeSummary(s
 const quoted = (word) =>
   /^[\w@%+:,./-][\w@%+=:,./-]*$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`;
 
-/** A `nas` command for a POSIX shell. A name that looks like an option goes last, after `--`. */
-export function command(verb, name, options) {
-  const words = name.startsWith("-") ? [...options, "--", name] : [name, ...options];
+/** A `nas` command on a search, for a POSIX shell. A name that looks like an option goes last, after `--`. */
+export function command(verb, { summary: { name }, flags }, options) {
+  const words = name.startsWith("-") ? [...options, ...flags, "--", name] : [name, ...options, ...flags];
   return ["nas", verb, ...words].map(String).map(quoted).join(" ");
 }

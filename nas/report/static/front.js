@@ -1,7 +1,20 @@
 // The recommendation, the chart of the front, and its members.
 
+import { asked, remember } from "./address.js";
 import { change, provenance, tags, ties } from "./cells.js";
-import { ASPECT_RATIO, COLORS, DEPTH, PARAMETERS, along, chart, plain, scatter } from "./charts.js";
+import {
+  ASPECT_RATIO,
+  DEPTH,
+  PARAMETERS,
+  along,
+  chart,
+  colors,
+  placedLabels,
+  plain,
+  ring,
+  scatter,
+  trialHover,
+} from "./charts.js";
 import { empty, fill, h, note, section, small } from "./dom.js";
 import { count, described, plural } from "./format.js";
 import { figureOf, gapOf } from "./gap.js";
@@ -9,21 +22,10 @@ import { trialTable } from "./trials.js";
 
 const MOST_LABELS = 25;
 const MOST_ROWS = 60;
-const SHADES = [
-  [0, "#b9d5f7"],
-  [1, "#12388a"],
-];
-
-function whyNone({ trials, summary }, { front }) {
-  if (front.length) return "Give at least one objective a weight above zero.";
-  if (trials.some((trial) => trial.eligible))
-    return "No trial meets these limits. Loosen one, or reset the controls.";
-  return summary.active ? "No trial is on the front yet." : "No trial is on the front.";
-}
 
 function recommendation(search, choice) {
   const { recommended: trial, bestStock } = choice;
-  if (!trial) return h("p", { class: "no-match" }, whyNone(search, choice));
+  if (!trial) return h("p", { class: "no-match" }, choice.reason);
   const tile = ({ name }) =>
     h(
       "div",
@@ -44,32 +46,40 @@ function recommendation(search, choice) {
         tags(trial, { ...choice, recommended: null, bestStock: null }),
       ),
       h("div", {}, `${described(trial)}; ${count(trial.params.total)} parameters`),
+      h("p", { id: "reason" }, choice.reason),
       h("div", { class: "inline" }, ties(trial), !trial.stock && small(fallback)),
     ),
     h("div", { class: "figures" }, search.objectives.map(tile)),
   ];
 }
 
-function commandLine(text) {
-  const code = h("code", {}, text);
-  async function copy({ target }) {
+function commandLine() {
+  const code = h("code");
+  const button = h("button", { type: "button", onclick: copy }, "Copy");
+  async function copy() {
     getSelection().selectAllChildren(code); // all that is possible where the clipboard is refused
-    target.textContent = await (navigator.clipboard?.writeText(text) ?? Promise.reject()).then(
+    button.textContent = await (navigator.clipboard?.writeText(code.textContent) ?? Promise.reject()).then(
       () => "Copied",
       () => "Selected",
     );
   }
-  return [code, h("button", { type: "button", "data-key": "copy", onclick: copy }, "Copy")];
+  function show(text) {
+    if (text !== code.textContent) [code.textContent, button.textContent] = [text, "Copy"];
+  }
+  return { element: h("div", { id: "command" }, code, button), show };
 }
 
-function traces(search, choice, [x, y, shade]) {
-  const points = scatter(x, y, search.objectives);
+function traces(search, choice, [x, y, shade], plot) {
+  const points = scatter(x, y, trialHover(search.objectives));
   const [allowed, front] = [new Set(choice.allowed), new Set(choice.front)];
   const behind = choice.allowed.filter((trial) => !front.has(trial));
   const excluded = search.comparable.filter((trial) => !allowed.has(trial));
   const shading = shade && {
     color: choice.front.map(shade.of),
-    colorscale: SHADES,
+    colorscale: [
+      [0, colors.faint],
+      [1, colors.strong],
+    ],
     colorbar: {
       title: { text: plain(shade.title), side: "right" },
       thickness: 10,
@@ -77,39 +87,36 @@ function traces(search, choice, [x, y, shade]) {
       outlinewidth: 0,
     },
   };
-  // The labels of these keep clear of their rings, and of their neighbours' labels.
-  const ringed = (trial) => trial.baseline || trial === choice.recommended;
-  const ring = (name, trials, color, symbol) => ({
-    ...points(name, trials, color, { symbol, size: 20, line: { width: 2 } }),
-    error_x: { visible: false },
-    error_y: { visible: false },
-  });
+  const marked = (trial) => Number(trial.baseline || trial === choice.recommended);
+  const labelled = choice.front.toSorted((a, b) => marked(b) - marked(a)).slice(0, MOST_LABELS);
+  // The spaces keep a label clear of its point's ring.
+  const textOf = (trial) => (marked(trial) ? `\u2002${trial.id}\u2002` : String(trial.id));
+  const labels = placedLabels(plot, [x, y], search.comparable, labelled, textOf);
   return [
-    points("Outside the limits", excluded, COLORS.other, { symbol: "circle-open" }),
-    points("Dominated", behind, COLORS.other),
+    points("Outside the limits", excluded, colors.other, { symbol: "circle-open" }),
+    points("Dominated", behind, colors.other),
     {
-      ...points("Front", choice.front, COLORS.front, {
+      ...points("Front", choice.front, colors.front, {
         size: 11,
-        line: { color: COLORS.front, width: 1 },
+        line: { color: colors.front, width: 1 },
         ...shading,
       }),
-      mode: front.size <= MOST_LABELS ? "markers+text" : "markers",
-      text: choice.front.map((trial) => (ringed(trial) ? `${trial.id}\u2002` : String(trial.id))),
-      textposition: choice.front.map((trial) => (ringed(trial) ? "bottom left" : "top right")),
+      ...labels(choice.front),
     },
     ring(
+      points,
       "Baseline",
       search.comparable.filter((trial) => trial.baseline),
-      COLORS.baseline,
+      colors.baseline,
       "diamond-open",
     ),
-    ring("Recommended", choice.recommended ? [choice.recommended] : [], COLORS.chosen, "circle-open"),
+    ring(points, "Recommended", choice.recommended ? [choice.recommended] : [], colors.chosen, "circle-open"),
   ];
 }
 
 function limitLines(limits, x, y) {
-  const style = { type: "line", line: { color: COLORS.ink, width: 1, dash: "dot" } };
-  return limits.flatMap(({ name, bound }) => [
+  const style = { type: "line", line: { color: colors.other, width: 1.5, dash: "dot" } };
+  return limits.flatMap(({ name, threshold: bound }) => [
     ...(name === x.name
       ? [{ ...style, x0: bound / x.size, x1: bound / x.size, yref: "paper", y0: 0, y1: 1 }]
       : []),
@@ -161,19 +168,24 @@ export function frontView(objectives, controls, toggle) {
   const names = [...objectives.map(({ name }) => name), "depth", "aspect ratio", "parameters"];
   const plot = chart("Pareto front", toggle);
   const card = h("div", { id: "recommendation", class: "card" });
-  const command = h("div", { id: "command" });
+  const command = commandLine();
   const nothing = empty("No trial is complete.");
   const members = h("div", { id: "members" });
   let redraw;
 
-  function selector(options, chosen) {
+  function selector(key, options, usual) {
+    const chosen = options.includes(asked().get(key)) ? options.indexOf(asked().get(key)) : usual;
     const items = options.map((name, index) => h("option", { selected: index === chosen }, name));
-    return h("select", { onchange: () => redraw() }, items);
+    function onchange({ target }) {
+      remember({ [key]: target.selectedIndex === usual ? null : target.value });
+      redraw();
+    }
+    return h("select", { onchange }, items);
   }
   const selectors = {
-    Across: selector(names, 1),
-    Up: selector(names, 0),
-    Shade: selector([...names, "none"], objectives.length > 2 ? 2 : names.length),
+    Across: selector("x", names, 1),
+    Up: selector("y", names, 0),
+    Shade: selector("shade", [...names, "none"], objectives.length > 2 ? 2 : names.length),
   };
   const labelled = Object.entries(selectors).map(([name, select]) => h("label", {}, `${name} `, select));
   const toolbar = h("div", { class: "toolbar" }, labelled, small("Click a point to compare it"));
@@ -181,14 +193,14 @@ export function frontView(objectives, controls, toggle) {
   function update(search, choice, compared, commandText) {
     fill(card, recommendation(search, choice));
     card.classList.toggle("chosen", Boolean(choice.recommended));
-    fill(command, commandLine(commandText));
+    command.show(commandText);
     fill(members, choice.front.length > 0 && memberList(search, choice, compared, toggle));
     nothing.hidden = search.comparable.length > 0;
     plot.element.hidden = toolbar.hidden = !nothing.hidden;
     redraw = () => {
       const axes = [...search.axes, DEPTH, ASPECT_RATIO, PARAMETERS];
       const [x, y, shade] = Object.values(selectors).map((select) => axes[select.selectedIndex]);
-      plot.draw(traces(search, choice, [x, y, shade]), {
+      plot.draw(() => traces(search, choice, [x, y, shade], plot), {
         xaxis: along(x, search.comparable),
         yaxis: along(y, search.comparable),
         shapes: limitLines(choice.limits, x, y),
@@ -204,7 +216,7 @@ export function frontView(objectives, controls, toggle) {
     "Front",
     card,
     h("div", { class: "workbench" }, picture, controls),
-    command,
+    command.element,
     members,
   );
   return { element, update };

@@ -18,14 +18,14 @@ const signed = (value, digits) => (value ? `${value > 0 ? "+" : "−"}${Math.abs
 
 const signedPercent = (value) => `${signed(value, Math.abs(value) < 10 ? 2 : 1)}%`;
 
-/** Any metric of a trial with its interval, such as `+0.43% (−0.2 to +1.0)` for a gap. */
-export function figureOf(trial, name) {
-  const gap = gapOf(trial, name);
-  if (!gap) return figure(trial.metrics[name]);
-  const digits = gap.high - gap.low < 0.5 ? 2 : 1;
-  const interval = gap.exact ? "" : ` (${signed(gap.low, digits)} to ${signed(gap.high, digits)})`;
-  return signedPercent(gap.value) + interval;
+/** Such as `+0.43% (−0.2 to +1.0)`. */
+export function formatGap({ value, low, high }) {
+  const digits = high - low < 0.5 ? 2 : 1;
+  return signedPercent(value) + (low === high ? "" : ` (${signed(low, digits)} to ${signed(high, digits)})`);
 }
+
+/** Any metric of a trial, with its interval. */
+export const figureOf = (trial, name) => (gapOf(trial, name) ? formatGap : figure)(trial.metrics[name]);
 
 export function tokensNeeded({ value, extraTokens }) {
   if (extraTokens === undefined) return value > 0 ? "over 100× the tokens" : "under 1% of the tokens";

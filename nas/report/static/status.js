@@ -5,14 +5,14 @@ import { duration, moment, percent, plural, quantity, setting } from "./format.j
 
 export const stateTag = ({ state }) => tag(state, state);
 
-export const problemOf = ({ reason, job }) => [...new Set([reason, job?.error])].filter(Boolean).join(" ");
+export const problemOf = ({ reason, job }) => [...new Set([reason, job?.error])].filter(Boolean).join("\n");
 
 export function tally({ counts }) {
   const parts = Object.entries(counts).filter(([, n]) => n);
   return parts.map(([state, n]) => `${n.toLocaleString("en")} ${state}`).join(", ") || "no trials";
 }
 
-export function progressBar({ active, progress, state, job }) {
+export function progressBar({ active, progress, state, job, share_done: share, seconds_left: left }) {
   if (!active) return null;
   const waiting = state === "queued" || job?.state === "queued";
   const { phase, done, total, running, front } = progress ?? {
@@ -21,8 +21,9 @@ export function progressBar({ active, progress, state, job }) {
   const parts = [
     total > 0 ? `${phase}: ${total < 1e6 ? `${done} of ${total}` : percent(done / total)}` : phase,
     running > 0 && `${running} running, ${front} on the front`,
+    left >= 1 && `about ${duration(left)} left`,
   ];
-  const amounts = total > 0 ? { value: done, max: total } : {};
+  const amounts = total > 0 ? { value: share ?? done / total } : {};
   return h(
     "div",
     { class: "progress" },

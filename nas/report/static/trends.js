@@ -1,27 +1,27 @@
 // What the whole search shows, whatever the controls: depth and aspect ratio, the knobs, and convergence.
 
-import { ASPECT_RATIO, COLORS, DEPTH, along, chart, scatter } from "./charts.js";
+import { ASPECT_RATIO, DEPTH, along, chart, colors, scatter, trialHover } from "./charts.js";
 import { empty, fill, h, note, section, table } from "./dom.js";
 import { duration, percent, plural } from "./format.js";
 
 function drawTrend(plot, x, y, { comparable, objectives }) {
-  const points = scatter(x, y, objectives);
-  const traces = [
+  const points = scatter(x, y, trialHover(objectives));
+  const traces = () => [
     points(
       "Others",
       comparable.filter((trial) => !trial.on_front),
-      COLORS.other,
+      colors.other,
     ),
     points(
       "Front",
       comparable.filter((trial) => trial.on_front),
-      COLORS.front,
+      colors.front,
       { size: 8 },
     ),
     points(
       "Baseline",
       comparable.filter((trial) => trial.baseline),
-      COLORS.baseline,
+      colors.baseline,
       { symbol: "diamond-open", size: 14, line: { width: 2 } },
     ),
   ];
@@ -52,7 +52,7 @@ function importanceTable({ importance, objectives }) {
 function drawHypervolume(plot, steps) {
   const last = steps.at(-1).seconds;
   const [unit, size] = last < 300 ? ["seconds", 1] : last < 3 * 3600 ? ["minutes", 60] : ["hours", 3600];
-  const trace = {
+  const trace = () => ({
     mode: "lines+markers",
     x: steps.map(({ seconds }) => seconds / size),
     y: steps.map(({ share }) => share),
@@ -61,10 +61,10 @@ function drawHypervolume(plot, steps) {
         `${percent(share, 1)} after ${plural(trials, "trial")}, ${duration(seconds)}`,
     ),
     hoverinfo: "text",
-    line: { shape: "hv", color: COLORS.front },
+    line: { shape: "hv", color: colors.front },
     marker: { size: 5 },
-  };
-  plot.draw([trace], {
+  });
+  plot.draw(() => [trace()], {
     xaxis: { title: `${unit} since the search was created`, rangemode: "tozero" },
     yaxis: { title: "share of the latest hypervolume", tickformat: ".0%", range: [0, 1.05] },
   });

@@ -1,7 +1,7 @@
 // Tables of trials: those that can be compared, and those that ended badly.
 
 import { figureCell, tags, ties } from "./cells.js";
-import { disclosure, empty, h, note, small, table, tag } from "./dom.js";
+import { disclosure, empty, folded, h, note, small, table, tag } from "./dom.js";
 import { commonScale, silhouette } from "./drawing.js";
 import { count, described, plural } from "./format.js";
 
@@ -27,14 +27,15 @@ export function trialTable(key, trials, search, choice, compared, toggle) {
     const source = trials.find((trial) => trial.metrics[name])?.metrics[name].source;
     return {
       title: [name, small(source)],
+      label: name,
       kind: "number",
       cell: (trial) => figureCell(trial, name, search.summary, source),
     };
   };
   const columns = [
     { title: "Compare", kind: "choose", cell: checkbox },
-    { title: "Trial", kind: "number", cell: (trial) => trial.id },
-    { title: "Layers × width", cell: outline },
+    { title: "Trial", kind: "number id", cell: (trial) => trial.id },
+    { title: "Layers × width", kind: "shape", cell: outline },
     ...search.objectives.map(objectiveColumn),
     {
       title: "Notes",
@@ -48,7 +49,7 @@ export function trialTable(key, trials, search, choice, compared, toggle) {
 function story(trial) {
   const failure = ({ metric, seed, error, traceback }, index) =>
     disclosure(`failure ${trial.id} ${index}`, `${metric}, seed ${seed}`, h("pre", {}, traceback || error));
-  return [h("div", {}, trial.reason ?? trial.failures[0]?.error), trial.failures.map(failure)];
+  return [h("div", {}, folded(`reason ${trial.id}`, trial.reason ?? trial.failures[0]?.error ?? "")), trial.failures.map(failure)];
 }
 
 export function failures({ trials, summary: { counts } }) {
@@ -59,9 +60,9 @@ export function failures({ trials, summary: { counts } }) {
     ` ${plural(counts.stopped, "trial")} stopped early, which is no failure: see the trials below.`;
   if (!listed.length) return empty("No trial failed.", stopped);
   const columns = [
-    { title: "Trial", kind: "number", cell: (trial) => trial.id },
+    { title: "Trial", kind: "number id", cell: (trial) => trial.id },
     { title: "State", cell: (trial) => tag(trial.state, trial.state) },
-    { title: "Layers × width", kind: "unbroken", cell: described },
+    { title: "Layers × width", kind: "shape", cell: described },
     { title: "Reason", kind: "reason", cell: story },
   ];
   const [shown, all] = [trials.filter(ended).length, counts.failed + counts.infeasible];

@@ -117,6 +117,3 @@ class AttentionPart(Part):
         heads = heads_of(size)
         width = max(2, round(heads * size * width / queries))
         return {"width": width, "heads": heads, "kv_heads": heads // ratio, "head_dim": size}
-
-    def summary(self) -> str | None:
-        return f"{self.kv_ratio} heads a KV head" if self.kv_ratio > 1 else None

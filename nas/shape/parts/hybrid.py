@@ -58,9 +58,6 @@ class NoMixerPart(AttentionPart):
     def sharded(self, devices: int) -> Sizes:
         return {"heads": math.ceil(self.heads / devices), "kv_heads": math.ceil(self.kv_heads / devices)}
 
-    def summary(self) -> None:
-        return None
-
 
 @dataclass(frozen=True)
 class ShortConvPart(NoMixerPart):
