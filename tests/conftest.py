@@ -1,5 +1,6 @@
 import gc
 import os
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
@@ -53,3 +54,20 @@ def inline(here, monkeypatch):
     from searching import InlinePool
 
     return InlinePool(monkeypatch)
+
+
+@pytest.fixture
+def pace(monkeypatch):
+    """Runs report the seconds that a device of `pace["flops"]` a second would take."""
+    import searching
+
+    pace, measure = {"flops": 2e10}, searching.measure
+
+    def timed(request):
+        outcome, proxy = measure(request), request.fidelity.proxy_shape(request.shape)
+        if not request.objective.trains:
+            return outcome
+        return replace(outcome, seconds=6 * proxy.params.total * request.fidelity.tokens / pace["flops"])
+
+    monkeypatch.setattr(searching, "measure", timed)
+    return pace

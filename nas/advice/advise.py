@@ -201,11 +201,12 @@ def _front(estimator: LossEstimator, shapes: Sequence[Shape], limits: Limits) ->
 
 
 def _known_models(cap: int, count: Count, baseline: Shape | None, model: CostModel) -> list[str]:
-    """The presets nearest to the budget, by total or active parameters, that the runtime can serve."""
+    """The presets nearest to the budget that the runtime can serve."""
 
     def distance(name: str) -> float:
         params = PRESETS[name].params
-        return min(abs(math.log(size / cap)) for size in (getattr(params, count), params.active))
+        like_dense = math.sqrt(params.total * params.active)  # the usual rule for a model with experts
+        return min(abs(math.log(size / cap)) for size in (getattr(params, count), like_dense))
 
     near = (name for name in sorted(PRESETS, key=distance) if distance(name) <= math.log(_KNOWN_WITHIN))
     usable = (name for name in near if PRESETS[name] != baseline and not PRESETS[name].hybrid)

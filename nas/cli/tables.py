@@ -115,8 +115,8 @@ def _print_front(
     print("", *table.legend, sep="\n")
     print_notes(front.notes)
     if more := len(front.warnings) - len(front.notes):
-        about = "1 further note is" if more == 1 else f"{more} further notes are"
-        print(f"{about} about other trials: {command_line('trials', front.search, *flags)}")
+        lesser = "1 lesser note" if more == 1 else f"{more} lesser notes"
+        print(f"To read {lesser}: {command_line('trials', front.search, *flags)}")
     print("", *table.verdict, sep="\n")
     print_gaps(recommended)
     weights = ",".join(f"{objective['name']}=1" for objective in front.objectives)

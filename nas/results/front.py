@@ -43,12 +43,7 @@ class EstimatedTrial:
         self.metrics = {
             name: estimate for name in estimator.names if (estimate := estimator.estimate(record, name))
         }
-
-    @property
-    def warnings(self) -> list[str]:
-        return list(
-            dict.fromkeys(text for reading in self.record.readings for text in reading.outcome.warnings)
-        )
+        self.warnings = list({text: None for reading in record.readings for text in reading.outcome.warnings})
 
     def confirmed(self, names: Sequence[str]) -> bool:
         """Whether it is complete, and each noisy value has been repeated as often as the spec asks."""

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 # The widths at which a front's shapes and notes go on in another line, so that it fits a terminal.
 _SHAPE_WIDTH, _NOTES_WIDTH = 20, 30
 _MOST_TIES = 4
+# An interval that reaches this many times further up than down cannot be written with ±.
+_LOPSIDED = 1.5
 
 
 class Column(NamedTuple):
@@ -58,7 +60,8 @@ class FrontTable:
 
     @property
     def legend(self) -> list[str]:
-        lines = [f"All shapes: {', '.join(self._shared)}."] if self._shared else []
+        shared = ("tied embeddings" if part == "tied" else part for part in self._shared)
+        lines = [f"All shapes: {', '.join(shared)}."] if self._shared else []
         for name in self._gaps:
             tokens = format_count(self._typical[name].conditions["tokens"])
             lines += [
@@ -69,7 +72,7 @@ class FrontTable:
             ]
         others = (name for name in self._names if name not in self._gaps and name in self._typical)
         if kinds := [f"{name}: {kind}" for name in others if (kind := self._typical[name].interval)]:
-            lines.append(f"± is a 90% interval ({'; '.join(kinds)}).")
+            lines.append(f"± and brackets give 90% intervals ({'; '.join(kinds)}).")
         if any(trial.against_baseline for trial in self._trials):
             lines.append("Percentages are against the baseline; a tie is a difference within the noise.")
         if not all(trial.on_front for trial in self._trials):
@@ -178,7 +181,7 @@ def _sources_cell(gap: GapFigures) -> str:
 
 
 def figure(trial: "Trial", name: str) -> str:
-    """A value with half the width of its interval, or a gap with its ends."""
+    """A value with half the width of its interval, or with its ends if that is lopsided or a gap's."""
     if (estimate := trial.metrics.get(name)) is None:
         return ""
     if gap := gaps_among(trial.metrics).get(name):
@@ -188,6 +191,9 @@ def figure(trial: "Trial", name: str) -> str:
     if estimate.unit == "bytes" or not 1e-4 < abs(estimate.value) < 1e4:
         return f"{format_quantity(estimate.value, estimate.unit)} ±{margin / (abs(estimate.value) or 1):.0%}"
     digits = min(max(1 - math.floor(math.log10(margin)), 0), 5)
+    if estimate.high - estimate.value > _LOPSIDED * (estimate.value - estimate.low):
+        value = f"{estimate.value:.{digits}f} {estimate.unit}".rstrip()
+        return f"{value} ({estimate.low:.{digits}f} to {estimate.high:.{digits}f})"
     return f"{estimate.value:.{digits}f} ±{margin:.{digits}f} {estimate.unit}".rstrip()
 
 

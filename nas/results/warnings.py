@@ -18,6 +18,8 @@ KV_CONTEXT = 512
 LEAST_TOKENS_PER_PARAM = 5
 # Warn if the real run's tokens per parameter differ from the proxy's by more than this factor.
 MOST_TOKEN_RATIO = 5
+# A search that ends after this share of its trials would hardly have found another answer.
+_MOST = 0.8
 
 
 class Note(NamedTuple):
@@ -71,9 +73,9 @@ def _group(group: dict[str, Any]) -> str:
 def _about_trials(text: str, group: dict[str, Any], warned: Mapping[int, Sequence[str]]) -> str:
     """If the trials are too many to name, those on the front are what a reader needs."""
     members = [] if group["ids"] else sorted(id for id, texts in warned.items() if text in texts)
-    return (
-        f"{text} ({_group(group)}; on the front, {_ids(members)})" if members else f"{text} ({_group(group)})"
-    )
+    if not members or len(members) > FEW_TRIALS:
+        return f"{text} ({_group(group)})"
+    return f"{text} ({_group(group)}; on the front, {_ids(members)})"
 
 
 def _wrong_values(snapshot: Snapshot) -> Iterator[str]:
@@ -93,7 +95,7 @@ def _progress(snapshot: Snapshot, objectives: Sequence[str]) -> Iterator[Note]:
     if search.state != "finished":
         yield Note(f"The search is {search.state}, so this front is not final.")
     elif search.reason:
-        yield Note(f"The search ended early: {search.reason}.")
+        yield Note(f"The search ended early: {search.reason}.", stats.trials < _MOST * search.trials_wanted)
     if objection := search.inputs.get("baseline_objection"):
         yield Note(f"The baseline is only for comparison, and cannot be on the front: {objection}.")
     yield from map(Note, search.inputs.get("notes", [])[:FEW_TRIALS])

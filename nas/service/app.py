@@ -1,5 +1,6 @@
 """The web application and its server: the API, the dashboard and a job runner."""
 
+import gc
 import logging
 import os
 import socket
@@ -131,4 +132,5 @@ def serve(store: Store, policy: Policy, host: str, port: int, jobs: int, names: 
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
         logger.info("Serving %s at %s", store.database, url, extra={"event": "serving", "url": url})
+        gc.freeze()  # or a query now and then waits for a collection that walks all that was imported
         uvicorn.Server(config).run([listener])

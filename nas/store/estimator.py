@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from statistics import fmean
 from typing import cast
 
 from nas.errors import BadInput, unknown
@@ -110,7 +109,8 @@ class Estimator:
 
     def _mean(self, readings: Sequence[Reading], name: str) -> float:
         field = MetricName.parse(name).field
-        return fmean([unscaled(reading, field) for reading in readings]) * self.scales.get(name, 1)
+        total = math.fsum([unscaled(reading, field) for reading in readings])
+        return total / len(readings) * self.scales.get(name, 1)
 
     def noise(self, name: str) -> Noise:
         """The noise of one reading, pooled over the trials that were repeated. For timings it is relative."""
@@ -120,16 +120,19 @@ class Estimator:
         """The trial's mean at the longest rung that it finished, with its 90% confidence interval."""
         if not (rungs := self.by_rung(trial, name)):
             return None
-        metric, tokens = self.metric(name), max(rungs, key=lambda tokens: tokens or 0)
+        metric, field = self.metric(name), MetricName.parse(name).field
+        tokens = max(filter(None, rungs), default=None)
         readings, references = rungs[tokens], self.search.stats.references.get(name)
-        value, source = self._mean(readings, name), cast(Source, readings[0].outcome.source)
+        value, unit, first = self._mean(readings, name), metric.unit_of(field), readings[0].outcome
+        source = cast(Source, first.source)
         conditions = metric.conditions | ({} if tokens is None else {"tokens": tokens})
-        if interval := readings[0].outcome.interval:
-            if MetricName.parse(name).field is not None:  # the interval is that of the metric's own value
-                return Estimate(value, self.unit(name), None, None, 1, source, conditions)
-            low, high, standard_error = interval
+        if first.interval and field is None:
+            low, high, standard_error = first.interval
             noise = Noise(standard_error, dof=1000)  # so many that the distribution is normal
-            return Estimate(value, metric.unit, low, high, 1, source, conditions, "prediction", noise)
+            return Estimate(value, unit, low, high, 1, source, conditions, "prediction", noise)
+        # A prediction's interval is that of its own value, and a single number has no spread.
+        if first.interval or not (metric.pooled or references or first.samples or len(readings) > 1):
+            return Estimate(value, unit, None, None, 1, source, conditions)
 
         if metric.pooled:
             repeats = self.noise(name).scaled(value if references else 1)
@@ -137,7 +140,7 @@ class Estimator:
             repeats = pooled([[self.value_of(reading, name) for reading in readings]])
         error = repeats = repeats.of_mean(len(readings)) if tokens == metric.tokens else Noise()
         groups = [reading.outcome.samples for reading in readings if reading.outcome.samples]
-        if groups and MetricName.parse(name).field is None:
+        if groups and field is None:
             within = pooled(map(relative, groups)).scaled(value) if references else pooled(groups)
             error = max(repeats, within.of_mean(sum(map(len, groups))))
         margin = error.margin
@@ -150,10 +153,8 @@ class Estimator:
             low = value / (1 + margin / value)  # drift multiplies, and no time is negative
             conditions["reference_value"] = self.scales[name]
         if not error.dof:
-            return Estimate(value, self.unit(name), None, None, len(readings), source, conditions)
-        return Estimate(
-            value, self.unit(name), low, value + margin, len(readings), source, conditions, covers, error
-        )
+            return Estimate(value, unit, None, None, len(readings), source, conditions)
+        return Estimate(value, unit, low, value + margin, len(readings), source, conditions, covers, error)
 
     def total(self, trial: TrialRecord, condition: Condition) -> float:
         """What the condition bounds, or NaN if the trial lacks a value."""

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from datetime import UTC
 from functools import cache, cached_property, lru_cache
 from json import loads
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -25,7 +26,11 @@ SEARCH_FIELDS = [field.name for field in fields(SearchRecord) if field.name in t
 _JOB_FIELDS = [field.name for field in fields(JobRecord)]
 # Learning curves are most of a database, and only `details` reads them.
 _OUTCOME_FIELDS = [field.name for field in fields(Outcome) if field.name != "details"]
-READING = [t.measurements.c[name] for name in ("id", "tokens", "seed", *_OUTCOME_FIELDS)]
+_AS_TEXT = {name for name in _OUTCOME_FIELDS if isinstance(t.measurements.c[name].type, sa.JSON)}
+READING = [
+    sa.cast(t.measurements.c[name], sa.Text) if name in _AS_TEXT else t.measurements.c[name]
+    for name in ("id", "tokens", "seed", *_OUTCOME_FIELDS)
+]
 IDS_AT_ONCE = 5_000
 _SAMPLED_TRIALS = 200
 
@@ -103,21 +108,20 @@ class Snapshot:
         return text
 
     def _read(self, ids: Sequence[int] | None) -> dict[int, TrialRecord]:
-        body = sa.cast(t.shapes.c.body, sa.Text).label("body")
-        listed = sa.select(t.trials, body).join(t.shapes).where(t.trials.c.search_id == self.search.id)
+        own, body = t.trials.c, sa.cast(t.shapes.c.body, sa.Text)
+        listed = sa.select(own.id, body, own.knobs, own.baseline, own.state, own.reason, own.completed)
+        listed = listed.join_from(t.trials, t.shapes).where(own.search_id == self.search.id).order_by(own.id)
         links = sa.select(*READING, t.readings.c.metric, t.readings.c.reused, t.readings.c.trial_id)
         links = links.join_from(t.readings, t.measurements).where(t.readings.c.search_id == self.search.id)
         if ids is not None:
             listed, links = listed.where(t.trials.c.id.in_(ids)), links.where(t.readings.c.trial_id.in_(ids))
         trials = {}
-        for row in self._connection.execute(listed.order_by(t.trials.c.id)):
-            state: TrialState = "queued" if row.state == "running" and not self.search.held else row.state
-            trials[row.id] = TrialRecord(
-                row.id, _shape(row.body), row.knobs, row.baseline, state, row.reason, row.completed
-            )
-        oldest_first = sorted(self._connection.execute(links), key=lambda row: row[0])
-        for *reading, metric, reused, trial_id in oldest_first:
-            trials[trial_id].readings.append(to_reading(reading, metric, reused))
+        for id, shape, knobs, baseline, state, *rest in self._connection.execute(listed).all():
+            state = "queued" if state == "running" and not self.search.held else state
+            trials[id] = TrialRecord(id, _shape(shape), knobs, baseline, state, *rest)
+        for row in sorted(self._connection.execute(links).all(), key=itemgetter(0)):  # the oldest first
+            metric, reused, trial_id = row[-3:]
+            trials[trial_id].readings.append(to_reading(row, metric, reused))
         return trials
 
 
@@ -129,10 +133,17 @@ def _shape(body: str) -> Shape:
 
 def to_reading(row: Sequence[Any], metric: str, reused: bool) -> Reading:
     """From a row that starts with the columns of READING."""
-    id, tokens, seed, *outcome = row
-    return Reading(
-        metric, tokens, seed, Outcome(**dict(zip(_OUTCOME_FIELDS, outcome, strict=False))), reused, id
-    )
+    return _reading(metric, reused, *row[: len(READING)])
+
+
+@lru_cache(maxsize=8192)
+def _reading(metric: str, reused: bool, id: int, tokens: int | None, seed: int, *cells: Any) -> Reading:
+    """A running search is asked for nearly the same front again and again, so rows are decoded once."""
+    outcome = {
+        name: loads(cell) if name in _AS_TEXT and cell else cell
+        for name, cell in zip(_OUTCOME_FIELDS, cells, strict=True)
+    }
+    return Reading(metric, tokens, seed, Outcome(**outcome), reused, id)
 
 
 def read_search(database: Database, connection: sa.Connection, name: str) -> SearchRecord | None:

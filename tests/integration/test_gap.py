@@ -1,55 +1,15 @@
 """Searches on the loss at full size, with a trainer whose results and run times are known."""
 
-import json
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import searching
+from known_trainer import BASELINE, DEEP, SHAPES, TOKENS, TRAINER, WIDE, WIDER, WIDEST, search, spec
 from shapes import uniform
 
 import nas
 from nas.scaling.estimator import LossEstimator
-
-# The trainer does best at a depth that is `options["best"]` times the width.
-TRAINER = """
-import math, random
-import nas
-
-def loss_of(shape, tokens, best):
-    off = math.log(shape.depth / shape.mean_width / best)
-    return (1.5 + 20 / shape.params.non_embedding**0.3 + 30 / tokens**0.33) * (1 + 0.004 * off**2)
-
-@nas.objective(unit="nats", expensive=True, fidelity=True, noisy=True, serving=False)
-def trainer(candidate):
-    proxy = candidate.proxy_shape
-    luck = random.Random(f"{proxy.id} {candidate.tokens} {candidate.seed}").gauss(1, 0.001)
-    return loss_of(proxy, candidate.tokens, candidate.options.get("best", 1 / 20)) * luck
-"""
-SHAPES = [
-    uniform(depth, width, 4 * width, width // 64, vocab=32_000)
-    for depth, width in ((24, 512), (42, 384), (11, 768), (6, 1024), (4, 1280))
-]
-BASELINE, DEEP, WIDE, WIDER, WIDEST = SHAPES
-TOKENS = 3 * 10**11
-
-
-def spec(**changes):
-    Path("trainer.py").write_text(TRAINER)
-    Path("base.json").write_text(json.dumps(BASELINE.to_dict()))
-    return {
-        "plugins": ["trainer.py"],
-        "baseline": "base.json",
-        "objectives": ["loss_gap", "kv_cache"],
-        "objective": {"loss": {"use": "trainer"}},
-        "space": {"kind": "list", "shapes": [shape.to_dict() for shape in SHAPES]},
-        "budget": {"tokens": TOKENS},
-    } | changes
-
-
-def search(**changes):
-    return nas.search(spec(**changes), progress=False)
 
 
 def gaps(found, name="loss_gap"):
@@ -64,21 +24,6 @@ def values(found, name="loss_gap"):
 PRIOR = LossEstimator(BASELINE, TOKENS, 1024).mean(SHAPES).tolist()
 FULL_SIZE_RUNS = {"tokens": TOKENS, "context": 1024, "seeds": 2}
 PREFERS_WIDE = {"loss": {"use": "trainer", "best": 1 / 200}}
-
-
-@pytest.fixture
-def pace(monkeypatch):
-    """Runs report the seconds that a device of `pace["flops"]` a second would take."""
-    pace, measure = {"flops": 2e10}, searching.measure
-
-    def timed(request):
-        outcome, proxy = measure(request), request.fidelity.proxy_shape(request.shape)
-        if not request.objective.trains:
-            return outcome
-        return replace(outcome, seconds=6 * proxy.params.total * request.fidelity.tokens / pace["flops"])
-
-    monkeypatch.setattr(searching, "measure", timed)
-    return pace
 
 
 def test_with_no_plan_nothing_is_trained_and_the_gap_is_the_priors(inline, database):

@@ -1,6 +1,7 @@
 """What a spec is planned as: the gap at full size, and the proxies that its compute affords."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -94,7 +95,7 @@ def test_the_gap_is_derived_from_a_loss_that_is_tracked():
 @pytest.mark.parametrize(("bound", "value"), [("0%", 0), ("0.5%", 0.5), ("0.5", 0.5), ("-1%", -1)])
 def test_a_limit_on_the_gap_is_in_percent(bound, value):
     plan = plan_of(GAP, {"limits": [f"loss_gap <= {bound}"], "proxy.plan": "none"})
-    assert plan.limits[0].threshold(plan.unit("loss_gap")) == value
+    assert plan.limits[0].limit(plan.unit).threshold == value
     assert format_quantity(value, "%") == f"{value}%"
 
 
@@ -296,9 +297,21 @@ def test_the_speed_model_is_scaled_by_this_machines_steps(monkeypatch):
 
     def slowdown(tokens_per_second):
         monkeypatch.setattr(nas.training, "training_throughput", lambda *_: tokens_per_second)
-        return speed.measured_slowdown.__wrapped__("cpu", 1)
+        return speed.probe_slowdown.__wrapped__("cpu", 1)
 
     assert slowdown(5_000) == pytest.approx(4 * slowdown(20_000))
+
+
+def test_a_cpus_speed_is_measured_once_a_week(monkeypatch, tmp_path):
+    monkeypatch.setenv("NAS_CACHE", str(tmp_path))
+    probes = iter([2.0, 3.0, 4.0])
+    monkeypatch.setattr(speed, "probe_slowdown", lambda *_: next(probes))
+    assert [speed.measured_slowdown("cpu", 1) for _ in range(2)] == [2, 2]
+    (file,) = tmp_path.glob("speeds/*")
+    os.utime(file, (0, 0))
+    assert speed.measured_slowdown("cpu", 1) == 3
+    file.write_text("nan")
+    assert speed.measured_slowdown("cpu", 1) == 4
 
 
 def test_a_search_keeps_its_plan_on_a_machine_of_another_speed(inline, monkeypatch):

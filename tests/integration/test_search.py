@@ -21,6 +21,7 @@ from nas.store.columns import COMPLETED
 from nas.store.metric_table import MetricTable
 
 NAMES = ["quality", "slowness", "kv_cache"]
+WEIGHTS = "quality=1,slowness=1,kv_cache=1"
 
 
 def search(**changes):
@@ -137,7 +138,8 @@ def test_the_command_under_a_front_keeps_its_conditions(inline):
     search(), search(name="other one", seed=1)
     flags = ["--where", "depth>=3 and stock==true", "--with", "other one"]
     hint = cli("front", "toy", *flags).stdout.partition("your way: nas ")[2]
-    assert cli_json(*shlex.split(hint)) == cli_json("front", "toy", *flags)["recommended"]
+    assert shlex.split(hint.splitlines()[0]) == ["pick", "toy", *flags, "--weights", WEIGHTS]
+    assert cli_json(*shlex.split(hint.splitlines()[0]))["on_front"]
 
 
 def test_kv_heads_at_a_short_context_are_flagged(inline):

@@ -161,6 +161,33 @@ def test_an_evaluation_may_not_either(http, asked):
     assert http.get("/searches/toy").json()["job"] is None
 
 
+def test_conditions_and_the_gate_are_the_same_over_http(served, http):
+    where = "slowness <= baseline + 1ms and kv_cache + kv_cache < 1.5 * baseline"
+    local = nas.load("toy", db=served.folder / "nas.db")
+    answer = http.get("/searches/toy/front", params={"where": where}).json()
+    assert answer == json.loads(json.dumps(local.front(where).to_dict()))
+    assert 0 < len(answer["trials"]) < len(local.front())
+    assert "one unit" in refusal(http.get("/searches/toy/pick", params={"where": "slowness+kv_cache<1"}), 422)
+    gate = {"against": "toy", "tolerance": "1%,quality=0%", "across_changes": True}
+    assert http.get("/searches/toy/check", params=gate).json() == local.check(**gate).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("question", "words"),
+    [
+        ({"baseline": "../private.json"}, "baseline: "),
+        ({"baseline": "some/hub-model"}, "baseline: "),
+        ({"budget": "1B", "hardware": "../private.json"}, "hardware: "),
+        ({"budget": "1B", "law": "../private.json"}, "law"),
+        ({"budget": "1B", "batch": "many"}, "batch: "),
+        ({"budget": "1B", "compute": "soon"}, "compute"),
+    ],
+)
+def test_a_question_names_only_what_is_in_the_catalog(served, http, question, words):
+    assert words in refusal(http.post("/advice", json=question), 422)
+    refusal(client_of(served.url, "another").post("/advice", json=question), 401)
+
+
 def test_the_token(served, http, monkeypatch):
     assert "wrong" in refusal(client_of(served.url, "another").get("/searches"), 401)
     assert httpx.get(f"{served.url}/healthz", trust_env=False).json() == {"status": "ok"}

@@ -77,7 +77,7 @@ def test_relative_paths_blame_the_deleted_folder(here, stored, gone):
 
 def test_an_ascii_terminal_gets_aligned_tables(stored):
     result = run("front", stored, env=os.environ | {"PYTHONIOENCODING": "ascii"})
-    assert result.returncode == 0 and result.stdout.isascii() and "+/- is a 90% interval" in result.stdout
+    assert result.returncode == 0 and result.stdout.isascii() and "+/- and brackets give 90%" in result.stdout
     rows = [line for line in result.stdout.splitlines() if "|" in line]
     assert "+/-" in "".join(rows) and len({row.rindex("|") for row in rows}) == 1
 

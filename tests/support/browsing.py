@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import contextmanager
+from itertools import combinations
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -49,3 +50,21 @@ def traces(page, label):
     """What a chart shows, by the name of the trace."""
     chart(page, label).locator(".point, .js-line").first.wait_for(state="attached")
     return {trace.get("name"): trace for trace in chart(page, label).evaluate("chart => chart.data")}
+
+
+def boxes(elements):
+    return elements.evaluate_all("all => all.map(element => element.getBoundingClientRect().toJSON())")
+
+
+def overlapping(labels):
+    """The pairs of these that cover each other by over 2 pixels both ways. There must be some to judge."""
+    drawn = [box for box in boxes(labels) if box["width"]]
+    assert len(drawn) > 1
+    return [
+        (one, other)
+        for one, other in combinations(drawn, 2)
+        if all(
+            min(one[end], other[end]) - max(one[start], other[start]) > 2
+            for start, end in (("left", "right"), ("top", "bottom"))
+        )
+    ]

@@ -77,15 +77,16 @@ class InlinePool:
 
     def __init__(self, monkeypatch):
         self.jobs, self.interrupt_after = [], None
+        self.workers, self.order = 3, None
         monkeypatch.setattr(driver, "run_driver", driver.drive)
         monkeypatch.setattr(tracker, "run_on_pool", self.run)
         monkeypatch.setattr(Sandbox, "measure", lambda _, request: measure(request))
         monkeypatch.setattr(Aspect, "build", build_once)
 
     def run(self, dispatcher, plan, first):
-        running, order = [first], random.Random(0)
+        running, order = [first], self.order or random.Random(0)
         while running:
-            while len(running) < 3 and (job := dispatcher.next_assignment()):
+            while len(running) < self.workers and (job := dispatcher.next_assignment()):
                 running.append(job)
             if self.interrupt_after is not None and len(self.jobs) >= self.interrupt_after:
                 self.interrupt_after = None

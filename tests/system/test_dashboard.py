@@ -4,12 +4,13 @@ import json
 import re
 import shlex
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
 import httpx
 import pytest
-from browsing import chart, chromium, traces, visit
+from browsing import boxes, chart, chromium, overlapping, traces, visit
 from gaps import ODD_NAME, written
 from playwright.sync_api import expect
 from searching import InlinePool, cli, toy_spec
@@ -24,6 +25,7 @@ MARKUP = "<img src=x onerror=alert(1)><b>%{x}&amp;"
 NAME = f"-it's {MARKUP} <!-- <script> #?%"
 UNIT = "<b>%{x}</b>&lt;"
 REASON = f"</script><!--<script>{MARKUP}"
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\nMemoryError: out of memory'
 TOKEN = "a-long-enough-secret-token"
 
 PLUGIN = f"""
@@ -85,7 +87,7 @@ def opened(request, browser, url, search, folder):
     served = request.param == "dashboard"
     address = address_of(url, NAME) if served else search.report(folder / "report.html").as_uri()
     with visit(browser, address) as page:
-        page.origin = url if served else address
+        page.origin, page.start = url if served else address, address
         yield page
 
 
@@ -129,7 +131,8 @@ def test_the_front_has_error_bars_and_marks(page, search):
         len({member.id for member in [*front, front.baseline]})
     )
     expect(page.locator("#members thead")).to_contain_text("qualityproxy")
-    expect(page.locator(".notices li")).to_have_text(list(front.warnings))
+    expect(page.locator(".notices li")).to_have_text(list(front.notes))
+    expect(page.locator("#reason")).to_have_text(front.reason)
 
 
 def test_trends_leave_out_stopped_trials(page, search):
@@ -160,7 +163,7 @@ def test_importance_and_hypervolume(page, url):
     ]
 
 
-def test_the_controls_recommend_what_pick_does(page, search, folder):
+def test_the_controls_recommend_what_pick_does(page, search):
     front = search.front()
     speed = round(sorted(trial.metrics["speed"].value for trial in front)[len(front) // 2] - 0.01, 2)
     quality = round(sorted(trial.metrics["quality"].value for trial in front)[len(front) // 2] + 0.001, 3)
@@ -172,7 +175,7 @@ def test_the_controls_recommend_what_pick_does(page, search, folder):
         ({}, (2, 1, 0.5), True),
         ({f"speed>={speed}": ("speed at least", speed)}, (3, 1, 1), False),
         ({f"quality<={quality}": ("quality at most", quality)}, (1, 1, 1), False),
-        ({"kv_cache<=0.75MiB": ("kv_cache at most", 0.75)}, (4, 0.25, 0), False),
+        ({"kv_cache<=0.75MiB": ("kv_cache at most", "0.75MiB")}, (4, 0.25, 0), False),
     ]
     picks = set()
     for limits, amounts, stock in settings:
@@ -182,6 +185,7 @@ def test_the_controls_recommend_what_pick_does(page, search, folder):
             page.get_by_label(label).fill(str(value))
         for name, weight in weights.items():
             page.get_by_label(f"Weight of {name}").fill(str(weight))
+        page.get_by_label("Choose by weights").check()
         page.get_by_label("Stock shapes only").set_checked(stock)
 
         where = [*limits, "stock==true"] if stock else list(limits)
@@ -191,9 +195,91 @@ def test_the_controls_recommend_what_pick_does(page, search, folder):
             member.id for member in search.front(where)
         ]
         _, verb, *words = shlex.split(page.locator("#command code").text_content())
-        printed = cli(verb, "--db", folder / "nas.db", "--format", "json", *words)
-        assert json.loads(printed.stdout)["id"] == pick
+        assert json.loads(cli(verb, "--format", "json", *words).stdout)["id"] == pick
     assert len(picks) >= 3
+
+
+def test_conditions_recommend_what_pick_does_for_the_same_reason(page, search):
+    picks = set()
+    for where in (
+        "speed >= 1.2 * baseline",
+        "speed>baseline + 1 and stock==true",
+        "quality <= baseline - 2%",
+        "kv_cache+kv_cache <= baseline / 2",
+        "kv_cache <= 80% * baseline",
+        "kv_cache<=1.1MB and params<=5M",
+        "depth>=baseline",
+        "depth==baseline",
+        "quality<=0.5",
+        "speed >= 9 * baseline",
+    ):
+        page.get_by_label("More conditions").fill(where)
+        if (front := search.front(where)).recommended is None:
+            nearest = re.search(r"nearest miss is trial \d+: \w+ is ", front.warnings[0])[0]
+            expect(page.locator("#recommendation")).to_contain_text(nearest)
+        else:
+            picks.add(front.recommended.id)
+            assert (recommended(page), page.locator("#reason").inner_text()) == (
+                front.recommended.id,
+                front.reason,
+            )
+    assert len(picks) >= 3
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("5ms", "cannot be converted"), ("alert(1)", "cannot read"), ("0*baseline", "above zero")],
+)
+def test_a_limit_that_cannot_be_read_says_why(page, text, words):
+    page.get_by_label("kv_cache at most").fill(text)
+    expect(page.locator(".controls")).to_contain_text(words)
+    expect(page.get_by_role("status")).to_have_count(0)
+
+
+def test_a_link_shows_a_colleague_the_same(page, browser, search):
+    page.get_by_label("kv_cache at most").fill("1.5MiB")
+    page.get_by_label("More conditions").fill("depth>=2 and speed>=0.5*baseline")
+    page.get_by_label("Weight of speed").fill("3.25")
+    page.get_by_label("Across").select_option("depth")
+    page.locator("#members input:not(:checked)").first.click()
+
+    def shown(page):
+        front = traces(page, "Pareto front")["Front"]
+        return recommended(page), compared(page), front["x"], page.locator("#command code").text_content()
+
+    with visit(browser, page.url) as other:
+        assert shown(other) == shown(page) and other.errors == []
+        expect(other.get_by_label("kv_cache at most")).to_have_value("1.5MiB")
+    assert recommended(page) != search.pick().id and "speed=3.25" in shown(page)[-1]
+    page.goto(page.start)
+
+
+def test_a_section_link_leads_to_its_section(page, browser):
+    page.get_by_role("navigation").get_by_role("link", name="Failures").click()
+    expect(page.locator("#failures h2")).to_be_in_viewport()
+    with visit(browser, page.url) as other:
+        expect(other.locator("#failures h2")).to_be_in_viewport()
+    page.goto(page.start)
+
+
+def test_the_dark_theme_reaches_the_charts(page):
+    def brightness(color):
+        return sum(map(int, re.findall(r"\d+", color)[:3])) / 3
+
+    title = chart(page, "Pareto front").locator(".xtitle")
+    light = title.evaluate("title => title.style.fill")
+    page.emulate_media(color_scheme="dark")
+    expect(title).not_to_have_css("fill", light)
+    paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert brightness(paper) < 60 and brightness(title.evaluate("title => title.style.fill")) > 180
+    page.emulate_media(color_scheme="light")
+
+
+def test_a_report_says_when_it_was_written(browser, search, tmp_path):
+    before = datetime.now(UTC).replace(second=0, microsecond=0)
+    with visit(browser, search.report(tmp_path / "report.html").as_uri()) as page:
+        stamp = page.locator(".masthead").inner_text().partition("written ")[2]
+    assert before <= datetime.fromisoformat(stamp.replace(" UTC", "Z")) <= datetime.now(UTC)
 
 
 def test_a_limit_moves_by_keyboard(page, search):
@@ -205,7 +291,7 @@ def test_a_limit_moves_by_keyboard(page, search):
 
 def test_it_says_when_nothing_matches(page, search):
     page.get_by_label("quality at most").fill("0.5")
-    expect(page.locator("#recommendation")).to_contain_text("No trial meets these limits")
+    expect(page.locator("#recommendation")).to_contain_text("No trial meets quality <= 0.5. The nearest miss")
     page.get_by_label("quality at most").fill("")
     for name in search.spec.objectives:
         page.get_by_label(f"Weight of {name}").fill("0")
@@ -254,6 +340,7 @@ def test_failures_give_their_reasons(page, search):
     failed = [trial for trial in search.trials() if trial.state == "failed"]
     assert failed and all(REASON in trial.reason for trial in failed)
     expect(page.locator("#failures td.reason > div")).to_have_text([trial.reason for trial in failed])
+    expect(page.locator("#failures pre").first).to_be_hidden()
     page.locator("#failures summary").first.click()
     expect(page.locator("#failures pre").first).to_contain_text("raise ValueError", use_inner_text=True)
 
@@ -272,6 +359,9 @@ def test_a_narrow_window_needs_no_sideways_scrolling(page):
         "width", re.compile(r"^3")
     )
     assert page.evaluate("document.documentElement.scrollWidth") == 400
+    cells = page.locator("#members tbody tr").first.locator("td[data-label]")
+    assert [box["right"] <= 400 for box in boxes(cells)] == [True] * 3
+    assert not overlapping(chart(page, "Pareto front").locator(".textpoint text"))
     page.set_viewport_size({"width": 1280, "height": 900})
 
 
@@ -280,7 +370,7 @@ def test_progress_is_live_and_keeps_the_controls(browser, url, folder):
     writer.update(state="running")
     writer.progress = {"phase": "Searching", "done": 8, "total": 12, "running": 2, "front": 3}
     with visit(browser, url) as page:
-        expect(page.get_by_role("link")).to_have_text(["single", "live", NAME])
+        expect(page.get_by_role("table").get_by_role("link")).to_have_text(["single", "live", NAME])
         expect(page.get_by_role("row", name="live")).to_contain_text("Searching: 8 of 12 · 2 running")
         page.get_by_role("link", name="live").click()
         page.get_by_label("Weight of quality").fill("4")
@@ -288,17 +378,20 @@ def test_progress_is_live_and_keeps_the_controls(browser, url, folder):
         page.get_by_label("slowness at most").fill("50")
         before, fetched = compared(page), sum(address.endswith("/overview") for address in page.requests)
 
-        writer.progress = writer.progress | {"done": 9}
-        expect(page.locator("header")).to_contain_text("Searching: 9 of 12")
+        page.locator("#reason").evaluate("reason => getSelection().selectAllChildren(reason)")
+        writer.progress = writer.progress | {"done": 9, "seconds_left": 600}
+        expect(page.locator("header")).to_contain_text(re.compile("Searching: 9 of 12.*10 min left"))
         assert sum(address.endswith("/overview") for address in page.requests) == fetched
 
         trial = writer.add_trial(replace(writer.search.trials[0].shape, rope_base=500), None)
-        writer.commit(trial, ("failed", "out of memory"))
+        writer.commit(trial, ("failed", TRACEBACK))
         writer.close("interrupted", "the machine went down")
-        expect(page.locator("#failures")).to_contain_text("out of memory")
+        cause = page.locator("#failures td.reason")
+        expect(cause).to_have_text("MemoryError: out of memory Details", use_inner_text=True)
         expect(page.locator(".notices")).to_contain_text("the machine went down")
         expect(page.get_by_role("progressbar")).to_have_count(0)
         expect(page.get_by_label("slowness at most")).to_be_focused()
+        assert page.evaluate("getSelection().toString()").strip() == page.locator("#reason").inner_text()
         expect(page.locator("#command")).to_contain_text("--where 'slowness<=50' --weights quality=4,")
         assert compared(page) == before and page.errors == []
 
@@ -334,13 +427,14 @@ def test_a_gap_is_shown_as_the_command_line_shows_it(browser, url, folder):
     assert remote.savings(4) == local.savings(4)
     with visit(browser, address_of(url, "gaps")) as page:
         assert recommended(page) == local.pick().id
-        expect(page.locator("#recommendation")).to_contain_text("+1.50% (+0.9 to +2.1)")
+        expect(page.locator("#reason")).to_have_text(local.front().reason)
+        expect(page.locator("#members")).to_contain_text("+1.50% (+0.9 to +2.1)")
         row = page.locator("#members tbody tr", has_text=ODD_NAME)
         expect(row).to_contain_text("needs 35% more tokens, a tie")
         expect(row).to_contain_text("prior +1.00%, proxies \N{MINUS SIGN}0.20%")
         expect(page.locator(".comparison")).not_to_contain_text("drop.prior")
-        page.get_by_label("drop at most").fill("0")
-        assert recommended(page) == local.pick("drop<=0").id
+        page.get_by_label("wait at most").fill("0.8 * baseline")
+        expect(page.locator("#reason")).to_have_text(local.pick("wait<=0.8*baseline").why)
         assert not re.search("NaN|Infinity|undefined", page.locator("body").inner_text())
         assert page.errors == []
 

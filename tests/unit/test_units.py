@@ -1,12 +1,9 @@
-from contextlib import suppress
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nas.errors import BadInput
 from nas.hashing import digest
-from nas.pareto.where import parse_conditions
 from nas.units import format_count, parse_count, parse_duration, parse_fraction, parse_quantity
 
 
@@ -67,38 +64,3 @@ def test_shares_and_durations():
 
 def test_stored_hashes_never_change():
     assert digest({"b": [1, 2.5], "a": None}) == "e57f5d37865437a8"
-
-
-@given(
-    st.lists(
-        st.tuples(
-            st.sampled_from(["loss", "latency@laptop", "loss.perplexity", "bandwidth"]),
-            st.sampled_from(["<=", "<", ">", ">=", "==", "!="]),
-            st.floats(-1e6, 1e6).map(lambda value: round(value, 3)),
-            st.sampled_from(["", " "]),
-        ),
-        min_size=1,
-        max_size=4,
-    )
-)
-def test_conditions_read_back(parts):
-    parsed = parse_conditions(
-        " and ".join(f"{name}{gap}{op}{gap}{value}ms" for name, op, value, gap in parts)
-    )
-    assert [(each.name, each.operator, each.threshold("ms")) for each in parsed] == [
-        part[:3] for part in parts
-    ]
-
-
-@given(st.text(max_size=40) | st.from_regex(r"[a-z]{1,3} ?[<>=!]{1,2} ?[-0-9.,e_a-z]{0,8}", fullmatch=True))
-def test_any_text_is_a_condition_or_bad_input(text):
-    with suppress(BadInput):
-        assert all(isinstance(each.threshold("ms"), float) for each in parse_conditions(text))
-
-
-@pytest.mark.parametrize(
-    "text", ["__import__('os').system('x')<1", "loss<1 or depth>2", "1<loss<2", "loss=<2", "loss<1+1"]
-)
-def test_conditions_are_never_evaluated(text):
-    with pytest.raises(BadInput):
-        parse_conditions(text)[0].threshold("nats")

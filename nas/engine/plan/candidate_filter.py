@@ -32,7 +32,7 @@ MAX_RULED_OUT = 3_000
 # If they rule out this many first shapes, a local search of so many steps starts from the nearest misses.
 _FIRST_SHAPES, _LOCAL_STEPS, _LOCAL_PARENTS = 60, 150, 4
 # If that ends within this share of the limits, a shape that meets them may still be drawn.
-_CLOSE = 0.05
+_CLOSE = 0.15
 # After this long, a slow or hanging plug-in makes for fewer candidates, not for a longer wait.
 _FILTER_SECONDS = 5
 

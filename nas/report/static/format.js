@@ -29,7 +29,7 @@ export function quantity(value, unit) {
   return unit === "%" ? `${number}%` : `${number} ${shown}`.trimEnd();
 }
 
-/** An estimate with half the width of its interval, in no more digits than that leaves meaningful. */
+/** An estimate with half the width of its interval, or its ends if it is lopsided, in the digits that matter. */
 export function figure({ value, unit, low, high }) {
   const reach = low == null || high == null ? 0 : (high - low) / 2;
   const size = Math.abs(value);
@@ -37,6 +37,8 @@ export function figure({ value, unit, low, high }) {
   if (unit === "bytes" || size <= 1e-4 || size >= 1e4)
     return `${quantity(value, unit)} ±${percent(reach / (size || 1))}`;
   const digits = Math.min(Math.max(1 - Math.floor(Math.log10(reach)), 0), 5);
+  if (high - value > 1.5 * (value - low))
+    return `${`${value.toFixed(digits)} ${unit}`.trimEnd()} (${low.toFixed(digits)} to ${high.toFixed(digits)})`;
   return `${value.toFixed(digits)} ±${reach.toFixed(digits)} ${unit}`.trimEnd();
 }
 

@@ -2,24 +2,23 @@
 
 import { along, chart, colors, objectiveAxis, placedLabels, ring, scatter } from "./charts.js";
 import { fill, h, note, small, table, tag } from "./dom.js";
-import { count, described, quantity, rounded } from "./format.js";
+import { count, described, figure } from "./format.js";
 import { formatGap } from "./gap.js";
 
 const MOST_ROWS = 12;
 
-const figureOf = ({ value, unit, low, high }) => {
-  if (unit === "%") return formatGap({ value, low, high });
-  return quantity(rounded(value, 3), unit) + (low == null ? "" : ` (${rounded(low, 3)} to ${rounded(high, 3)})`);
-};
+const figureOf = (estimate) => (estimate.unit === "%" ? formatGap : figure)(estimate);
 const same = (one, other) => JSON.stringify(one?.shape) === JSON.stringify(other?.shape);
 
 function traces({ front, baseline, known, recommended, conditions }, x, y, plot) {
   const hover = (row) => [described(row), ...[y, x].map(({ name }) => `${name}: ${figureOf(row.metrics[name])}`)];
-  const points = scatter(x, y, hover);
+  // Predicted times err together, so bars on them would hide how well they compare.
+  const across = { ...x, name: undefined };
+  const points = scatter(across, y, hover);
   const named = [...(baseline ? [{ ...baseline, name: conditions.baseline }] : []), ...known];
-  const labels = placedLabels(plot, [x, y], [...front, ...named], named, (row) => row.name);
+  const labels = placedLabels(plot, [across, y], [...front, ...named], named, (row) => row.name);
   return [
-    { ...points("Front", front, colors.front, { size: 9 }), error_x: { visible: false } },
+    points("Front", front, colors.front, { size: 9 }),
     { ...points("Known models", known, colors.other, { symbol: "square", size: 9 }), ...labels(known) },
     ...(baseline
       ? [{ ...points("Baseline", [named[0]], colors.baseline, { symbol: "diamond", size: 12 }), ...labels([named[0]]) }]
@@ -43,7 +42,7 @@ function rowsTable({ front, baseline, known, recommended, objectives }) {
     ...objectives.map(({ name }) => ({
       title: [name, small(recommended.metrics[name].source)],
       label: name,
-      kind: "number",
+      kind: "number unbroken",
       cell: (row) => figureOf(row.metrics[name]),
     })),
     { title: "Notes", kind: "notes", cell: (row) => h("span", { class: "tags" }, remarks(row)) },
@@ -79,7 +78,7 @@ export function predictionView() {
       rowsTable(advice),
       note(
         `The loss is in % above that of ${against}, if all were trained alike for ${count(conditions.tokens)} tokens. `,
-        "For a known model it is that of its shape, not of its published weights. Brackets and bars are 90% intervals.",
+        "For a known model it is that of its shape, not of its published weights. Brackets, ± and bars are 90% intervals.",
       ),
       notices.length > 0 && h("ul", { class: "notices" }, notices),
     );

@@ -44,7 +44,7 @@ function notices({ summary, objectives, warnings, notes, trials }) {
   return [
     lines.length > 0 && h("ul", { class: "notices", "aria-label": "Warnings" }, items(lines)),
     further.length > 0 &&
-      disclosure("further notes", `${plural(further.length, "note")} on other trials`, h("ul", {}, items(further))),
+      disclosure("further notes", plural(further.length, "lesser note"), h("ul", {}, items(further))),
   ];
 }
 

@@ -94,7 +94,7 @@ def test_a_baseline_outside_the_conditions_is_only_for_comparison():
     flags = ["--baseline", "gpt2", "--kv-ratio", "4", "--where", "depth<=8"]
     advice = nas.advise(baseline="gpt2", kv_ratio=4, where="depth<=8")
     assert all(member.shape.family == "gpt2" and member.shape.depth <= 8 for member in advice.front)
-    assert advice.unsettled == ["KV heads"] and advice.reason.startswith("The baseline is outside the limits")
+    assert advice.unsettled == ["KV heads"] and advice.reason.startswith("Keep the baseline if its loss")
     assert re.search(r"12 x 768 .* baseline .* for comparison", cli("advise", *flags).stdout)
     assert [
         row["baseline"]
@@ -211,7 +211,7 @@ def test_the_recommended_shape_is_the_fastest_that_is_likely_to_beat_the_baselin
     assert len(better) > len(likely) > 0
     assert advice.recommended == min(likely, key=lambda row: row.serving.latency.value)
     saved = 1 - advice.recommended.serving.latency.value / advice.baseline.serving.latency.value
-    assert f"{saved:.0%} less time for a token" in advice.reason and re.search(r"\(\d\d%\)", advice.reason)
+    assert f"{saved:.0%} less latency" in advice.reason and re.search(r"\(\d\d% chance\)", advice.reason)
     assert advice.to_dict()["recommended"]["shape"] == advice.recommended.shape.to_dict()
 
 
@@ -219,7 +219,22 @@ def test_it_keeps_a_baseline_that_nothing_beats():
     flags = ["--baseline", "llama-3.1-8b", "--experts", "8", "--kv-ratio", "4", "--tokens", "2T"]
     advice = cli_json("advise", *flags)
     assert advice["recommended"] == advice["baseline"]
-    assert "Recommended: keep the baseline." in cli("advise", *flags).stdout
+    assert "Recommended: the baseline.\nKeep the baseline: " in cli("advise", *flags).stdout
+
+
+def test_known_models_of_about_the_budget_stand_beside_the_front():
+    advice = nas.advise(**EIGHT_B)
+    known = {row.name: row for row in advice.known}
+    assert {"qwen3-8b", "gemma-2-9b"} <= known.keys() and "llama-3.1-8b" not in known
+    assert all(
+        row.shape == nas.load_shape(name) and row.shape.params.total < 4e10 for name, row in known.items()
+    )
+
+
+def test_conditions_may_be_relative_to_the_baseline():
+    advice = nas.advise(**EIGHT_B, where="latency <= 0.8 * baseline")
+    most = 0.8 * advice.baseline.serving.latency.value
+    assert 0.9 * most < max(row.serving.latency.value for row in advice.front) <= most
 
 
 def test_conditions_may_be_on_predictions():

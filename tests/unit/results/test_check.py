@@ -1,8 +1,11 @@
 """The gate, on searches whose figures are set by hand."""
 
 import os
+import random
+import re
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from databases import METRICS, add, opened, reading
@@ -72,7 +75,7 @@ def test_an_unsound_search_never_passes(here, flaw):
         ([(1.9, 2), (2, 1.5), (2.3, 1)], 0),
         ([(2.005, 2), (2.105, 1.5), (2.405, 1)], 0),
         ([(2.02, 2), (2.12, 1.5), (2.42, 1)], 0),  # 1% is a small change, however narrow the front
-        ([(2.11, 2), (2.22, 1.5), (2.53, 1)], 4),
+        ([(2.11, 2), (2.22, 1.5), (2.53, 1)], 3),
         ([(2.2, 2), (2.3, 1.5), (2.6, 1)], 3),
         ([(2, 3), (2.1, 2.5), (2.4, 2)], 3),
     ],
@@ -92,14 +95,96 @@ FRONTS = [[(2, 2)], [(2, 2), (2.0002, 1.9999)], [(2, 2), (2.1, 1.5), (2.4, 1)], 
 def test_the_gate_sees_a_change_at_its_relative_size(here, front, objective):
     written("old", *front, noise=1e-6)
     for name, factor, expected in (
-        ("same", 1.0001, "-0.0%"),
-        ("near", 1.01, "-1.0%"),
-        ("worse", 1.1, "-9.1%"),
+        ("same", 1.0001, "0.01%"),
+        ("near", 1.01, "1.0%"),
+        ("worse", 1.1, "10.0%"),
     ):
         factors = (factor, 1) if objective == 0 else (1, factor)
         written(name, *((loss * factors[0], time * factors[1]) for loss, time in front), noise=1e-6)
-        result = cli("check", name, "--against", "old")
-        assert result.exit_code == (3 if name == "worse" else 0) and expected in result.stdout
+        found, metric = nas.load(name).check(against="old"), ("loss", "latency")[objective]
+        assert found.verdict == ("fail" if name == "worse" else "pass")
+        assert re.search(
+            rf"{metric} of trial \d \(\d x 32.*\) is {expected}.* worse", found.findings[2]["reason"]
+        )
+        assert [change["worsening"] for change in found.changes[: len(front)]] == pytest.approx(
+            [factor - 1] * len(front)
+        )
+
+
+def test_a_change_past_the_tolerance_but_within_the_noise_is_inconclusive(here):
+    written("old", (2, 2), noise=0.1)
+    written("new", (2.14, 2), noise=0.1)
+    assert status("new", "--against", "old") == 4
+
+
+def test_one_shape_cannot_hide_behind_the_others(here):
+    written("old", (2, 2), (2.1, 1.5), (2.4, 1))
+    written("new", (1.5, 1.6), (2.1, 1.65), (2, 0.5))
+    result = cli("check", "new", "--against", "old")
+    assert result.exit_code == 3 and re.search(
+        r"2 x 32.* latency +1.5 ms +1.65 ms +10.0% worse", result.stdout
+    )
+
+
+def test_each_metric_may_have_its_own_tolerance(here):
+    written("old", (2, 2), noise=1e-4)
+    written("new", (2.02, 2.2), noise=1e-4)
+    expected = {"20%": 0, "20%,loss=0.5%": 3, "latency=20%": 0, "los=1%": 2, "1%,2%": 2, "loss=": 2}
+    assert {text: status("new", "--against", "old", "--tolerance", text) for text in expected} == expected
+    assert not nas.load("new").check(against="old", tolerance={"latency": 0.2, "loss": "0.5%"})
+
+
+@pytest.mark.parametrize(("front", "expected"), [([(2, 2), (2.4, 1)], 0), ([(2, 2.2), (2.4, 1)], 3)])
+def test_a_saved_front_needs_no_database(here, front, expected):
+    written("old", (2, 2), (2.4, 1))
+    Path("front.json").write_text(cli("front", "old", "--format", "json").stdout)
+    written("new", *front)
+    earlier, by_name = nas.load("old").front(), nas.load("new").check(against="old")
+    nas.delete("old")
+    assert status("new", "--against", "front.json") == expected
+    assert nas.load("new").check(against=Path("front.json")) == by_name
+    assert nas.load("new").check(against=earlier) == by_name
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [(None, "does not exist"), ("[1, 2", "JSON"), ('{"id": 1}', "not a saved front")]
+)
+def test_a_file_that_is_no_front_is_bad_input(here, text, words):
+    written("new", (2, 2))
+    if text:
+        Path("front.json").write_text(text)
+    result = cli("check", "new", "--against", "front.json")
+    assert result.exit_code == 2 and words in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize("against", ["old", "front.json"])
+@pytest.mark.parametrize("change", [{"conditions": {"corpus": "new"}}, {"version": {"code": "new"}}])
+def test_a_deliberate_change_is_compared_on_request(here, monkeypatch, against, change):
+    written("old", (2, 2))
+    Path("front.json").write_text(cli("front", "old", "--format", "json").stdout)
+    monkeypatch.setitem(METRICS, "loss", replace(METRICS["loss"], **change))
+    written("same", (2, 2))
+    written("worse", (2.2, 2))
+    assert "--across-changes" in nas.load("worse").check(against=against).findings[2]["reason"]
+    assert [status(name, "--against", against) for name in ("same", "worse")] == [4, 4]
+    assert [status(name, "--against", against, "--across-changes") for name in ("same", "worse")] == [0, 3]
+
+
+@pytest.mark.parametrize(("factor", "least", "most"), [(1, 0, 1), (1.1, 18, 20)])
+def test_noise_seldom_fails_the_gate_or_hides_a_regression(here, factor, least, most):
+    luck = random.Random(0)
+    for night in range(21):
+        writer = opened(str(night))
+        for loss, latency in ((2, 2), (2.1, 1.5), (2.2, 1.2), (2.4, 1)):
+            latency *= factor if night else 1
+            add(
+                writer,
+                loss=[luck.gauss(loss, 0.005 * loss) for _ in range(3)],
+                latency=[luck.gauss(latency, 0.02 * latency) for _ in range(3)],
+            )
+        writer.close("finished", None)
+    verdicts = [nas.load(str(night)).check(against="0").verdict for night in range(1, 21)]
+    assert least <= verdicts.count("fail") <= most
 
 
 @pytest.mark.parametrize(

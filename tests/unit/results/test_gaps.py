@@ -50,12 +50,15 @@ def test_the_front_has_each_gap_with_its_sources_and_its_tokens(search):
     text = cli("front", "some").stdout
     table = text.split("\n\n")[1]
     assert max(map(len, table.splitlines())) <= 104
-    assert re.search(r"~\+0.80% \(-0.1 to \+1.2\) +prior \+1.00%.*\n.* 35% more tokens +proxy -0.20%", table)
+    assert re.search(
+        r" \+0.80% \(-0.1 to \+1.2\) +prior \+1.00%.*\n.* 35% more tokens \(tie\) +proxy -0.20%", table
+    )
     assert re.search(r" -0.50% \(-0.9 to -0.1\) +prior -0.30%.*\n.* 20% fewer tokens +\+33", table)
     assert "2.1x the tokens" in table and "over 100x the tokens" in table and ODD_NAME in table
-    assert "tied" not in table and "All shapes: tied." in text and "after 100B tokens" in text
-    assert "Recommended: trial 4" in text
-    assert "1.50% above the baseline's (+0.9 to +2.1), which is worse" in text
+    assert "tied" not in table and "All shapes: tied embeddings." in text and "after 100B tokens" in text
+    assert "Recommended: the baseline" in text
+    limited = cli("front", "some", "--where", "depth<15").stdout
+    assert "1.50% above the baseline's (+0.9 to +2.1), which is worse" in limited
 
 
 def test_a_gap_ties_with_the_baseline_if_its_interval_holds_zero(search):
@@ -112,7 +115,10 @@ def test_the_gate_takes_a_gap_as_a_ratio_of_losses(search):
     for name, shift in (("before", -1), ("after", -0.5)):
         written(name, objectives=("drop",), shift=shift)
     # The best loss goes from 98.5% of the baseline's to 99%, though its gap loses a third.
-    assert "is -0.5% " in nas.load("after").check(against="before").findings[2]["reason"]
+    assert (
+        "is 0.51% ±0.57% worse (-1.5% to -1%)"
+        in nas.load("after").check(against="before").findings[2]["reason"]
+    )
 
 
 def test_the_card_says_what_the_gap_means(search):

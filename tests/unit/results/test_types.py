@@ -13,6 +13,7 @@ from nas.client.local import Local
 from nas.results import schemas
 from nas.results.front import Answer, Key
 from nas.results.query import Query
+from nas.results.regression import Tolerances
 from nas.serialization import from_json, to_dict, to_json
 from nas.service.app import create_app
 from nas.service.policy import Policy
@@ -36,7 +37,7 @@ def test_each_result_matches_its_schema_and_is_read_back(local):
     components = create_app(local.store, Policy.of((), (), None, 1, 1), 0, None, ()).openapi()["components"]
     overview = local.overview("some")
     results = [overview, overview.trials, overview.trials[0], overview.trials[0].metrics["loss"]]
-    for result in [*results, local.check("some", [], None, 0.05)]:
+    for result in [*results, local.check("some", [], "some", Tolerances.parse("5%"), False)]:
         name, data = type(result).__name__, json.loads(to_json(result))
         jsonschema.validate(data, {"$ref": f"#/components/schemas/{name}", "components": components})
         assert data.keys() == set(components["schemas"][name]["required"])

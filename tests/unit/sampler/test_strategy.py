@@ -72,7 +72,7 @@ def test_the_default_sampler_chooses_from_what_its_study_holds():
     single = listed(60, criteria=[LOSS], rungs=[1])
     others = [advanced(single, Observed(None, shape, None, "running")) for _, shape in drawn()[60:90]]
     default = DefaultStudy(Acquisition(single, CandidatePool(single), 0))
-    informed = default.propose(others, 1)
+    (informed,) = default.propose(others, 1)
     study = default.study
     assert type(study.sampler) is ShapeSampler
     assert [trial.user_attrs.get(OBSERVED) for trial in study.trials] == [*others, None]
@@ -80,7 +80,7 @@ def test_the_default_sampler_chooses_from_what_its_study_holds():
     # What is written to the study alone changes the next choice.
     study.ask().set_user_attr(OBSERVED, Observed(0, informed.shape, informed.values, "running"))
     assert study.sampler.suggest_shape(study.ask()) != informed.shape
-    assert default.propose([], 1).shape != informed.shape
+    assert default.propose([], 1)[0].shape != informed.shape
     assert not any(trial.user_attrs[OBSERVED] for trial in study.trials[: len(others)])
 
 
