@@ -26,7 +26,7 @@ from nas.engine.plan.space import baseline_objection, built_in_space
 from nas.errors import BadInput, NoMatch, about
 from nas.hardware.cost_model import TOKENS_PER_PARAMETER, CostModel
 from nas.pareto.dominance import undominated
-from nas.pareto.recommendation import Axis, Baseline, recommend
+from nas.pareto.recommendation import OUTGROWN, Axis, Baseline, recommend
 from nas.pareto.where import parse_conditions
 from nas.plugins import Budget, Runtime
 from nas.plugins.gap import gap_name
@@ -125,7 +125,7 @@ def advise(
     rows = _suggestions(estimator, [*members, *(PRESETS[name] for name in names)], base, limits)
     front, baseline_row = rows[: len(members)], rows[-1] if base else None
     known = [replace(row, name=name) for row, name in zip(rows[len(members) :], names, strict=False)]
-    outgrown = base is not None and allowance.size(base) < allowance.least
+    outgrown = base is not None and allowance.size(base) < OUTGROWN * cap
     choice = _recommended(front, None if outgrown else baseline_row, allowed=base in shapes)
 
     fixed = table["model"] | fixed_knobs(table["space"])

@@ -84,7 +84,7 @@ def render(
 
 def _section(section: Section) -> list[str]:
     table = _table(section.table[0], section.table[1:]) if section.table else ""
-    return [f"## {_text(section.title)}", table, _list(section.remarks)]
+    return [f"## {_text(section.title)}", table, _list(section.remarks)] if table or section.remarks else []
 
 
 def _list(lines: Sequence[str]) -> str:

@@ -16,6 +16,8 @@ Point = Sequence[float]
 TRADED = 0.005
 # The cheapest shape with an even chance is mostly the one of which least is known, so it takes odds of 2:1.
 LIKELY = 2 / 3
+# A baseline of less than this share of the budget is beaten by shapes that nobody would want.
+OUTGROWN = 0.5
 
 
 class Axis(NamedTuple):
@@ -70,7 +72,7 @@ def recommend(front: Sequence[Point], axes: Sequence[Axis], baseline: Baseline |
     if choices:
         return _best_match(choices, front, axes, baseline, among)
     if baseline.row is not None and not matching:
-        return baseline.row, f"Keep the baseline: no other shape matches its {held.subject}."
+        return baseline.row, f"Keep the baseline: no other shape is likely to match its {held.subject}."
     if baseline.row is not None:
         changes = _changes(front[matching[0]], theirs, axes, 0)
         return baseline.row, (

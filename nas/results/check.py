@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nas.pareto.where import Limit, names_in, parse_conditions
-from nas.results.compare import objections
+from nas.results.compare import flaw_of, objections
 from nas.results.front import Answer, EstimatedTrial, Key
 from nas.results.query import Query
 from nas.results.regression import Regression, Tolerances
@@ -31,14 +31,17 @@ def check(
 ) -> Check:
     query, name = Query(tuple(where)), snapshot.search.name
     limits = query.limits(snapshot.estimator) if snapshot.search.inputs else []
-    found = _with(Check(name, PASS, []), "search", *_soundness(snapshot))
-    if not found:
-        return found
+    if flaw := flaw_of(snapshot.search):
+        return _with(Check(name, PASS, []), "search", UNSURE, flaw)
+    complete = snapshot.search.stats.counts.get("complete", 0)
+    found = _with(
+        Check(name, PASS, []), "search", PASS, f"{name!r} is finished, with {complete} complete trials."
+    )
     found = _with(found, "limits", *_limits(snapshot, limits))
     if earlier is None:
         return found
-    if (soundness := _soundness(earlier))[0] != PASS:
-        return _with(found, "regression", *soundness)
+    if flaw := flaw_of(earlier.search):
+        return _with(found, "regression", UNSURE, flaw)
     answer, then = Answer([snapshot], query), Answer([earlier], Query()).front()
     shapes = {trial.shape.id for trial in [*then, *filter(None, [then.baseline])]}
     now = answer.trials(list(dict.fromkeys([*answer.shown, *(Key(0, id) for id in snapshot.ids_of(shapes))])))
@@ -80,20 +83,6 @@ def _with(
 
 def _worst(verdicts: Sequence[Verdict]) -> Verdict:
     return max(verdicts, key=[PASS, UNSURE, FAIL].index, default=PASS)
-
-
-def _soundness(snapshot: Snapshot) -> tuple[Verdict, str]:
-    search, counts = snapshot.search, snapshot.search.stats.counts
-    failed, complete = counts.get("failed", 0), counts.get("complete", 0)
-    if search.state != "finished":
-        return UNSURE, f"{search.name!r} is {search.state}, not finished."
-    if search.job and not search.done:
-        return UNSURE, f"The job that was to go on with {search.name!r} failed: {search.job.error}"
-    # Shapes that a limit ruled out were never at risk, so they cannot dilute the failures.
-    tried = failed + complete + counts.get("stopped", 0)
-    if failed and 2 * failed >= tried:
-        return UNSURE, f"{failed} of the {tried} feasible trials of {search.name!r} failed."
-    return PASS, f"{search.name!r} is finished, with {complete} complete trials."
 
 
 def _limits(snapshot: Snapshot, where: Sequence[Limit]) -> tuple[Verdict, str]:

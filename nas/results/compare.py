@@ -67,12 +67,27 @@ def compare(ours: Trial, theirs: Trial, definitions: Definitions) -> Comparison:
     return Comparison(ours, theirs, differences, warnings)
 
 
+def flaw_of(search: SearchRecord) -> str | None:
+    """Why the gate cannot go by this search, if so."""
+    counts = search.stats.counts
+    if search.state != "finished":
+        return f"{search.name!r} is {search.state}, not finished."
+    if search.job and not search.done:
+        return f"The job that was to go on with {search.name!r} failed: {search.job.error}"
+    # Shapes that a limit ruled out were never at risk, so they cannot dilute the failures.
+    tried = sum(counts.get(state, 0) for state in ("failed", "complete", "stopped"))
+    if (failed := counts.get("failed", 0)) and 2 * failed >= tried:
+        return f"{failed} of the {tried} feasible trials of {search.name!r} failed."
+    return None
+
+
 def setup_of(search: SearchRecord) -> Setup:
     spec, inputs = search.spec, search.inputs
     shapes = [spec.budget.given() | {"tokens": None}, spec.model.given(), spec.space.given(), spec.limits]
-    effort = [spec.run.sampler, search.trials_wanted]
     return Setup(
-        space=digest([*shapes, inputs.get("space"), inputs.get("baseline"), *effort]),
+        space=digest([*shapes, inputs.get("space"), inputs.get("baseline"), spec.run.sampler]),
+        trials=search.trials_wanted,
+        flaw=flaw_of(search),
         metrics={
             name: MetricSetup(
                 version=digest([metric.objective, metric.version, metric.revisions]),
@@ -151,4 +166,4 @@ def _revision_objections(first: Snapshot, other: Snapshot, name: str) -> list[st
 
 def _comparable(metric: Metric) -> Metric:
     conditions = {key: value for key, value in metric.conditions.items() if key != "reference"}
-    return replace(metric, conditions=conditions | {"tokens": metric.tokens})
+    return replace(metric, conditions={"tokens": metric.tokens} | conditions)

@@ -14,7 +14,7 @@ from nas.errors import NoMatch
 from nas.pareto.dominance import best, knee, ranked
 from nas.pareto.estimate import Difference, Estimate, chance_no_worse, tied
 from nas.pareto.gap import PERCENT, difference, is_baselines
-from nas.pareto.recommendation import Axis, Baseline, recommend
+from nas.pareto.recommendation import OUTGROWN, Axis, Baseline, recommend
 from nas.pareto.where import Limit, names_in
 from nas.results import schemas
 from nas.results.compare import make_comparable, setup_of
@@ -209,7 +209,7 @@ class Answer:
             return None
         (baseline,), search = self.load([self._baseline]), self._first.search
         budget, size = search.spec.budget, getattr(baseline.record.shape.params, search.spec.budget.count)
-        outgrown = search.spec.baseline and budget.params and size < budget.params * (1 - budget.tolerance)
+        outgrown = search.spec.baseline and budget.params and size < OUTGROWN * budget.params
         usable = baseline.record.state == "complete" and baseline.metrics.keys() >= set(self.names)
         return baseline if usable and not (outgrown and search.spec.space.kind != "list") else None
 

@@ -60,7 +60,7 @@ def _why(trial: Trial, front: Trials) -> Iterator[str]:
     place = "is on" if trial.on_front else "is not on"
     yield f"It {place} the search's Pareto front of {', '.join(names)}."
     if trial.why:
-        yield f"The search recommends it. {trial.why}"
+        yield f"It is the search's choice within its limits. {trial.why}"
     elif front.recommended:
         yield f"The search recommends trial {front.recommended.id}, {described(front.recommended)}."
 

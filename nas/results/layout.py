@@ -88,7 +88,10 @@ class FrontTable:
             return [self._front.reason]
         name = "the baseline" if chosen.baseline else f"trial {self.label(chosen)}"
         size = f"{format_count(chosen.params.total)} parameters"
-        lines = [f"Recommended: {name}, {described(chosen)}; {size}", self._front.reason]
+        title = (
+            "Best within the limits" if chosen.chance is not None and chosen.chance < 0.5 else "Recommended"
+        )
+        lines = [f"{title}: {name}, {described(chosen)}; {size}", self._front.reason]
         if self._best_stock:
             lines.append(
                 f"It needs custom code. The best stock shape is trial {self.label(self._best_stock)}."

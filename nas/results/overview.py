@@ -6,8 +6,9 @@ from typing import Annotated, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, with_config
 
+from nas import serialization
 from nas.pareto.dominance import hypervolume, undominated
 from nas.results import schemas
 from nas.results.front import Answer, Key
@@ -24,6 +25,7 @@ MOST_CURVES, MOST_STEPS = 200, 60
 LEAST_FOR_IMPORTANCE = 6
 
 
+@with_config(serialization.ALL_FIELDS)
 @dataclass(frozen=True)
 class Overview:
     """What the dashboard and the report show of a search."""

@@ -1,12 +1,15 @@
 """Whether a search has fallen behind an earlier front: shape by shape, and in each metric's own terms.
 
-Two searches of one space find different shapes by luck, so only those that both measured are compared. If
-the space has changed, each other shape of the earlier front needs a match on the new one.
+Two searches of one space find different shapes by luck, so only those that both measured can fail the check.
+If most of the earlier front has no match on the new one, it is inconclusive. If the space has changed or the
+trials are fewer, each shape of the earlier front needs a match.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from nas import serialization
 from nas.errors import BadInput, about, unknown
@@ -64,9 +67,11 @@ def read_front(path: Path) -> Trials:
     data = read_json(path, _MOST_BYTES)
     try:
         return serialization.from_json(Trials, serialization.to_json(data))
-    except ValueError:
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
         raise BadInput(
-            f"{path} is not a saved front; write one with `nas front NAME --format json`"
+            f"{path} is not a saved front ({cause}); write one with `nas front NAME --format json`"
         ) from None
 
 
@@ -97,7 +102,11 @@ class Regression:
         return [f"{name}: {change}" for name in self._goals for change in self._differences(name)]
 
     def judge(self) -> tuple[Verdict, str, list[Change]]:
-        other = repr(self._then.search)
+        other, ours, theirs = repr(self._then.search), self._now.setup, self._then.setup
+        if theirs and theirs["flaw"]:
+            return "inconclusive", theirs["flaw"], []
+        if not (theirs or self._then):
+            return "inconclusive", f"The saved front of {other} is empty.", []
         if not self._members:
             return "pass", f"{other} has no front to fall behind.", []
         if reason := next(self._incomparable(), None):
@@ -119,15 +128,22 @@ class Regression:
         pairs = [pair for old, new in shared for pair in self._pairs(old, new, self._names)]
         complete = {new.shape.id for _, new in shared if new.state == "complete"}
         untried = [old for old in self._members if old.shape.id not in complete]
-        ours, theirs = self._now.setup, self._then.setup
-        by_luck = bool(ours and theirs and ours["space"] == theirs["space"])
-        matches = (
-            [] if by_luck and complete else [pair for old in untried for pair in self._match(old, front)]
+        by_luck = not (ours and theirs) or (
+            ours["space"] == theirs["space"] and ours["trials"] >= theirs["trials"]
         )
+        matched = [self._match(old, front) for old in untried]
+        behind = sum(max(self._excess(pair) - (pair.margin or 0) for pair in own) > 0 for own in matched)
+        judged = not (by_luck and pairs) or 2 * behind > len(self._members)
+        matches = [pair for own in matched if judged for pair in own]
         verdict, reason = self._verdict(pairs, matches, by_luck)
-        if untried and not matches:
+        if untried and (by_luck or not matches):
             reason += (
-                f" {len(untried)} of the {len(self._members)} shapes of its front were not measured again."
+                f" {len(untried)} of the {len(self._members)} shapes of its front were not measured again;"
+                " one seed and run.reproducible make two searches try the same."
+            )
+        if self._now.reused:
+            reason += (
+                f" {self._now.reused} measurements were reused; to take them again, search with --fresh."
             )
         if drifted := [pair for pair in pairs if abs(pair.drift or 0) > self._tolerances.of(pair.name)]:
             moved = f"{drifted[0].name} moved by {drifted[0].drift:+.0%}"
@@ -144,7 +160,7 @@ class Regression:
             for group in tests:
                 if self._excess(mean := average(group)) > 0 and mean.is_significant(level):
                     if by_luck and mean.old.shape != mean.new.shape:
-                        return "inconclusive", self._sentence(group, ", but they share no shape to judge by")
+                        return "inconclusive", self._sentence(group, ", which may be the sampler's luck")
                     return "fail", self._sentence(group, ", and beyond the noise" if mean.is_noisy else "")
         for group in [*groups, *(single for single in singles if single[0].noise is None)]:
             if self._excess(average(group)) > 0:

@@ -66,9 +66,9 @@ class MetricSetup(TypedDict):
 
 
 class Setup(TypedDict):
-    space: Annotated[
-        str, Field(description="A hash of what decides which shapes can be tried, and how many.")
-    ]
+    space: Annotated[str, Field(description="A hash of what decides which shapes can be tried, and how.")]
+    trials: Annotated[int, Field(description="How many were asked for.")]
+    flaw: Annotated[str | None, Field(description="Why the search is not finished and sound, if so.")]
     metrics: dict[str, MetricSetup]
 
 

@@ -116,11 +116,11 @@ class Snapshot:
         if ids is not None:
             listed, links = listed.where(t.trials.c.id.in_(ids)), links.where(t.readings.c.trial_id.in_(ids))
         trials = {}
-        for id, shape, knobs, baseline, state, *rest in self._connection.execute(listed).all():
-            state = "queued" if state == "running" and not self.search.held else state
+        for id, shape, knobs, baseline, stored, *rest in self._connection.execute(listed).all():
+            state: TrialState = "queued" if stored == "running" and not self.search.held else stored
             trials[id] = TrialRecord(id, _shape(shape), knobs, baseline, state, *rest)
         for row in sorted(self._connection.execute(links).all(), key=itemgetter(0)):  # the oldest first
-            metric, reused, trial_id = row[-3:]
+            *_, metric, reused, trial_id = row
             trials[trial_id].readings.append(to_reading(row, metric, reused))
         return trials
 

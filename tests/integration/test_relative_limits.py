@@ -92,6 +92,37 @@ def test_a_limit_that_cannot_be_met_is_refused_before_anything_is_stored(inline,
     assert not inline.jobs and not nas.searches()
 
 
+SUCCESSOR = {
+    "baseline": "smollm2-135m",
+    "objectives": ["loss_gap", "latency", "kv_cache"],
+    "budget": {"tokens": "600B"},
+    "serving": {"hardware": "cpu-core", "runtime": "llama.cpp"},
+    "proxy": {"plan": "none"},
+}
+
+
+def test_if_no_shape_can_be_faster_at_no_worse_loss_the_baseline_is_kept(inline):
+    with pytest.raises(nas.BadInput, match=r"nearest miss .* Keep the baseline") as refusal:
+        nas.search(SUCCESSOR | {"limits": ["latency <= 0.8 * baseline", "loss_gap <= 0%"]}, progress=False)
+    assert "30 x 576" not in str(refusal.value)
+    found = nas.search(SUCCESSOR | {"name": "fast", "limits": ["latency <= 0.8 * baseline"]}, progress=False)
+    assert found.pick().why.startswith("Keep the baseline if")
+    assert "Best within the limits: trial" in cli("front", "fast").stdout
+
+
+def test_a_slightly_larger_budget_still_holds_the_baselines_loss(inline):
+    budget = {"budget": {"tokens": "600B", "params": "140M"}, "run": {"trials": 12}}
+    chosen = nas.search(SUCCESSOR | budget, progress=False).pick()
+    assert value(chosen, "loss_gap") <= 0 and "% chance" in chosen.why
+
+
+def test_gaps_after_other_lengths_do_not_compare(inline):
+    for name, tokens in (("long", "600B"), ("short", "300B")):
+        given = {"name": name, "budget": {"tokens": tokens}, "run": {"trials": 3}}
+        found = nas.search(SUCCESSOR | given, progress=False)
+    assert "tokens was 600" in found.check(against="long").findings[2]["reason"]
+
+
 def test_a_relative_limit_needs_a_baseline(inline):
     shapes = [nas.load_shape(name).to_dict() for name in ("gpt2", "smollm2-135m")]
     listed = {

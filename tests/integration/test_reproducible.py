@@ -7,7 +7,7 @@ import pytest
 from searching import toy_spec
 
 import nas
-from nas.engine.search.history import SAVED_COMPUTE, WARM_STARTED
+from nas.engine.search.history import REUSED, WARM_STARTED
 
 
 def course(search):
@@ -33,7 +33,7 @@ def test_neither_the_workers_nor_the_database_change_the_course(inline, sampler)
         inline.workers = workers
         spec = first.spec.changed({"name": f"fresh-{workers}"})
         assert course(nas.search(spec, fresh=True, progress=False)) == course(first)
-    assert not {WARM_STARTED, SAVED_COMPUTE} & set(again.front().warnings)
+    assert not {WARM_STARTED, REUSED} & set(again.front().warnings)
 
 
 def test_an_interruption_does_not_change_the_measured_shapes(inline):
@@ -52,6 +52,13 @@ def test_a_search_that_learned_from_others_says_so(inline):
     assert WARM_STARTED in again.front().notes and WARM_STARTED not in first.front().warnings
 
 
+@pytest.mark.parametrize(("sampler", "noted"), [("tpe", True), ("random", False)])
+def test_reuse_is_noted_if_the_sampler_goes_by_results(inline, sampler, noted):
+    _, again = (nas.search(toy_spec(name=name, run={"sampler": sampler}), progress=False) for name in "ab")
+    assert "search with --fresh" in again.check(against="a").findings[2]["reason"]
+    assert again.front().reused and (REUSED in again.front().notes) == noted
+
+
 def test_an_automatic_plan_is_reproducible_on_a_machine_of_another_speed(inline, pace):
     def run(name, **run):
         space = {"kind": "aspect"}
@@ -63,4 +70,4 @@ def test_an_automatic_plan_is_reproducible_on_a_machine_of_another_speed(inline,
     fresh = nas.search(first.spec.changed({"name": "fresh"}), fresh=True, progress=False)
     assert course(fresh) == course(first)
     run("plain")
-    assert {WARM_STARTED, SAVED_COMPUTE} & set(run("plain-again").front().notes)
+    assert {WARM_STARTED, REUSED} & set(run("plain-again").front().notes)

@@ -69,7 +69,7 @@ def follow(here):
 
 def test_the_readme(follow, here):
     printed = follow("README.md")
-    assert "Recommended: trial" in printed["make search"] and "pytest" in printed["make test"]
+    assert "Recommended: " in printed["make search"] and "pytest" in printed["make test"]
     assert "the loss at full size after 600B" in printed["nas search --baseline smollm2-135m --tokens 600B"]
     assert '"mine"' in printed["nas serve"]
     assert nas.load_shape(here / "model") == nas.load("mine").pick().shape
@@ -79,7 +79,7 @@ def test_the_tutorial(follow, here):
     printed = follow("docs/tutorial.md")
     search = nas.load("first")
     chosen = search.pick()
-    assert f"Recommended: trial {chosen.id}," in printed["nas search spec.toml"]
+    assert chosen.why in printed["nas search spec.toml"]
     assert 1 < chosen.metrics["download"].value < 2 and (here / "first.html").stat().st_size > 10**6
     assert printed["python"].startswith(f"{chosen.params.total:,} parameters to train\nIt was")
     assert nas.load_shape(here / "proxy") == chosen.proxy_shape

@@ -88,9 +88,10 @@ class CandidateFilter:
         miss, draw = self._misses[0]
         if miss.misfit:
             raise BadInput(f"devices: no shape of the space fits. Take the smallest: {miss.text}")
+        keep = ". Keep the baseline, or loosen the limits." if self.screen.only_asks_for_gains else ""
         raise BadInput(
             f"limits: no shape of the space meets them; the nearest miss has {miss.text} "
-            f"({summary(draw.shape)})"
+            f"({summary(draw.shape)}){keep}"
         )
 
     def problem(
@@ -188,7 +189,9 @@ class CandidateFilter:
         if (miss := self.screen.miss(draw.shape)) is None:
             self.screen.values(draw.shape)  # which shows a slow or broken plug-in
             return True
-        if all(other != miss for other, _ in self._misses):
+        # How far the baseline is from itself says nothing.
+        itself = self._misses and draw.shape == self._plan.space.baseline and self.screen.only_asks_for_gains
+        if not itself and all(other != miss for other, _ in self._misses):
             self._misses = sorted([*self._misses, (miss, draw)], key=lambda pair: pair[0])[:_LOCAL_PARENTS]
         return False
 

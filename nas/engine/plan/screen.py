@@ -69,6 +69,17 @@ class Screen:
         return bool(self.limits or self._must_fit)
 
     @property
+    def only_asks_for_gains(self) -> bool:
+        """Whether some limits are set against the baseline, and it meets all the others."""
+        plain = [limit for limit in self.limits if not (limit.relative or self._plan.is_gap(limit.names[0]))]
+        baseline = self._plan.space.baseline
+        return bool(
+            baseline
+            and len(plain) < len(self.limits)
+            and not any(self._miss(limit, baseline) for limit in plain)
+        )
+
+    @property
     def is_broken(self) -> bool:
         return self._failures >= FAILURES_TO_STOP and any(name not in self._worst for name in self._names)
 

@@ -13,7 +13,7 @@ from nas.store.index import StatsCounter
 MAX_BORROWED = 600
 _TO_REPEAT = "so this spec and seed may give other shapes elsewhere. Set run.reproducible to prevent that."
 WARM_STARTED = f"The sampler also learned from other searches in this database, {_TO_REPEAT}"
-SAVED_COMPUTE = f"Reused measurements left compute or time for further runs, {_TO_REPEAT}"
+REUSED = f"Reused measurements took no time, which can change what is tried next, {_TO_REPEAT}"
 
 
 class History:
@@ -61,14 +61,14 @@ class History:
             self._note(WARM_STARTED)
         return borrowed
 
-    def note_saved_compute(self) -> None:
-        """For a search that went on until its compute or time was spent."""
+    def note_reuse(self) -> None:
+        """For a search whose course depends on the order of its results, or on what they cost."""
         readings = (reading for trial in self._search.trials for reading in trial.readings)
         saved = any(
             reading.reused and self._search.metrics[reading.metric].cost != "instant" for reading in readings
         )
         if saved and not self._plan.spec.run.reproducible and WARM_STARTED not in self._search.notes:
-            self._note(SAVED_COMPUTE)
+            self._note(REUSED)
 
     def _note(self, text: str) -> None:
         if text not in self._search.notes:

@@ -161,8 +161,9 @@ class SearchScheduler:
         return (before + own * done / max(total, 1)) / sum(self._work)
 
     def finish(self) -> str | None:
-        if self._refinement is not None or self._stopping.was_limited:
-            self._history.note_saved_compute()
+        learns = self._plan.spec.run.sampler not in ("random", "grid") and not self._plan.space.listed
+        if learns or self._last_rung > 0 or self._refinement is not None or self._stopping.was_limited:
+            self._history.note_reuse()
         for trial in self._search.trials:
             if trial.state == "queued":
                 rung = self._next_rung(trial)

@@ -76,7 +76,8 @@ export function recommend(front, axes, baseline, allowed) {
     const shapes = `the shapes that ${verb} ${aim}${firstCost ? among : ""}`;
     return [trial, `It has the ${bestWord(axes[firstCost])} ${subject(axes[firstCost])} of ${shapes}${ending}`];
   }
-  if (stays && !matching.length) return [baseline, `Keep the baseline: no other shape matches its ${subject(held)}.`];
+  if (stays && !matching.length)
+    return [baseline, `Keep the baseline: no other shape is likely to match its ${subject(held)}.`];
   if (stays) {
     const cheapest = `the cheapest has ${changes(matching[0], baseline, 0)}`;
     const none = `no shape that matches its ${subject(held)} is clearly worth the change`;

@@ -42,7 +42,7 @@ def test_if_none_is_likely_the_reason_says_so():
 @pytest.mark.parametrize(
     ("front", "words"),
     [
-        ([BASELINE, (0.5, 5, 50)], "no other shape matches its loss"),
+        ([BASELINE, (0.5, 5, 50)], "no other shape is likely to match its loss"),
         ([BASELINE, (-0.2, 20, 200)], "0.2% less loss, 100% more latency and 100% more kv_cache"),
     ],
 )

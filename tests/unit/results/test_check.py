@@ -66,6 +66,7 @@ def test_an_unsound_search_never_passes(here, flaw):
     written("good", (2, 2), (3, 1), failed=1)
     written("bad", (2, 2), (3, 1), **flaw)
     assert (status("good"), status("bad"), status("good", "--against", "bad")) == (0, 4, 4)
+    assert nas.load("good").check(against=nas.load("bad").front()).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -126,6 +127,36 @@ def test_one_shape_cannot_hide_behind_the_others(here):
     )
 
 
+def others(name, front, **keys):
+    """Its first shape is that of any other search here, and the rest are its own."""
+    writer = opened(name, **keys)
+    writer.update(trials_wanted=keys.get("run", {}).get("trials", 16))
+    for index, (loss, latency) in enumerate(front):
+        if index == 1:
+            for _ in range(4 if name != "old" else 0):
+                add(writer, "infeasible")
+        add(writer, loss=[loss - NOISE, loss + NOISE], latency=[latency, latency])
+    writer.close("finished", None)
+
+
+@pytest.mark.parametrize(
+    ("front", "keys", "expected"),
+    [
+        ([(2, 3), (2.2, 2), (2.4, 1.5), (2.6, 1.2)], {}, "pass"),
+        ([(2, 3), (2.2, 2), (2.4, 1.5), (2.6, 1.2)], {"run": {"trials": 20}}, "pass"),
+        ([(2, 3), (2.2, 2), (2.4, 1.5), (2.6, 1.2)], {"run": {"trials": 8}}, "fail"),
+        ([(2, 3), (2.2, 2), (2.4, 1.5), (2.6, 1.2)], {"space": {"depth": [1, 3]}}, "fail"),
+        ([(2, 3), (2.2, 2.4), (2.4, 1.8), (2.6, 1.2)], {}, "inconclusive"),
+    ],
+)
+def test_shapes_that_were_not_tried_again_are_matched(here, front, keys, expected):
+    others("old", [(2, 3), (2.2, 2), (2.4, 1.5), (2.6, 1)])
+    others("new", front, **keys)
+    assert nas.load("new").check(against="old").verdict == expected
+    released = replace(nas.load("old").front(), setup=None)  # which says nothing of its space
+    assert nas.load("new").check(against=released).verdict == expected.replace("fail", "pass")
+
+
 def test_each_metric_may_have_its_own_tolerance(here):
     written("old", (2, 2), noise=1e-4)
     written("new", (2.02, 2.2), noise=1e-4)
@@ -147,7 +178,12 @@ def test_a_saved_front_needs_no_database(here, front, expected):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [(None, "does not exist"), ("[1, 2", "JSON"), ('{"id": 1}', "not a saved front")]
+    ("text", "words"),
+    [
+        (None, "does not exist"),
+        ("[1, 2", "JSON"),
+        ('{"id": 1}', "not a saved front (search: Field required)"),
+    ],
 )
 def test_a_file_that_is_no_front_is_bad_input(here, text, words):
     written("new", (2, 2))
