@@ -2,8 +2,8 @@
 
 python benchmarks/command_speed.py
 
-Each run has an empty database. The first dry run on a machine also measures its speed, which is kept for a
-week; that one has a row of its own.
+Each run has an empty database. The first dry run on a machine also tokenises the default corpus, and has
+a row of its own.
 """
 
 import json
@@ -16,13 +16,14 @@ from pathlib import Path
 from statistics import median
 
 EXACT = {"objectives": ["flops", "kv_cache", "weight_memory"], "budget": {"params": "125M"}}
+LARGE = {"budget": {"params": "400B"}, "serving": {"hardware": "h100", "devices": 16}}
 SUCCESSOR = "--baseline smollm2-135m --tokens 600B"
 # With the exit status that each must have.
 COMMANDS = {
     "--dry-run": 0,
     "--dry-run --budget 125M": 0,
     "--dry-run --budget 7B": 0,
-    "--dry-run --budget 400B --hardware h100 --devices 16": 0,
+    "large.json --dry-run": 0,
     f"--dry-run {SUCCESSOR}": 0,
     "--dry-run --baseline llama-3.1-8b --tokens 15T --hardware h100 --compute 200h": 0,
     "--budget 1B --where 'kv_cache<=1KiB'": 2,
@@ -33,7 +34,8 @@ COMMANDS = {
 
 def cpu_seconds(arguments: str, status: int, cache: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "exact.json").write_text(json.dumps(EXACT))
+        for name, spec in (("exact", EXACT), ("large", LARGE)):
+            Path(folder, f"{name}.json").write_text(json.dumps(spec))
         before = sum(os.times()[2:4])
         command = [sys.executable, "-m", "nas", "search", *shlex.split(arguments)]
         result = subprocess.run(

@@ -4,7 +4,8 @@
 
 Each night is a whole search of 12 shapes by the default sampler, on a simulated pool, with a made-up loss and
 time whose noise is drawn anew. Half of the nights have seeds of their own, and so find other shapes. Every
-search is checked against the front of every other unchanged one. It needs the `dev` extra.
+search is checked against the front of every other unchanged one, if the change affects a shape of that.
+ It needs the `dev` extra.
 """
 
 import argparse
@@ -82,7 +83,9 @@ def main() -> None:
             saved = saved or [(search.spec.seed, search.front()) for search in searches]
             verdicts = {"same": Counter(), "other": Counter()}
             for search, (seed, front) in itertools.product(searches, saved):
-                if front.search != search.name:
+                if front.search != search.name and any(
+                    trial.shape.depth >= CHANGES[change][1] for trial in front
+                ):
                     verdict = search.check(against=front, tolerance=given.tolerance).verdict
                     verdicts["same" if seed == search.spec.seed else "other"][verdict] += 1
             for seeds, counts in verdicts.items():

@@ -26,7 +26,8 @@ from nas.units import parse_fraction
 
 DEFAULT_TOLERANCE = 0.05
 # The chance that noise alone fails a check, over all its shapes and metrics and at a tolerance of zero.
-FALSE_ALARMS = 0.04
+# It is below the aim of 5%, since the earlier front's shapes were partly chosen for their luck.
+FALSE_ALARMS = 0.03
 _MOST_BYTES = 2**26
 _PROXY_SIZES = ("tokens", "shrinking", "context")
 

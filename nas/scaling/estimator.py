@@ -13,7 +13,6 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
 
 from nas.scaling import knobs
 from nas.scaling.evidence import Evidence, ProxyRun, Target, diverged, nearest
@@ -100,6 +99,8 @@ class _Mixture(NamedTuple):
     sds: Array
 
     def quantile(self, share: float) -> Array:
+        from scipy.special import ndtr  # slow to import
+
         low, high = (self.means - 3 * self.sds).min(axis=0), (self.means + 3 * self.sds).max(axis=0)
         for _ in range(24):
             middle = (low + high) / 2

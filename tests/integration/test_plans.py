@@ -1,14 +1,14 @@
 """What a spec is planned as: the gap at full size, and the proxies that its compute affords."""
 
 import json
-import os
 import re
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from databases import execute
-from searching import cli, cli_json
+from searching import cli, cli_json, run
 
 import nas
 from nas.engine.fidelity import Fidelity
@@ -292,26 +292,17 @@ def test_a_ladder_stays_the_steps_and_adds_to_the_default_compute():
     assert not plan.proxy_plan.steps and plan.proxy_plan.compute > plan.proxy_plan.split["ladder"] > 600
 
 
-def test_the_speed_model_is_scaled_by_this_machines_steps(monkeypatch):
-    import nas.training
+def test_the_speed_model_is_scaled_by_this_machines_speed(monkeypatch):
+    def slowdown(seconds):
+        monkeypatch.setattr(speed.timeit, "repeat", lambda block, **_: block() or [seconds])
+        return speed.measured_slowdown.__wrapped__("cpu")
 
-    def slowdown(tokens_per_second):
-        monkeypatch.setattr(nas.training, "training_throughput", lambda *_: tokens_per_second)
-        return speed.probe_slowdown.__wrapped__("cpu", 1)
-
-    assert slowdown(5_000) == pytest.approx(4 * slowdown(20_000))
+    assert slowdown(0.02) == pytest.approx(4 * slowdown(0.005))
 
 
-def test_a_cpus_speed_is_measured_once_a_week(monkeypatch, tmp_path):
-    monkeypatch.setenv("NAS_CACHE", str(tmp_path))
-    probes = iter([2.0, 3.0, 4.0])
-    monkeypatch.setattr(speed, "probe_slowdown", lambda *_: next(probes))
-    assert [speed.measured_slowdown("cpu", 1) for _ in range(2)] == [2, 2]
-    (file,) = tmp_path.glob("speeds/*")
-    os.utime(file, (0, 0))
-    assert speed.measured_slowdown("cpu", 1) == 3
-    file.write_text("nan")
-    assert speed.measured_slowdown("cpu", 1) == 4
+def test_a_dry_run_loads_neither_pytorch_nor_ray(here):
+    script = "import nas, sys; nas.dry_run(budget='1B'); print({'torch', 'ray'} & sys.modules.keys())"
+    assert run("-c", script, program=sys.executable).stdout == "set()\n"
 
 
 def test_a_search_keeps_its_plan_on_a_machine_of_another_speed(inline, monkeypatch):

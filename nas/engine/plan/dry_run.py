@@ -17,7 +17,7 @@ from nas.engine.plan.speed import Speed, measured_slowdown
 from nas.units import format_duration
 
 # A space's shapes are counted up to this many, and a list's up to ten times as many.
-_MAX_COUNTED = 200
+_MAX_COUNTED, _MAX_LISTED = 100, 2_000
 _SAMPLES = 8
 _CORPUS_SIZES = ("train_tokens", "validation_tokens", "vocab")
 
@@ -33,7 +33,7 @@ class _Runs(NamedTuple):
 def estimate_cost(plan: Plan) -> dict[str, Any]:
     with closing(Sandbox()) as sandbox:
         candidates = CandidateFilter(plan, sandbox)
-        most = _MAX_COUNTED * (10 if plan.space.listed else 1)
+        most = _MAX_LISTED if plan.space.listed else _MAX_COUNTED
         shapes = [draw.shape for draw in candidates.draw(most, most_screened=most)]
         all_counted = candidates.exhausted
         candidates.require_any()
@@ -228,4 +228,4 @@ def _tokens_per_second(plan: Plan) -> float | None:
         return None
     if plan.workers:
         return tokens / plan.run_seconds(plan.context.reference, plan.rungs[-1])
-    return tokens / Speed(proxy, measured_slowdown(proxy.device, proxy.threads)).seconds(shape, tokens)
+    return tokens / Speed(proxy, measured_slowdown(proxy.device)).seconds(shape, tokens)

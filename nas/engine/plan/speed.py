@@ -1,24 +1,20 @@
 """How long a proxy run or a timing is expected to take, before any has been made."""
 
 import math
-import time
-from contextlib import suppress
+import timeit
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from nas.data.cache import cache_dir
+import numpy as np
+
 from nas.errors import Infeasible, NotHere, headline
-from nas.hardware import machine
 from nas.hardware.cost_model import pass_seconds
 from nas.hardware.devices import TYPICAL, Hardware, known_hardware
-from nas.hashing import digest
-from nas.output import replacing
 from nas.settings import Mode, Proxy
 from nas.shape import Layer, Shape
 from nas.training import costs
 from nas.training.batches import batch_rows, phases, steps_in
-from nas.training.report import RECIPE_VERSION
 from nas.units import power_below
 
 # One core of a server, as measured: FLOPs per second, and a layer's other seconds per step and per token.
@@ -47,12 +43,10 @@ _RESTART_SECONDS = 20
 # What a process takes of a GPU's memory besides its tensors.
 _CONTEXT_BYTES = 2**30
 
-# What is trained for a moment to learn this machine's speed: a shape, and the tokens in a batch.
-_PROBES = {
-    "cpu": (Shape(vocab=256, d_model=48, layers=(Layer(48, 128, 3),) * 4), 512),
-    "cuda": (Shape(vocab=256, d_model=512, layers=(Layer(512, 1408, 8),) * 8), 16_384),
-}
-_SPEED_KEPT_SECONDS = 7 * 86_400
+# What is trained for a moment to learn a GPU's speed, and the tokens in its batch.
+_GPU_PROBE, _GPU_PROBE_TOKENS = Shape(vocab=256, d_model=512, layers=(Layer(512, 1408, 8),) * 8), 16_384
+# What `_cpu_probe_seconds` gives on a core that trains at the nominal speed; scaled from an AMD EPYC's.
+_NOMINAL_PROBE_SECONDS = 1.5e-4
 # By device: the bytes per second that a decoding step reads, and at which a model is built.
 _SERVING_RATES = {"cpu": (5e9, 4e8), "cuda": (1e12, 5e9)}
 # A timing takes about this many steps of the model and the reference together, and at least this long.
@@ -206,43 +200,38 @@ def _pass_seconds(proxy: Shape, rows: int, context: int, hardware: Hardware) -> 
     return _precision_slowdown(hardware) * pass_seconds(proxy, rows, context, hardware)
 
 
-def measured_slowdown(device: str, threads: int) -> float:
-    """This machine's time over the nominal one. A CPU's is kept for a week, as loading PyTorch is slow."""
-    if device != "cpu":
-        return probe_slowdown(device, threads)
-    setup = [machine.this_node().timing_conditions(device), machine.cores(), threads, RECIPE_VERSION]
-    file = cache_dir() / "speeds" / digest(setup)
-    with suppress(OSError, ValueError):
-        if (
-            time.time() - file.stat().st_mtime < _SPEED_KEPT_SECONDS
-            and 0 < (kept := float(file.read_text())) < math.inf
-        ):
-            return kept
-    slowdown = probe_slowdown(device, threads)
-    with suppress(OSError):  # a cache that cannot be written costs only time
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as scratch:
-            scratch.write_text(repr(slowdown))
-    return slowdown
-
-
 @lru_cache
-def probe_slowdown(device: str, threads: int) -> float:
-    """From a few training steps, in steps of about 20% so that plans seldom differ."""
+def measured_slowdown(device: str) -> float:
+    """This machine's time over the nominal one, in steps of about 20% so that plans seldom differ."""
+    slowdown = _cpu_probe_seconds() / _NOMINAL_PROBE_SECONDS if device == "cpu" else _gpu_slowdown(device)
+    return 2 ** (round(4 * math.log2(slowdown)) / 4)
+
+
+def _cpu_probe_seconds() -> float:
+    """Of a small feed-forward block on one core. It is in NumPy, as PyTorch takes seconds to load."""
+    x, weights = np.full((4, 32, 48), 0.1, np.float32), np.full((48, 128), 0.1, np.float32)
+
+    def block() -> None:
+        hidden = x @ weights
+        y = hidden / (1 + np.exp(-hidden)) @ weights.T
+        y /= np.sqrt((y * y).mean(-1, keepdims=True))
+
+    return min(timeit.repeat(block, repeat=20, number=25)) / 25
+
+
+def _gpu_slowdown(device: str) -> float:
     from nas.model import cuda
     from nas.training import new_model, training_throughput
 
-    shape, batch_tokens = _PROBES[device]
-    settings = Proxy(batch_tokens=batch_tokens, device=device, threads=threads, mode="eager")
+    settings = Proxy(batch_tokens=_GPU_PROBE_TOKENS, device=device, threads=1, mode="eager")
     try:
-        seconds = batch_tokens / training_throughput(new_model(shape, settings, 0), settings)
+        seconds = _GPU_PROBE_TOKENS / training_throughput(new_model(_GPU_PROBE, settings, 0), settings)
     except (RuntimeError, Infeasible) as error:
         raise NotHere(
             f"a first training step failed on {device}: {headline(error)}; run `nas doctor`"
         ) from None
-    if device == "cuda":
-        cuda.release_memory()
-    return 2 ** (round(4 * math.log2(seconds / Speed(settings).step_seconds(shape))) / 4)
+    cuda.release_memory()
+    return seconds / Speed(settings).step_seconds(_GPU_PROBE)
 
 
 def timing_seconds(size: int, device: str) -> float:

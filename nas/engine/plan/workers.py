@@ -83,7 +83,7 @@ class Workers:
             memory = gpu.memory * min(gpu.share, 1) if gpu else pool.least_memory(cpu, device, "training")
             most_params = int(_MEMORY_SHARE * memory) // TRAINING_BYTES
             if not (pool.address or is_known or spec.run.reproducible):
-                slowdown = measured_slowdown(device, spec.run.cpus_per_trial)
+                slowdown = measured_slowdown(device)
         count = training_workers(spec.run, device, pool)
         timing = _timing(spec, binder, reference, pool, runtimes)
         return cls(device, count, slowdown, most_params or None, timing, own_trainer, gpu)
