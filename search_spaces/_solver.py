@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 from nas import BadInput, Budget, Knob, Layer, Range, Shape
@@ -159,11 +160,12 @@ def ends(knob: Knob) -> Sequence[Any]:
 
 
 @lru_cache(maxsize=2**15)
-def _first_sizes(layout: _Layout, d_model: int, d_ff: int) -> tuple[int, int]:
-    """The size of a uniform shape of the layout's depth, and what each further layer adds."""
-    shapes = (layout.shape(d_model, [d_model] * (layout.depth + more), d_ff / d_model) for more in (0, 1))
-    one, two = map(layout.budget.size, shapes)
-    return one, two - one
+def _corner_sizes(layout: _Layout, d_model: int) -> tuple[int, ...]:
+    """Of uniform shapes with the layout's depth or one more layer, and with one or two steps of d_ff."""
+    corners = product((layout.depth, layout.depth + 1), (layout.ff_step, 2 * layout.ff_step))
+    return tuple(
+        layout.budget.size(layout.shape(d_model, [d_model] * n, d_ff / d_model)) for n, d_ff in corners
+    )
 
 
 def solve(values: Mapping[str, Any], budget: Budget, ff_ratios: Range | None = None) -> Shape | None:
@@ -236,8 +238,11 @@ def _d_models(layout: _Layout, values: Mapping[str, Any], cap: float) -> list[in
     shallow = replace(layout, depth=layout.dense_layers + 1, ff_taper=1.0, window=0, global_share=1.0)
 
     def size(d_model: int) -> int:
-        first, each = _first_sizes(shallow, d_model, layout.d_ff(_drawn_ratio(values, d_model) * d_model))
-        return first + (layout.depth - shallow.depth) * each
+        """It is linear in both the depth and d_ff."""
+        small, wider, deeper, both = _corner_sizes(shallow, d_model)
+        more = layout.d_ff(_drawn_ratio(values, d_model) * d_model) // layout.ff_step - 1
+        first, second = small + more * (wider - small), deeper + more * (both - deeper)
+        return first + (layout.depth - shallow.depth) * (second - first)
 
     steps = range(step, min(MAX_WIDTH, math.isqrt(int(cap / layout.depth))) + step + 1, step)
     fitting = bisect_right(steps, cap, key=size)

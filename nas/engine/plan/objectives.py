@@ -290,7 +290,8 @@ class ObjectiveBinder:
             runtime=runtime,
             modelled=modelled,
             prediction=objective.prediction if modelled else None,
-            trusted=trusted and bool(objective.role == "size" or objective.prediction),
+            trusted=trusted
+            and bool(objective.role == "size" or objective.prediction or objective.runtime_method),
         )
 
 

@@ -281,7 +281,8 @@ class SearchScheduler:
             state: Any = trial.state
             if state in ("queued", "running", "stopped"):
                 state = "running" if self._under_way(trial) else "waiting"
-            rung, readings = max(self._next_rung(trial) - 1, -1), self._history.readings(estimator, trial)
+            rung = self._last_rung if state == "complete" else max(self._next_rung(trial) - 1, -1)
+            readings = self._history.readings(estimator, trial)
             observed.append(
                 Observed(trial.id, trial.shape, trial.values, state, rung, readings | gaps[trial.id])
             )
