@@ -19,6 +19,8 @@ from nas.errors import working_folder_is_gone
 
 _STDERR = 2
 _ORPHAN_SECONDS = 10
+# For a driver and a service. At Python's default of 700, they spend much time collecting garbage.
+ALLOCATIONS_PER_COLLECTION = 50_000
 
 
 class ChildProcess:

@@ -395,11 +395,12 @@ class Answer:
                 ours[key] = estimate
         members = [key for key in self._members if name in self._loaded[key].metrics]
         matrix = _tied(list(ours.values()), [self._loaded[key].metrics[name] for key in members])
-        labels = [[self._label(key, search) for key in members] for search in range(len(self._snapshots))]
-        return {
-            key: [label for label in compress(labels[key.search], row) if label != key.id]
-            for key, row in zip(ours, matrix.tolist(), strict=True)
-        }
+        searches, places = range(len(self._snapshots)), {key: place for place, key in enumerate(members)}
+        labels = np.array([[self._label(key, search) for key in members] for search in searches], object)
+        for key, row in zip(ours, matrix, strict=True):
+            if key in places:
+                row[places[key]] = False
+        return {key: labels[key.search][row].tolist() for key, row in zip(ours, matrix, strict=True)}
 
     def _label(self, key: Key, search: int) -> int | str:
         """How the trials of `search` refer to this one."""

@@ -126,19 +126,20 @@ def _why_missing(snapshot: Snapshot, name: str) -> str:
 
 def _noise(snapshot: Snapshot, name: str, estimate: Estimate) -> str | None:
     """A warning if the seed noise of this objective is unknown, or hides most differences."""
-    stats, table, noise = snapshot.search.stats, snapshot.table, snapshot.estimator.noise(name)
+    stats, table, noise = snapshot.search.stats, snapshot.first_rows(), snapshot.estimator.noise(name)
     if stats.measured[name] < 2 or estimate.source != "proxy":
         return None
     if estimate.low is None and not noise.dof:
         return f"No shape was repeated, so the seed noise of {name} is unknown: differences may be luck."
-    (rows,) = table.measured([name]).nonzero()
+    if len(rows := np.flatnonzero(table.measured([name]))) < 2:
+        return None
     values = table.points(rows, [name])[:, 0]
     runs = np.fmax(table.column(columns.repeats(name))[rows], 1)
     one_run = noise.margin if noise.dof else estimate.error.margin * estimate.n**0.5
     margins = one_run * np.sqrt(1 / runs + 1 / runs[values.argmin()])
     tied = np.count_nonzero(values - values.min() <= margins) - 1
     # Rungs stop the shapes that are clearly worse, so those count as told apart.
-    others = len(rows) - 1 + stats.counts.get("stopped", 0)
+    others = len(rows) - 1 + stats.counts.get("stopped", 0) * len(rows) // stats.measured[name]
     if tied <= others / 2:
         return None
     ties = f"{tied} of {others} tie with the best on {name}"

@@ -19,6 +19,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from nas import report
 from nas.client.local import Local
 from nas.client.remote import read_token
+from nas.engine.process import ALLOCATIONS_PER_COLLECTION
 from nas.engine.search.runner import Runner
 from nas.errors import BadInput, NasError
 from nas.hardware.machine import is_loopback
@@ -132,5 +133,5 @@ def serve(store: Store, policy: Policy, host: str, port: int, jobs: int, names: 
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
         logger.info("Serving %s at %s", store.database, url, extra={"event": "serving", "url": url})
-        gc.freeze()  # or a query now and then waits for a collection that walks all that was imported
+        gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
         uvicorn.Server(config).run([listener])

@@ -55,11 +55,11 @@ def metric_values(search: SearchRecord, trial: TrialRecord) -> Iterator[tuple[st
             yield repeats(name), len(values)
 
 
-def read(connection: sa.Connection, search: SearchRecord, name: str) -> Column:
-    """A number for each trial, in order. Pages may be short, or missing."""
-    column = np.full(search.stats.trials, np.nan)
+def read(connection: sa.Connection, search: SearchRecord, name: str, pages: int = 2**20) -> Column:
+    """A number for each trial of the first `pages`, in order. Pages may be short, or missing."""
+    column = np.full(min(search.stats.trials, pages * PAGE), np.nan)
     query = sa.select(t.columns.c.page, t.columns.c.numbers).filter_by(search_id=search.id, name=name)
-    for page, packed in connection.execute(query):
+    for page, packed in connection.execute(query.where(t.columns.c.page < pages)):
         numbers = np.frombuffer(packed, DTYPE)
         column[page * PAGE : page * PAGE + len(numbers)] = numbers
     return column

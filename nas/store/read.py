@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from datetime import UTC
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from json import loads
 from operator import itemgetter
 from typing import Any
@@ -32,7 +32,7 @@ READING = [
     for name in ("id", "tokens", "seed", *_OUTCOME_FIELDS)
 ]
 IDS_AT_ONCE = 5_000
-_SAMPLED_TRIALS = 200
+_SAMPLED_TRIALS, _SAMPLED_ROWS = 200, 4_096
 
 
 class Snapshot:
@@ -42,6 +42,11 @@ class Snapshot:
         self._connection, self.search = connection, search
         self.estimator = Estimator(search, self.trial)
         self.table = MetricTable(self.estimator, cache(lambda name: columns.read(connection, search, name)))
+
+    def first_rows(self) -> MetricTable:
+        """The table of the first few thousand trials, which are enough to judge the noise by."""
+        read = partial(columns.read, self._connection, self.search, pages=_SAMPLED_ROWS // columns.PAGE)
+        return MetricTable(self.estimator, cache(read))
 
     def trials(self, ids: Iterable[int] | None = None) -> list[TrialRecord]:
         """These trials, in this order; by default all."""

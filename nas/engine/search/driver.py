@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.checkpoints import Checkpoints
-from nas.engine.process import ChildProcess
+from nas.engine.process import ALLOCATIONS_PER_COLLECTION, ChildProcess
 from nas.errors import NasError
 from nas.logs import start_logging
 from nas.store import SearchWriter, Store, queue
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from nas.engine.search.tasks import RunRequest
 
 _GRACE_SECONDS = 20
-# A driver keeps nearly all that it makes, and Python's default of 700 has it walk that again and again.
-_ALLOCATIONS_PER_COLLECTION = 50_000
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +65,7 @@ def run_driver(database: str, name: str, request: "RunRequest", notify: Notify) 
 
 def serve(connection: Connection) -> None:
     """The driver's process. It reports to its parent or, for a queued job, to the log."""
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     database, name, request, owner = connection.recv()
 
     def send(message: object) -> None:
