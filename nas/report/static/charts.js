@@ -88,12 +88,13 @@ const hoverText = ([title, ...lines]) => [`<b>${plain(title)}</b>`, ...lines.map
 export function placedLabels(plot, axes, all, labelled, textOf) {
   const sizes = [plot.element.clientWidth - 170, plot.element.clientHeight - 130];
   const scales = axes.map((axis, i) => {
-    const scaled = (value) => (along(axis, all).type === "log" ? Math.log(value) : value);
+    const scaled = along(axis, all).type === "log" ? Math.log : Number;
     const ends = all.flatMap((row) => {
       const { low, high } = row.metrics[axis.name] ?? {};
       return (low == null ? [axis.of(row)] : [low / axis.size, high / axis.size]).map(scaled);
     });
-    return (row) => (sizes[i] * scaled(axis.of(row))) / (Math.max(...ends) - Math.min(...ends) || 1);
+    const span = Math.max(...ends) - Math.min(...ends) || 1;
+    return (row) => (sizes[i] * scaled(axis.of(row))) / span;
   });
   const box = (row, width, height, [dx, dy]) => {
     const [x, y] = scales.map((scale) => scale(row));
@@ -101,10 +102,10 @@ export function placedLabels(plot, axes, all, labelled, textOf) {
   };
   const overlap = (a, b) =>
     a.row !== b.row && 2 * Math.abs(a.x - b.x) < a.width + b.width && 2 * Math.abs(a.y - b.y) < a.height + b.height;
-  const [points, taken, places] = [labelled.map((row) => box(row, POINT, POINT, [0, 0])), [], new Map()];
+  const [points, taken, places] = [all.map((row) => box(row, POINT, POINT, [0, 0])), [], new Map()];
   for (const row of labelled) {
     const options = PLACES.map(([place, side]) => [place, box(row, LETTER * textOf(row).length, LINE, side)]);
-    const free = options.find(([, label]) => ![...points, ...taken].some((other) => overlap(label, other)));
+    const free = options.find(([, label]) => ![...taken, ...points].some((other) => overlap(label, other)));
     if (!free) continue;
     places.set(row, free[0]);
     taken.push(free[1]);
