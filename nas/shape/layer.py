@@ -1,7 +1,7 @@
 """One layer of a shape: its sizes, and the parts that they select."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, ClassVar
 
 from nas.arguments import checked, plain
@@ -140,6 +140,11 @@ class Layer:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form: the five sizes, and whatever else is not at its default."""
+        return dict(self._stated)
+
+    @cached_property
+    def _stated(self) -> dict[str, Any]:
+        """Many shapes share one layer."""
         return without_defaults(self)
 
     def divides_by(self, devices: int) -> bool:

@@ -8,6 +8,7 @@ import re
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from numbers import Real
@@ -44,7 +45,7 @@ def measure(request: Request, on_ready: Callable[[], None] = lambda: None) -> Ou
     check_gpu(request)
     start, candidate = time.perf_counter(), LiveCandidate(request)
     try:
-        with within(request.context.folder):
+        with nullcontext() if request.objective.trusted else within(request.context.folder):
             function = open_plugin(request.objective.plugin)
             candidate.prepare()
             if not request.objective.trusted:  # which may run in the user's own process

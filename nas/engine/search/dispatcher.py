@@ -306,13 +306,15 @@ class Deadlines:
 
 def _describe(search: SearchRecord, trial: TrialRecord, readings: Sequence[Reading]) -> str | None:
     """A progress line about new readings. Cheap ones get none, unless they failed."""
-    start = f"trial {trial.id}  {summary(trial.shape)}"
-    if trial.state in ("failed", "infeasible"):
-        return f"{start}  {trial.state}: {trial.reason}"
-    if bad := [reading for reading in readings if not reading.ok]:
-        return f"{start}  {bad[0].metric} {bad[0].outcome.state}: {bad[0].outcome.error}"
-    if not (expensive := [reading for reading in readings if reading.tokens is not None]):
+    ended, bad = trial.state in ("failed", "infeasible"), [reading for reading in readings if not reading.ok]
+    expensive = [reading for reading in readings if reading.tokens is not None]
+    if not (ended or bad or expensive):
         return None
+    start = f"trial {trial.id}  {summary(trial.shape)}"
+    if ended:
+        return f"{start}  {trial.state}: {trial.reason}"
+    if bad:
+        return f"{start}  {bad[0].metric} {bad[0].outcome.state}: {bad[0].outcome.error}"
     estimator, first, values = Estimator(search), expensive[0], []
     for reading in expensive:
         value = estimator.value_of(reading, reading.metric)

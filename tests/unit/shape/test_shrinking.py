@@ -226,7 +226,7 @@ def test_only_the_loss_is_the_proxys_and_twins_are_named(inline):
     assert first.metrics["kv_cache"].value == shapes[0].kv_bytes(1024, dtype="float32")
     notes = " ".join(search.front().warnings)
     assert "cannot tell them apart: {} and {}.".format(*sorted([first.id, twin.id])) in notes
-    assert "The real run has about 118 tokens a parameter" in notes
+    assert "The real run has about 118 tokens per parameter" in notes
     assert f"or the ladder's smallest size. (trial {shallow.id})" in notes
     search.export("proxy", first.id, weights=True)
     assert nas.load_shape("proxy/config.json").params.total == first.proxy_shape.params.total
