@@ -6,7 +6,8 @@ import numpy as np
 
 from nas.pareto.where import Limit, names_in, parse_conditions
 from nas.results.compare import flaw_of, objections
-from nas.results.front import Answer, EstimatedTrial, Key
+from nas.results.estimated import EstimatedTrial
+from nas.results.front import Answer, Key
 from nas.results.query import Query
 from nas.results.regression import Regression, Tolerances
 from nas.results.schemas import Change, CheckKind, Finding, Verdict
