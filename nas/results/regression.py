@@ -133,7 +133,7 @@ class Regression:
             ours["space"] == theirs["space"] and ours["trials"] >= theirs["trials"]
         )
         matched = [self._match(old, front) for old in untried]
-        behind = sum(max(self._excess(pair) - (pair.margin or 0) for pair in own) > 0 for own in matched)
+        behind = sum(self._shortfall(own) > 0 for own in matched)
         judged = not (by_luck and pairs) or 2 * behind > len(self._members)
         matches = [pair for own in matched if judged for pair in own]
         verdict, reason = self._verdict(pairs, matches, by_luck)
@@ -187,9 +187,12 @@ class Regression:
         )
 
     def _match(self, old: Trial, front: Sequence[Trial]) -> list[Pair]:
-        """Those with the member whose worst metric is least past its tolerance and its noise."""
-        options = (self._pairs(old, new, self._goals) for new in front)
-        return min(options, key=lambda pairs: max(self._excess(pair) - (pair.margin or 0) for pair in pairs))
+        """Those with the member that falls least short of it."""
+        return min((self._pairs(old, new, self._goals) for new in front), key=self._shortfall)
+
+    def _shortfall(self, pairs: Sequence[Pair]) -> float:
+        """How far the worst metric is past its tolerance and its noise."""
+        return max(self._excess(pair) - (pair.margin or 0) for pair in pairs)
 
     def _pairs(self, old: Trial, new: Trial, names: Iterable[str]) -> list[Pair]:
         """A trial that was stopped early has no trained value to compare."""

@@ -87,10 +87,8 @@ class Acquisition:
 
     def best_known(self, history: Sequence[Observed], count: int) -> list[Draw]:
         """Return the untried candidates of the best Pareto rank, if every objective is known in advance."""
-        tried, complete = (
-            {seen.shape.id for seen in history},
-            [seen for seen in history if seen.state == "complete"],
-        )
+        tried = {seen.shape.id for seen in history}
+        complete = [seen for seen in history if seen.state == "complete"]
         known = self._exact_points([seen.shape for seen in complete])
         (front,) = moocore.is_nondominated(known).nonzero() if complete else ([],)
         rng = random.Random(f"{self.seed} {len(history)}")

@@ -16,7 +16,7 @@ from nas.engine.plan.shortfalls import shortfalls, text_needs
 from nas.engine.plan.speed import Speed, measured_slowdown
 from nas.units import format_duration
 
-# A space's shapes are counted up to this many, and a list's up to ten times as many.
+# Shapes are counted up to this many: of a space, which must solve for each, and of a list.
 _MAX_COUNTED, _MAX_LISTED = 100, 2_000
 _SAMPLES = 8
 _CORPUS_SIZES = ("train_tokens", "validation_tokens", "vocab")

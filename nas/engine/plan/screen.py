@@ -65,10 +65,6 @@ class Screen:
         ]
 
     @property
-    def rules_out_any(self) -> bool:
-        return bool(self.limits or self._must_fit)
-
-    @property
     def only_asks_for_gains(self) -> bool:
         """Whether some limits are set against the baseline, and it meets all the others."""
         plain = [limit for limit in self.limits if not (limit.relative or self._plan.is_gap(limit.names[0]))]
