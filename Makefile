@@ -9,7 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: search test test-system lint
 
 search: $(VENV)/.installed
-	$(VENV)/bin/nas search
+	$(VENV)/bin/nas search --baseline smollm2-135m --tokens 600B --runtime onnxruntime --quant int4 --context 2048 \
+		--where "stock == true and loss_gap <= 0.5%" --trials 6 --compute 330s
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) tests/integration tests/unit
@@ -27,7 +28,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing PyTorch, Ray and the rest; this takes a few minutes."
-	$(PIP) --editable .
+	$(PIP) --editable '.[onnx]'
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

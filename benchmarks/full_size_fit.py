@@ -46,7 +46,7 @@ LAW = {
 }
 ERROR = {"aspect": 0.2, "size": 0.4, "own": 0.1, "share": 0.15, "early_tokens": 6e9}
 BIAS = {"by_size": 0.7, "by_length": 0.7, "own": 0.3}
-SLOPES = ("aspect_slope",)
+SLOPES = ("aspect_slope", "narrow")
 LEARNED_ROUTERS = ("Dense", "S-Base", "RL-R")
 
 

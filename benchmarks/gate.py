@@ -5,7 +5,7 @@
 Each night is a whole search of 12 shapes by the default sampler, on a simulated pool, with a made-up loss and
 time whose noise is drawn anew. Half of the nights have seeds of their own, and so find other shapes. Every
 search is checked against the front of every other unchanged one, if the change affects a shape of that.
- It needs the `dev` extra.
+It needs the `dev` extra.
 """
 
 import argparse

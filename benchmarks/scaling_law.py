@@ -179,14 +179,12 @@ def ladders(runs):
         for shape in line[:-1]
         for length in tokens[[4, 9, 19]]
     ]
-    found = extrapolate_ladder(points, {name: Target(*end[:2]) for name, end in ends.items()}, "usual")
+    found = extrapolate_ladder(points, {name: Target(*end[:2]) for name, end in ends.items()})
     for name, predicted in found.candidates.items():
         yield [
             name,
             f"{predicted.loss:.3f} ({predicted.low:.3f} to {predicted.high:.3f})",
             f"{ends[name][2]:.3f}",
-            f"{predicted.change:+.3f} ({predicted.change_low:+.3f} to {predicted.change_high:+.3f})",
-            f"{ends[name][2] - ends['usual'][2]:+.3f}",
         ]
 
 
@@ -235,7 +233,7 @@ def main():
     )
     table(
         "From ladders of two sizes at 10B, 20B and 40B tokens, to 2B parameters at 350B",
-        ["Line", "Predicted", "Real", "Against the usual", "Real"],
+        ["Line", "Predicted", "Real"],
         ladders(runs),
     )
 

@@ -17,6 +17,7 @@ from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 from nas.model import Decoder, KVCache
 from nas.settings import Proxy
 from nas.shape import Layer, Shape
+from nas.shape.families import FAMILIES
 from nas.training.batches import batch_rows
 from nas.training.recipes import Muon, new_model, optimizers_for
 from nas.training.trainer import Trainer
@@ -49,7 +50,7 @@ def llama(model: Decoder) -> LlamaForCausalLM:
         attn_implementation="sdpa",
     )
     peer = LlamaForCausalLM(config)
-    peer.load_state_dict(dict(renamed(shape, model.state_dict().items())))
+    peer.load_state_dict(dict(renamed(shape, model.state_dict().items(), FAMILIES["llama"])))
     tokens = torch.arange(32)[None]
     torch.testing.assert_close(peer(tokens).logits, model(tokens), rtol=1e-3, atol=1e-3)
     return peer

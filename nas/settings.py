@@ -23,6 +23,11 @@ PYTORCH_RUNTIMES = ("eager", "graph", "compiled")
 GPU_RUNTIME = "graph"
 GRAPH_NEEDS_A_GPU = 'a CUDA graph needs a GPU; on the CPU, choose "eager" or "compiled"'
 
+# At a shorter context, fewer KV heads and narrower windows cost a proxy next to nothing.
+LONG_CONTEXT = 512
+# Per non-embedding parameter. With fewer tokens, a proxy's results are biased toward shallow shapes.
+FEWEST_TOKENS = 5
+
 
 @dataclass(frozen=True)
 class _Settings:

@@ -24,7 +24,7 @@ _KEPT = (
     metrics={"bits_per_byte": "bits/byte", "perplexity": "", "tokens": ("", "max")},
 )
 def loss(candidate: nas.Candidate) -> nas.Measurement:
-    """The proxy's cross-entropy on held-out text, in nats a token."""
+    """The proxy's cross-entropy on held-out text, in nats per token."""
     report = candidate.training
     warnings = []
     if report["epochs"] > 1:

@@ -78,7 +78,7 @@ def _runtime_multiple(budget: Budget) -> int:
 def _kv_ratios(usual: int, head_dim: int, multiple: int) -> list[int]:
     """The usual one and, if it leaves few widths at this multiple, the powers of two around it.
 
-    With 3 heads of 64 to a KV head, the only multiples of 256 are 768, 1536 and so on.
+    With 3 heads of 64 per KV head, the only multiples of 256 are 768, 1536 and so on.
     """
     group = usual * head_dim
     if math.lcm(group, multiple) <= 2 * max(group, multiple):

@@ -12,5 +12,5 @@ def weights(candidate: nas.Candidate) -> float:
 @nas.objective(needs="trained", serving=False)
 def outliers(candidate: nas.Candidate) -> float:
     """The worst matrix's largest weight over its typical one. Large outliers make quantising harder."""
-    matrices = [each.detach() for each in candidate.trained.parameters() if each.ndim > 1]
-    return max(float(each.abs().max() / each.std()) for each in matrices)
+    matrices = [weight.detach() for weight in candidate.trained.parameters() if weight.ndim > 1]
+    return max(float(matrix.abs().max() / matrix.std()) for matrix in matrices)

@@ -14,12 +14,11 @@ from nas.advice.spec import Knobs, aspects, by_width, fixed_knobs, grid, name_or
 from nas.advice.stack import Stack
 from nas.advice.types import Advice, Suggestion
 from nas.advice.warnings import (
+    baseline_warnings,
     knob_warnings,
     law_inputs,
     law_warnings,
-    range_warnings,
     stack_warnings,
-    token_range,
 )
 from nas.arguments import checked
 from nas.engine.plan.space import baseline_objection, built_in_space
@@ -35,6 +34,7 @@ from nas.scaling.estimator import LossEstimator
 from nas.scaling.features import Features
 from nas.scaling.law import Law
 from nas.scaling.prior import Prior
+from nas.scaling.published import CREDIT
 from nas.settings import PathLike
 from nas.shape import MAX_SIZE, PRESETS, Shape, import_shape
 from nas.shape.parts.hybrid import NOT_SEARCHABLE
@@ -135,8 +135,9 @@ def advise(
     warnings = [
         *(loaded.notes if loaded else ()),
         *(stack_warnings(stack.model, assumed_tokens=tokens is None) if stack.model else ()),
+        *(baseline_warnings(baseline_row) if baseline_row else ()),
         *knob_warnings(fixed, prior, runs),
-        *(law_warnings(runs, members, length) if own_law else range_warnings(estimator)),
+        *(law_warnings(runs, members, length) if own_law else estimator.range_notes()),
     ]
     unsettled = list(dict.fromkeys(knob for row in front for knob in row.gap.uncovered))
 
@@ -249,7 +250,9 @@ def _recommended(
 
 
 def _usual_tokens(prior: Prior, cap: int, typical: Shape, context: int) -> int:
-    least, most = token_range(prior, Features.of([typical], context))
+    """The usual length, within those that the prior's runs cover."""
+    reference = Features.of([typical], context)
+    least, most = prior.law.domain.spans["tokens"][:2] if prior.law else prior.published_tokens(reference)
     return int(float(f"{np.clip(TOKENS_PER_PARAMETER * cap, least, most):.3g}"))
 
 
@@ -270,7 +273,7 @@ def _source(prior: Prior) -> dict[str, Any]:
     if prior.law is not None:
         return {"range": prior.law.summary()["range"], "credit": prior.law.credit}
     ranges = {"params": list(prior.published.params), "tokens": list(prior.published.tokens)}
-    return {"range": ranges, "credit": prior.credit}
+    return {"range": ranges, "credit": CREDIT}
 
 
 def _count(name: str, value: object, most: int) -> int:

@@ -78,7 +78,7 @@ class Limits:
             missed = self._limits[misses[nearest][1]]
             value = format_quantity(self._total(missed, nearest), missed.unit)
             value += f" against {format_quantity(missed.threshold, missed.unit)}" if missed.relative else ""
-            hint = "more heads to a KV head, a shorter context or " if missed.name == "kv_cache" else ""
+            hint = "more heads per KV head, a shorter context or " if missed.name == "kv_cache" else ""
             raise NoMatch(
                 f"No shape that advice tries meets {missed}. The nearest is {summary(nearest)}, with "
                 f"{missed.name} {value}. Try {hint}a larger tolerance, or a search."

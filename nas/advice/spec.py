@@ -196,6 +196,7 @@ def spec_text(table: Mapping[str, Any], front: Sequence[Shape]) -> str:
     return (
         f'{text}\n[data]\n# path = "corpus/"\n\n'
         '[run]\n# compute = "8h"  # the proxies\' sizes and lengths follow from it\n'
+        '# hardware = "h100"  # with gpus, lets --dry-run plan for a pool that is elsewhere\n# gpus = 8\n'
     )
 
 

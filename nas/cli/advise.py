@@ -57,7 +57,7 @@ def advise(
     ] = None,
     tokens: Annotated[
         str | None,
-        typer.Option(metavar="COUNT", help="Of training.", show_default="20 a parameter"),
+        typer.Option(metavar="COUNT", help="Of training.", show_default="20 per parameter"),
     ] = None,
     tolerance: Annotated[str, typer.Option(help="How far below the budget a shape may be.")] = "10%",
     vocab: Annotated[str | None, _knob("Tokens in the vocabulary.")] = None,
@@ -70,7 +70,7 @@ def advise(
         ),
     ] = None,
     head_dim: Annotated[str | None, _knob("Head size.")] = None,
-    kv_ratio: Annotated[str | None, _searched("Query heads to a KV head.")] = None,
+    kv_ratio: Annotated[str | None, _searched("Query heads per KV head.")] = None,
     ff_ratio: Annotated[str | None, _searched("d_ff over width, such as 3.5 or 8/3.")] = None,
     experts: Annotated[str | None, _searched("Routed experts in every layer; 1 is dense.")] = None,
     count: Annotated[
@@ -180,6 +180,9 @@ def _cells(row: "Suggestion", advice: "Advice") -> dict[str, str]:
         "loss_gap\npredicted": gap,
         "To close the gap": tokens,
         "latency\npredicted": format_figure(served.latency) if served and served.fits else "",
+        "Cost of 1M tokens\npredicted": format_figure(served.cost)
+        if served and served.fits and served.cost
+        else "",
         "kv_cache\nexact": format_quantity(row.kv_cache, "bytes"),
         "flops\nexact": "" if served else format_count(row.flops),
         "Nearest preset": "" if advice.baseline or served else row.nearest.partition(" ")[0],

@@ -83,9 +83,9 @@ def _plan_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
 
     proxy, compute = plan["proxy"], plan["compute"]
     batch = f"automatic: a context of {proxy['context']:,}, and {proxy['batch_tokens']:,} tokens per batch"
-    if (scale := proxy.get("lr_scale", 1)) != 1:
+    if (scale := proxy["lr_scale"]) != 1:
         batch += f", at {scale:g} times the usual learning rates"
-    if share := plan.get("muon_share"):
+    if share := plan["muon_share"]:
         batch += f"; Muon takes up to {share:.0%} of a step"
     return [
         ("Plan", batch),

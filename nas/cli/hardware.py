@@ -115,7 +115,7 @@ def prediction_cells(prediction: "Prediction") -> dict[str, str]:
     needed, served = prediction.devices_needed, prediction.fits
     split = prediction.conditions
     times = {
-        "Time for a token": prediction.latency,
+        "Time per token": prediction.latency,
         "Prefill": prediction.prefill,
         "Tokens a second": prediction.throughput,
         "Cost of 1M tokens": prediction.cost,

@@ -106,8 +106,7 @@ def front(
     """Show the Pareto front."""
     search = nas.load(name, db=db, server=server)
     found = search.front(where, objectives, ranks=ranks, joint=joint)
-    others = [nas.load(other, db=db, server=server) for other in joint or ()]
-    print_front(found, [search, *others], format, [*_repeated("--where", where), *_repeated("--with", joint)])
+    print_front(found, search, format, [*_repeated("--where", where), *_repeated("--with", joint)])
 
 
 def pick(

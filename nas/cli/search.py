@@ -10,11 +10,13 @@ import nas
 from nas.cli.dry_run import print_dry_run
 from nas.cli.options import (
     Db,
+    Devices,
     Format,
     FormatOption,
     HardwareName,
     Name,
     Plugins,
+    Price,
     Quant,
     RuntimeName,
     Server,
@@ -56,6 +58,8 @@ def search(
     runtime: RuntimeName = None,
     quant: Quant = None,
     hardware: HardwareName = None,
+    devices: Devices = None,
+    price: Price = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the space, memory and time, and stop.")
     ] = False,
@@ -79,6 +83,8 @@ def search(
         "runtime": runtime,
         "quant": quant,
         "hardware": hardware,
+        "devices": devices,
+        "price": price,
     }
     if dry_run:
         print_dry_run(nas.dry_run(spec, **overrides, db=db, server=server), format)
@@ -149,7 +155,7 @@ def evaluate(
         all_trials=all_trials,
         replace=replace,
     )
-    print_front(front, [search], format)
+    print_front(front, search, format)
 
 
 def time_shapes(
@@ -171,7 +177,7 @@ def _print_result(search: "nas.Search", format: Format, detached: bool = False) 
         print_state(search, format)
         return
     try:
-        print_front(search.front(), [search], format)
+        print_front(search.front(), search, format)
     except nas.NoMatch as error:
         counts = search.summary()["counts"]
         if counts["failed"] and not counts["complete"]:

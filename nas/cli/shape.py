@@ -96,7 +96,7 @@ def shape(
     pipeline: Annotated[int | None, _count("Pipeline stages among the devices.", "the fewest")] = None,
     price: Price = None,
     tokens: Annotated[
-        int | None, _count("Of the real training run, for its GPU-hours.", "20 a parameter")
+        int | None, _count("Of the real training run, for its GPU-hours.", "20 per parameter")
     ] = None,
     db: Db = None,
     server: Server = None,
@@ -240,8 +240,8 @@ def _column(result: Explanation) -> dict[str, str]:
         "  norms": f"{params.norms:,}",
         "Non-embedding": f"{params.non_embedding:,}",
         "Active": f"{params.active:,}",
-        "FLOPs a token": format_count(result.flops_per_token),
-        "KV values a token": f"{model.kv_values_per_token:,}",
+        "FLOPs per token": format_count(result.flops_per_token),
+        "KV values per token": f"{model.kv_values_per_token:,}",
         "KV cache": format_quantity(result.kv_bytes, "bytes"),
         "Fixed state": format_quantity(result.state_bytes, "bytes") if result.state_bytes else "",
         "Weights": format_quantity(result.weight_bytes, "bytes"),

@@ -17,10 +17,8 @@ if TYPE_CHECKING:
     from nas import Search, Trial, Trials
 
 
-def print_front(
-    front: "Trials", searches: Sequence["Search"], format: Format, query: Sequence[str] = ()
-) -> None:
-    """Print the front of these searches. Raises NoMatch, after printing, if it is empty.
+def print_front(front: "Trials", search: "Search", format: Format, query: Sequence[str] = ()) -> None:
+    """Print a search's front. Raises NoMatch, after printing, if it is empty.
 
     `query` is the flags that narrowed or joined it, which a further command must repeat.
     """
@@ -30,22 +28,16 @@ def print_front(
         print_csv([trial.to_row() for trial in front])
         print_notes(front.warnings if front else (), sys.stderr)
     elif front.recommended is not None:
-        _print_front(
-            front, front.recommended, _metrics_of_kind("derived", searches), query, searches[0].flags
-        )
+        _print_front(front, front.recommended, query, search.flags)
     if not front:
         raise NoMatch("\n".join(filter(None, [*front.warnings, front.reason])))
 
 
-def _metrics_of_kind(kind: str, searches: Sequence["Search"]) -> list[str]:
-    metrics = (metric for search in searches for metric in search.summary()["metrics"].values())
-    return [metric["name"] for metric in metrics if metric["kind"] == kind]
-
-
 def print_trials(trials: "Trials", search: "Search") -> None:
     """Further values are shown only if the spec names them, and then in place of their objective's own."""
-    spec = search.spec
-    asked, steps = [*spec.objectives, *spec.track], _metrics_of_kind("step", [search])
+    spec, metrics = search.spec, search.summary()["metrics"].values()
+    asked = [*spec.objectives, *spec.track]
+    steps = (metric["name"] for metric in metrics if metric["kind"] == "step")
     hidden = {*steps, *(MetricName.parse(name).base for name in asked)}
     names = [
         name
@@ -101,10 +93,8 @@ def print_trial(trial: "Trial") -> None:
         print(f"\n{failure['metric']}, seed {failure['seed']}: {text.rstrip()}")
 
 
-def _print_front(
-    front: "Trials", recommended: "Trial", derived: Sequence[str], query: Sequence[str], flags: Sequence[str]
-) -> None:
-    table, count = FrontTable(front, derived), sum(trial.on_front for trial in front)
+def _print_front(front: "Trials", recommended: "Trial", query: Sequence[str], flags: Sequence[str]) -> None:
+    table, count = FrontTable(front), sum(trial.on_front for trial in front)
     columns = table.columns
     print(f"Pareto front of {front.search!r}: {count} {'shapes' if count > 1 else 'shape'}\n")
     print_table(
@@ -122,11 +112,9 @@ def _print_front(
     weights = ",".join(f"{objective['name']}=1" for objective in front.objectives)
     command = command_line("pick", front.search, *query, *flags, "--weights", weights)
     print(f"To weigh the objectives your way: {command}")
-    if not recommended.baseline:
-        export = command_line(
-            "export", recommended.search, "--trial", str(recommended.id), "--to", "model", *flags
-        )
-        print(f"To hand it to your trainer: {export}")
+    if (new := table.alternative if recommended.baseline else recommended) is not None:
+        export = command_line("export", new.search, "--trial", str(new.id), "--to", "model", *flags)
+        print(f"To hand {'the alternative' if recommended.baseline else 'it'} to your trainer: {export}")
 
 
 def interval(

@@ -44,13 +44,15 @@ def search(
     runtime: str | None = None,
     quant: str | None = None,
     hardware: PathLike | None = None,
+    devices: int | str | None = None,
+    price: float | str | None = None,
     fresh: bool = False,
     detach: bool = False,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
 ) -> Search:
-    """Run a search to its end, and return it. The arguments from `name` to `hardware` override the spec.
+    """Run a search to its end, and return it. The arguments from `name` to `price` override the spec.
 
     `tokens` is the length of the real run. With it, a spec that names no objectives compares the loss at
     full size with the baseline's. `where` adds limits. Those from `context` on are serving settings.
@@ -61,7 +63,7 @@ def search(
     """
     backend = connect(db, server)
     stated, folder = _read(spec)
-    serving = context, batch, runtime, quant, hardware
+    serving = context, batch, runtime, quant, hardware, devices, price
     flags = _Flags(budget, data, trials, baseline, tokens, compute, where, *serving)
     stated = _with_flag(flags.applied_to(stated, backend), "--name", "name", name)
     with watching(progress) as notify:
@@ -110,6 +112,8 @@ def dry_run(
     runtime: str | None = None,
     quant: str | None = None,
     hardware: PathLike | None = None,
+    devices: int | str | None = None,
+    price: float | str | None = None,
     db: PathLike | None = None,
     server: str | None = None,
     progress: Watcher = True,
@@ -117,7 +121,7 @@ def dry_run(
     """Check a spec, and estimate its space, memory and time. Nothing is stored."""
     backend = connect(db, server)
     stated, folder = _read(spec)
-    serving = context, batch, runtime, quant, hardware
+    serving = context, batch, runtime, quant, hardware, devices, price
     flags = _Flags(budget, data, trials, baseline, tokens, compute, where, *serving)
     with watching(progress) as notify:
         return backend.dry_run(flags.applied_to(stated, backend), folder, notify)
@@ -307,6 +311,8 @@ class _Flags(NamedTuple):
     runtime: str | None
     quant: str | None
     hardware: PathLike | None
+    devices: int | str | None
+    price: float | str | None
 
     def applied_to(self, spec: Spec, backend: Backend) -> Spec:
         if self.tokens is not None and "objectives" not in spec.model_fields_set:
@@ -331,6 +337,8 @@ class _Flags(NamedTuple):
                 "serving.hardware",
                 self.hardware and _name_or_path(self.hardware, known_hardware(), backend),
             ),
+            ("--devices", "serving.devices", self.devices),
+            ("--price", "serving.price", self.price),
         ):
             spec = _with_flag(spec, flag, key, value)
         return spec

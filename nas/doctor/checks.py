@@ -139,9 +139,8 @@ def _gradients(shape: Shape, mode: Mode, device: str) -> list[Tensor]:
 @cache
 def cpu_training(shape: Shape) -> tuple[list[Tensor], float]:
     """The gradients, and the loss of a run."""
-    return _gradients(shape, "eager", "cpu"), train(shape, _corpus(), _proxy("cpu", "eager"), _TOKENS, 0)[
-        1
-    ].loss
+    _, report = train(shape, _corpus(), _proxy("cpu", "eager"), _TOKENS, 0)
+    return _gradients(shape, "eager", "cpu"), report.loss
 
 
 @cache

@@ -180,7 +180,7 @@ _FIGURES: dict[str, Callable[[Any], str]] = {
     "tokens_per_second": lambda rate: f"{format_count(rate)} tokens/s at 110M parameters",
     "share_of_peak": "{:.0%} of the peak (on an H100, the aim is 40% when compiled)".format,
     "layers": "{} layers of a 7B shape".format,
-    "ms": "{:.3g} ms a token".format,
+    "ms": "{:.3g} ms per token".format,
     "over_reading": "{:.2f} times the time to read its weights (on an H100, the aim is 1.5)".format,
 }
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from nas.engine.events import Notify, Progress
 from nas.engine.measure.request import preload_torch
+from nas.engine.measure.stand_in import served_bytes
 from nas.engine.plan.serving import require_installed
 from nas.errors import BadInput, NasError
 from nas.hardware import machine
@@ -162,7 +163,7 @@ def _device(runtime: Runtime, shapes: Sequence[Shape]) -> machine.Device:
         raise BadInput(f'device: {machine.no_gpu()}; choose "cpu"')
     if reason := next(filter(None, map(runtime.objection, shapes)), None):
         raise BadInput(f"{serving.runtime} cannot run the shapes to time: {reason}")
-    sizes = [runtime.weight_bytes(shape) + runtime.cache_bytes(shape) for shape in shapes]
+    sizes = [served_bytes(shape, runtime) for shape in shapes]
     if (needed := 1.5 * (sizes[0] + max(sizes))) > device.memory:
         raise BadInput(
             f"the timings need {format_quantity(needed, 'bytes')}, and this device has "
@@ -190,7 +191,7 @@ def _time(
                 break
             timing = runtime.time(runtime.prepare(others[index]), reference, phase)
             references.append(timing.reference)
-            kept[index] = min(timing, kept.get(index, timing), key=lambda each: each.reference)
+            kept[index] = min(timing, kept.get(index, timing), key=lambda timing: timing.reference)
             again = " again" if turn >= len(others) else ""
             line = f"{summary(others[index])}: {phase}{again} in {timing.ms:.3g} ms"
             notify(Progress(f"Timing {phase}", len(kept), len(others), line=line))

@@ -44,14 +44,10 @@ class Fidelity:
         windows = (layer.window for layer in shape.layers if layer.window and layer.window < served)
         return any(window * context / served < min(window, MIN_WINDOW) for window in windows)
 
-    def resized(self, params: int, reference: Shape, context: int) -> "Fidelity":
+    def resized(self, params: int, reference: Shape) -> "Fidelity":
         """The same length, at the size that gives the reference's proxy about `params` parameters."""
-        return replace(
-            self,
-            shrinking=_shrinking_to(
-                params, reference, self.vocab or reference.vocab, context, self.min_depth
-            ),
-        )
+        vocab, context = self.vocab or reference.vocab, self.contexts[1]
+        return replace(self, shrinking=_shrinking_to(params, reference, vocab, context, self.min_depth))
 
 
 def make_rungs(full: Fidelity, count: int | None, batch_tokens: int) -> list[Fidelity]:
@@ -64,10 +60,10 @@ def make_rungs(full: Fidelity, count: int | None, batch_tokens: int) -> list[Fid
     return [replace(full, tokens=tokens) for tokens in lengths]
 
 
-def make_ladder(spec: LadderSpec, full: Fidelity, reference: Shape, context: int) -> list[list[Fidelity]]:
+def make_ladder(spec: LadderSpec, full: Fidelity, reference: Shape) -> list[list[Fidelity]]:
     """For each of the ladder's sizes, its lengths. Both go from small to large."""
     with about("ladder.params"):
-        sizes = [full.resized(params, reference, context) for params in spec.params]
+        sizes = [full.resized(params, reference) for params in spec.params]
     if len({size.proxy_shape(reference) for size in sizes}) < len(sizes):
         raise BadInput("ladder.params: two sizes give the same proxy; spread them by a factor of 2 or more")
     return [[replace(size, tokens=tokens) for tokens in spec.tokens] for size in sizes]

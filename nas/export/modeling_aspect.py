@@ -291,7 +291,7 @@ class AspectModel(AspectPreTrainedModel):
             real_BT = attention_mask[:, -count:].bool()
 
         windows = [layer["window"] for layer in self.config.layers]
-        masks = {each: self._mask(each, stream, attention_mask, cache, position_ids) for each in set(windows)}
+        masks = {size: self._mask(size, stream, attention_mask, cache, position_ids) for size in set(windows)}
         states, imbalances = [], []
         for block, window in zip(self.blocks, windows, strict=True):
             states += [stream] if output_hidden_states else []

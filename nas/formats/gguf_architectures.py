@@ -154,7 +154,7 @@ def hyperparameters(shape: Shape, context: int) -> dict[str, Any]:
         keys["attention.sliding_window_pattern"] = [layer.window == window for layer in shape.layers]
     if first.kv_rank:
         keys |= _latent_keys(first)
-    return keys | _expert_keys(shape, arch) | _own_keys(shape, arch)
+    return keys | _expert_keys(shape, arch) | _own_keys(arch)
 
 
 def _latent_keys(layer: Layer) -> dict[str, Any]:
@@ -186,7 +186,7 @@ def _expert_keys(shape: Shape, arch: str) -> dict[str, Any]:
     return keys
 
 
-def _own_keys(shape: Shape, arch: str) -> dict[str, Any]:
+def _own_keys(arch: str) -> dict[str, Any]:
     if arch in ("granite", "granite_swa"):
         return {"logit_scale": 1.0}
     return {"use_parallel_residual": True} if arch == "gptneox" else {}

@@ -26,7 +26,8 @@ Level = Literal["models", "kernels", "data sheet"]
 Tables = Mapping[str, Constants]
 
 _NEUTRAL = dict.fromkeys(CONSTANTS, 1.0) | {"link_launch": 6e-6, "hop": 1e-6, "link_bandwidth": 0.5}
-# Where fits start. The overheads are also those of a runtime of which nothing is known.
+# Where fits start; `GPU` takes effect only through fitted.json.
+# The overheads are also those of a runtime of which nothing is known.
 GPU = _NEUTRAL | {"launch": 3e-6, "input": 2e-10, "bandwidth": 0.85, "flops": 0.75, "overlap": 2.0}
 GPU |= {"score": 100.0, "stride": 0.0, "step": 4e-4, "layer": 2e-5, "sequence": 1e-5, "logit": 5e-11}
 GPU |= {"request": 3e-3, "host": 5e-5, "prompt_host": 3e-4}

@@ -63,6 +63,11 @@ class Metric:
         """Whether `proxy.tokens` is how long it trains."""
         return self.tokens is not None and not self.own_length
 
+    @property
+    def is_gap(self) -> bool:
+        """The other derived metric, a ladder's prediction, has no further values."""
+        return self.kind == "derived" and bool(self.fields)
+
     def unit_of(self, field: str | None) -> str:
         return self.unit if field is None else self.fields.get(field, {}).get("unit", "")
 

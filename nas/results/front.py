@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nas.errors import NoMatch
 from nas.pareto.dominance import best, knee, ranked
 from nas.pareto.estimate import Difference, Estimate, chance_no_worse, tied
-from nas.pareto.gap import PERCENT, difference, is_baselines
+from nas.pareto.gap import difference, is_baselines
 from nas.pareto.recommendation import OUTGROWN, Axis, Baseline, recommend
 from nas.pareto.where import names_in
 from nas.results import schemas
@@ -413,7 +413,7 @@ class Answer:
 
 def _is_gap(estimator: Estimator, name: str) -> bool:
     metric = estimator.search.metrics.get(name)
-    return metric is not None and metric.kind == "derived" and metric.unit == PERCENT
+    return metric is not None and metric.is_gap
 
 
 def _tied(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> NDArray[np.bool_]:

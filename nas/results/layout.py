@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from nas.metric_names import TARGET_PROFILE, MetricName
 from nas.pareto.gap import PERCENT, GapFigures, format_gap, format_percent, format_tokens_needed, gaps_among
+from nas.pareto.recommendation import format_chance
 from nas.shape.summary import features, summary
 from nas.units import format_count, format_quantity
 
@@ -25,9 +27,9 @@ class Column(NamedTuple):
 
 
 class FrontTable:
-    """The trials, the baseline and any best stock shape, with the objectives and `derived` metrics."""
+    """The trials, the baseline and any best stock shape, with the objectives and any loss at full size."""
 
-    def __init__(self, front: "Trials", derived: Sequence[str] = ()) -> None:
+    def __init__(self, front: "Trials") -> None:
         self._front, chosen = front, front.recommended
         self._best_stock = front.best_stock if chosen and not chosen.stock else None
         listed = set(map(self.label, front))
@@ -37,8 +39,9 @@ class FrontTable:
         )
         self._trials = [*front, *extra]
         self._typical = (chosen or self._trials[0]).metrics
-        searched = (objective["name"] for objective in front.objectives)
-        self._names = list(dict.fromkeys([*searched, *(name for name in derived if name in self._typical)]))
+        self._searched = searched = [objective["name"] for objective in front.objectives]
+        levels = (name for name in self._typical if MetricName.parse(name).profile == TARGET_PROFILE)
+        self._names = list(dict.fromkeys([*searched, *gaps_among(self._typical), *levels]))
         self._gaps = [name for name in self._names if name in gaps_among(self._typical)]
         heads = {(layer.heads, layer.kv_heads) for trial in self._trials for layer in trial.shape.layers}
         self._features = [features(trial.shape, heads=len(heads) > 1) for trial in self._trials]
@@ -82,6 +85,20 @@ class FrontTable:
         return lines
 
     @property
+    def alternative(self) -> "Trial | None":
+        """If the baseline is recommended: of the members that surely save something, the likeliest match."""
+        if not (self._front.recommended and self._front.recommended.baseline):
+            return None
+        saving = (
+            trial
+            for trial in self._front
+            if trial.on_front
+            and trial.chance
+            and any(trial.against_baseline[name].verdict == "better" for name in self._searched)
+        )
+        return max(saving, key=lambda trial: trial.chance or 0, default=None)
+
+    @property
     def verdict(self) -> list[str]:
         """The recommendation, and its reason."""
         if (chosen := self._front.recommended) is None:
@@ -92,6 +109,12 @@ class FrontTable:
             "Best within the limits" if chosen.chance is not None and chosen.chance < 0.5 else "Recommended"
         )
         lines = [f"{title}: {name}, {described(chosen)}; {size}", self._front.reason]
+        if (other := self.alternative) is not None and other.chance is not None:
+            changes = ", ".join(f"{name} {change(other, name)}" for name in self._searched)
+            lines.append(
+                f"The nearest alternative is trial {self.label(other)}, {described(other)}: {changes}; "
+                f"{format_chance(other.chance)} chance that it matches the baseline."
+            )
         if self._best_stock:
             lines.append(
                 f"It needs custom code. The best stock shape is trial {self.label(self._best_stock)}."

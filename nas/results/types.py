@@ -192,7 +192,7 @@ class Trials(Sequence[Trial]):
         """The `notes` for a reader who takes this trial, which need not be the recommended one."""
         replaced = self.recommended.warnings if self.recommended else ()
         kept = self.baseline.warnings if self.baseline else ()
-        general = [note for note in self.notes if not note.startswith((*replaced, *kept))]
+        general = [note for note in self.notes if not any(text in note for text in (*replaced, *kept))]
         return list(dict.fromkeys([*general, *trial.warnings, *kept]))
 
     def _repr_html_(self) -> str:

@@ -8,14 +8,11 @@ import numpy as np
 
 from nas.pareto.estimate import Estimate
 from nas.pareto.where import Limit
+from nas.settings import FEWEST_TOKENS, LONG_CONTEXT
 from nas.store import Snapshot, columns
 from nas.store.index import FEW_TRIALS
 from nas.units import format_count
 
-# At a shorter context, fewer KV heads cost a proxy next to nothing.
-KV_CONTEXT = 512
-# With fewer tokens per parameter, proxies ranked shapes poorly in the benchmark of fidelity.
-LEAST_TOKENS_PER_PARAM = 5
 # Warn if the real run's tokens per parameter differ from the proxy's by more than this factor.
 MOST_TOKEN_RATIO = 5
 # A search that ends after this share of its trials would hardly have found another answer.
@@ -114,7 +111,7 @@ def _why_missing(snapshot: Snapshot, name: str) -> str:
     metric = snapshot.estimator.metric(name)
     if metric.kind == "direct":
         return "`nas evaluate --all` measures them"
-    if metric.kind == "derived" and metric.fields:  # a gap; the ladder's prediction has no further values
+    if metric.is_gap:
         has_gap = snapshot.search.stats.measured.get(metric.name) == snapshot.search.stats.counts["complete"]
         return "They have a gap, but not this figure" if has_gap else "Their gap is not predicted yet"
     return (
@@ -155,18 +152,18 @@ def _proxy(snapshot: Snapshot, objectives: Sequence[str], deciding: Container[in
     ranked = [snapshot.estimator.metric(name) for name in objectives]
     by_proxy = [metric for metric in ranked if metric.cost == "expensive" and metric.kind != "derived"]
     derived = [metric for metric in search.metrics.values() if metric.kind == "derived"]
-    if not size or (not by_proxy and any(metric.fields for metric in derived)):
+    if not size or (not by_proxy and any(metric.is_gap for metric in derived)):
         return
     if search.spec.budget.tokens and not derived and any(metric.role == "quality" for metric in by_proxy):
         yield Note(
             "This front ranks the proxies' loss. For the loss at full size, search loss_gap in its place."
         )
     trained = any(metric.by_tokens for metric in search.metrics.values())
-    if trained and proxy.tokens < LEAST_TOKENS_PER_PARAM * size:
+    if trained and proxy.tokens < FEWEST_TOKENS * size:
         yield Note(
             f"The proxy was too short: at {proxy.tokens / size:.2g} tokens per parameter, results are "
             "biased toward shallow shapes. Raise proxy.tokens to at least "
-            f"{format_count(LEAST_TOKENS_PER_PARAM * size)}."
+            f"{format_count(FEWEST_TOKENS * size)}."
         )
     if trained and (tokens := search.spec.budget.tokens) is not None:
         factor = (search.inputs.get("shrinking") or {"factor": 1})["factor"]
@@ -179,11 +176,11 @@ def _proxy(snapshot: Snapshot, objectives: Sequence[str], deciding: Container[in
         groups = "; ".join(" and ".join(map(str, ids[:FEW_TRIALS])) for ids in twins)
         text = f"Trials with the same proxy, which cannot tell them apart: {groups}. Raise proxy.params."
         yield Note(text, any(id in deciding for ids in twins for id in ids))
-    if trained and proxy.context < KV_CONTEXT and len(search.stats.kv_ratios) > 1:
+    if trained and proxy.context < LONG_CONTEXT and len(search.stats.kv_ratios) > 1:
         yield Note(
             f"KV heads were searched at a context of {proxy.context}, too short to show what fewer "
             "of them, or a latent in their place, cost. "
-            f"Raise proxy.context to {KV_CONTEXT} or more."
+            f"Raise proxy.context to {LONG_CONTEXT} or more."
         )
 
 

@@ -136,7 +136,7 @@ class LlamaCpp(NativeRuntime):
         return gguf_architectures.objection(shape, self.serving.context) or super().objection(shape)
 
     def weight_bytes(self, shape: Shape) -> int:
-        return gguf_layout.file_bytes(shape, self.quant)
+        return gguf_layout.file_bytes(as_served(shape, self.serving.context), self.quant)
 
     def bytes_per_weight(self, shape: Shape) -> tuple[float, float]:
         return gguf_layout.bytes_per_weight(shape, self.quant)

@@ -92,6 +92,7 @@ class VLLM(StockRuntime):
         return super().objection(shape)
 
     def prepare(self, shape: Shape) -> "Engine":
+        self._require(shape)
         serving = self.serving
         # A prompt is read whole even under a window, and vLLM keeps one block to itself.
         tokens = serving.batch * round_up(serving.context + 1, _BLOCK_TOKENS[serving.device])

@@ -1,4 +1,4 @@
-"""Scaling laws: from runs of small models to the loss of large ones. Nothing here trains or stores."""
+"""The prior and the estimator of full-size loss, and scaling laws. Nothing here trains or stores."""
 
 from nas.scaling.fitting import fit
 from nas.scaling.ladder import Point, Target, extrapolate_ladder

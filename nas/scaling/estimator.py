@@ -233,19 +233,20 @@ class LossEstimator:
 
     def range_notes(self) -> list[str]:
         """A sentence for each way in which the real run is far outside the prior's runs."""
-        published, far = self.prior.published, []
-        size, tokens = self.prior.beyond(self._log_tokens, self._baseline)
-        for distance, (least, most), unit in (
-            (size, published.params, "parameters"),
-            (tokens, published.tokens, "tokens"),
-        ):
-            if distance > math.log(FAR):
-                far.append(f"{format_count(least)} to {format_count(most)} {unit}")
-        notes = self.prior.law_notes(self._log_tokens, self._baseline)
-        if far and self.prior.use_published:
-            ranges = ", ".join(far)
+        prior, (baseline, tokens, _) = self.prior, self.target
+        notes = prior.law_notes(self._log_tokens, self._baseline)
+        by_size, by_tokens = prior.beyond(self._log_tokens, self._baseline) if prior.use_published else (0, 0)
+        if by_size > math.log(FAR):
+            least, most = map(format_count, prior.published.params)
             notes.append(
-                f"The real run is far outside the prior's runs ({ranges}), which widens the intervals."
+                f"A model of {format_count(baseline.params.total)} parameters is far outside the published "
+                f"runs ({least} to {most}), so the intervals are wider."
+            )
+        if by_tokens > math.log(FAR):
+            least, most = map(format_count, prior.published_tokens(self._baseline))
+            notes.append(
+                f"A run of {format_count(tokens)} tokens is far outside the published runs ({least} to "
+                f"{most} at this size), so the intervals are wider."
             )
         return notes
 

@@ -13,6 +13,7 @@ from nas.scaling import knobs
 from nas.scaling.features import Features
 from nas.scaling.prior import SMALLEST, Prior
 from nas.scaling.solver import Array
+from nas.settings import LONG_CONTEXT
 from nas.shape import Shape
 from nas.units import NORMAL_MARGIN
 
@@ -31,6 +32,11 @@ _SIZE_SLOPE = 5.0
 _WIDTH_BIAS_ERROR = 0.3
 # It was measured on proxies of about this size, and is taken to fade up to that of the published runs.
 _MEASURED_SIZE = 150_000
+# In the smallest proxies, rounding moves the width and the head size much, and the loss rises with the inverse
+# square of both. At this width it is up by the fitted constant `narrow`; heads cost nothing down to this size.
+_NARROW_WIDTH, _LEAST_HEAD_DIM = 32, 8
+# Both rises depend on the text and the embeddings, and so have this standard deviation, in %.
+_NARROW_SD = 1.5
 # A run has diverged if it ends this many standard deviations of seed noise above another seed's, or this
 # many % above the other proxies of its fidelity, after allowing for size by Kaplan et al.'s exponent.
 _DIVERGED_SDS, _DIVERGED_PERCENT, _SIZE_EXPONENT = 10, 30, 0.076
@@ -70,7 +76,7 @@ class ProxyRun(NamedTuple):
 
     def shows(self, knob: knobs.Knob, target: "Target") -> bool:
         if knob.needs == "context":
-            return self.context >= min(knobs.LONG_CONTEXT, target.context)
+            return self.context >= min(LONG_CONTEXT, target.context)
         if knob.needs == "vocabulary":
             return self.factor > 0.1 and self.proxy.vocab > target.baseline.vocab / 2
         return True
@@ -120,6 +126,8 @@ class Evidence:
         tokens = np.array([run.tokens for run in self.runs])
         self._compute = np.log([run.compute for run in self.runs])
         proxies = Features.joined([Features.of([run.proxy], run.context) for run in self.runs])
+        self._narrow = np.square(_NARROW_WIDTH / np.exp(proxies.width))
+        self._small_heads = np.maximum(np.square(_LEAST_HEAD_DIM / np.exp(proxies.head_dim)) - 1, 0)
         self.copied = proxies.scaled(self._smaller)
         self.places = knobs.places(self.copied, self._baseline)
         self.shown = {
@@ -147,7 +155,7 @@ class Evidence:
         return np.array([self._rows[run.row] for run in runs], dtype=np.intp)
 
     def nuisance_covariance(self) -> Array:
-        """That of each fidelity's level, and of the proxies' own slope along each knob.
+        """That of each fidelity's level, and of the proxies' own slopes: along each knob, and in narrowness.
 
         Only the slope in aspect ratio has been measured. The others are taken to be as steep, either way.
         """
@@ -157,6 +165,7 @@ class Evidence:
             "aspect": _WIDTH_BIAS_ERROR * measured,
         }
         slopes = np.hstack([sd * self.distance[:, None] * self.places[name] for name, sd in sds.items()])
+        slopes = np.column_stack([slopes, _NARROW_SD * self._narrow, _NARROW_SD * self._small_heads])
         return np.asarray(_LEVEL * (self.fidelity[:, None] == self.fidelity) + slopes @ slopes.T)
 
     def bias_covariance(self) -> Array:
@@ -182,6 +191,7 @@ class Evidence:
         tiny = np.interp(size, np.log([_MEASURED_SIZE, SMALLEST]), [1, 0])
         return np.asarray(
             self._constants["aspect_slope"] * tiny * self.distance * self.places["aspect"][:, 0]
+            + self._constants["narrow"] * self._narrow
         )
 
 

@@ -8,8 +8,6 @@ import numpy as np
 from nas.scaling.features import Features
 from nas.scaling.solver import Array
 
-# At a shorter context, fewer KV heads and narrower windows cost a proxy next to nothing.
-LONG_CONTEXT = 512
 # The variance of the error between two shapes grows with this power of their distance. At 2 the error would
 # be linear in a knob, and at 1 a random walk.
 _ROUGHNESS = 1.5

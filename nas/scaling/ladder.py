@@ -20,7 +20,7 @@ from nas.units import NORMAL_MARGIN
 Id = TypeVar("Id", bound=Hashable)
 
 MIN_POINTS = 4
-FAR = 30
+_FAR = 30
 _DRAWS = 200
 _NOISE = Noise(0.004, 2)
 # Prior means and deviations of the logarithms of the irreducible loss, both factors and both exponents.
@@ -31,8 +31,8 @@ _SHARED = [
 _OWN = (0.12, 0.2, 0.08, 0.08)
 # A residual that all candidates share, as Gaussian bumps on a grid. As noise, it would blur their gaps.
 _BUMPS, _BUMP_SD = 3, 0.006
-# The error of log loss per e-fold beyond the ladder: that which candidates share, and each one's own.
-_DRIFT, _OWN_DRIFT = 0.012, 0.002
+# The error of log loss per e-fold beyond the ladder.
+_DRIFT = 0.012
 
 
 class Point(NamedTuple, Generic[Id]):
@@ -52,14 +52,11 @@ class Target(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """A loss and its difference from the reference's, each with a 90% interval."""
+    """A loss, with its 90% interval."""
 
     loss: float
     low: float
     high: float
-    change: float
-    change_low: float
-    change_high: float
 
 
 @dataclass(frozen=True)
@@ -68,15 +65,13 @@ class Extrapolation(Generic[Id]):
     warnings: list[str]
 
 
-def extrapolate_ladder(
-    points: Iterable[Point[Id]], targets: Mapping[Id, Target], reference: Id
-) -> Extrapolation[Id]:
-    """Predict each candidate's loss at its target, and its difference from the reference's.
+def extrapolate_ladder(points: Iterable[Point[Id]], targets: Mapping[Id, Target]) -> Extrapolation[Id]:
+    """Predict each candidate's loss at its target.
 
     Points of candidates without a target still inform the shared constants.
     """
     points = list(points)
-    _check(points, targets, reference)
+    _check(points, targets)
     names = list(dict.fromkeys(point[0] for point in points))
     logs, asked = np.log([point[1:] for point in points]), np.log(list(targets.values()))
     inputs, level = logs[:, :2], logs[:, 2].mean()
@@ -89,16 +84,9 @@ def extrapolate_ladder(
     fits = goal(np.vstack([best, draws]))[0] + level
 
     beyond = np.maximum(np.maximum(asked - inputs.max(0), inputs.min(0) - asked), 0)
-    distance, base = np.linalg.norm(beyond, axis=1), list(targets).index(reference)
+    distance = np.linalg.norm(beyond, axis=1)
     low, high = np.exp(interval(fits[0], fits[1:], np.hypot(NORMAL_MARGIN * _DRIFT * distance, noise.margin)))
-    losses = np.exp(fits)
-    changes = losses - losses[:, base, None]
-    apart = np.hypot(
-        _OWN_DRIFT * np.maximum(distance, distance[base]),
-        _DRIFT * np.linalg.norm(beyond - beyond[base], axis=1),
-    )
-    margin = NORMAL_MARGIN * losses[0] * apart * (np.arange(len(targets)) != base)
-    figures = np.column_stack([losses[0], low, high, changes[0], *interval(changes[0], changes[1:], margin)])
+    figures = np.column_stack([np.exp(fits[0]), low, high])
     return Extrapolation(
         {name: Prediction(*row) for name, row in zip(targets, figures.tolist(), strict=True)},
         list(_warnings(inputs, asked, beyond.max(0), noise)),
@@ -131,9 +119,7 @@ class _Curves:
         return np.log(total[..., 0]) + bumps @ self.bumps.T, np.concatenate(gradients, axis=-1)
 
 
-def _check(points: Sequence[Point[Id]], targets: Mapping[Id, Target], reference: Id) -> None:
-    if reference not in targets:
-        raise BadInput(f"the reference, {reference!r}, has no target; choose one of the candidates")
+def _check(points: Sequence[Point[Id]], targets: Mapping[Id, Target]) -> None:
     for name, *numbers in (*points, *((name, *target) for name, target in targets.items())):
         if not all(0 < number < math.inf for number in numbers):  # type: ignore[operator]
             raise BadInput(f"candidate {name!r}: sizes, tokens and losses must be above zero, not {numbers}")
@@ -153,18 +139,15 @@ def _warnings(inputs: Array, asked: Array, beyond: Array, noise: Noise) -> Itera
     far = [
         f"{math.exp(log):,.0f} times in {name}"
         for name, log in zip(("size", "tokens"), beyond, strict=True)
-        if log > math.log(FAR)
+        if log > math.log(_FAR)
     ]
     if far:
-        yield (
-            f"The target is far beyond the ladder ({' and '.join(far)}). So far out, the losses are rough "
-            "guesses, and the order may change."
-        )
+        yield f"The target is far beyond the ladder ({' and '.join(far)}), so the losses are rough guesses."
     ratios, wanted = np.exp(inputs @ [-1, 1]), math.exp(np.median(asked @ [-1, 1]))
     if not ratios.min() / 3 <= wanted <= ratios.max() * 3:
         yield (
-            f"The target trains on {wanted:,.4g} tokens a parameter, and the ladder on {ratios.min():,.4g} "
-            f"to {ratios.max():,.4g}. Short runs flatter wide, shallow shapes."
+            f"The target trains on {wanted:,.4g} tokens per parameter, and the ladder on {ratios.min():,.4g} "
+            f"to {ratios.max():,.4g}. Short runs are biased toward shallow shapes."
         )
     basis = np.vander(inputs[:, 0] - inputs[:, 0].mean(), 2)
     if np.ptp(inputs[:, 1] - basis @ np.linalg.lstsq(basis, inputs[:, 1])[0]) < VARIED:

@@ -10,10 +10,9 @@ import numpy as np
 
 from nas.errors import BadInput
 from nas.hashing import digest
-from nas.scaling import published as gemstones
 from nas.scaling.features import Features
 from nas.scaling.law import Law
-from nas.scaling.published import Published, ff_factor
+from nas.scaling.published import BLOCK, EMBEDDING, Published, ff_factor
 from nas.scaling.solver import Array
 from nas.shape import Shape
 from nas.units import NORMAL_MARGIN
@@ -73,22 +72,12 @@ class Prior:
     def fingerprint(self) -> str:
         return digest([asdict(self.published), self.law and self.law.to_dict(), self.use_published])
 
-    @property
-    def credit(self) -> str:
-        return gemstones.CREDIT
-
-    def log_loss(
-        self, shapes: Sequence[Shape], tokens: float, context: int, reference: Shape | None = None
-    ) -> Array:
-        """The log loss after `tokens`, up to a constant. Values compare if their `reference` is the same.
-
-        That is a shape of about their size, by default the first.
-        """
-        anchor = Features.of([reference or shapes[0]], context)
-        return self.mean(Features.of(shapes, context), math.log(tokens), anchor)
+    def log_loss(self, shapes: Sequence[Shape], tokens: float, context: int) -> Array:
+        """The log loss after `tokens`, up to a constant that depends on the first shape."""
+        return self.mean(Features.of(shapes, context), math.log(tokens), Features.of(shapes[:1], context))
 
     def mean(self, shapes: Features, log_tokens: float, reference: Features) -> Array:
-        """`log_loss`, of features."""
+        """`log_loss`, of features. Values compare if their `reference`, of about their size, is the same."""
         weight = self._weight_of_law(log_tokens, reference)
         mean = WINDOW_COST * shapes.hidden_context + SCHEDULE_COST * shapes.schedule[:, 0] ** 2
         if weight < 1:
@@ -135,11 +124,16 @@ class Prior:
         """By how many e-folds the reference is outside the published runs, in size and in tokens."""
         most = math.log(self.published.params[1])
         params = float(_dense_equivalent(reference, self.published)[2][0])
-        fewest, longest = np.log(self.published.tokens) - self._enlargement(reference)
+        fewest, longest = np.log(self.published_tokens(reference))
         return (
             self._enlargement(reference) + max(params - most, 0),
             float(max(fewest - log_tokens, log_tokens - longest, 0)),
         )
+
+    def published_tokens(self, reference: Features) -> tuple[float, float]:
+        """The lengths that the published runs cover. They are shorter for a model below their sizes."""
+        least, most = np.divide(self.published.tokens, math.exp(self._enlargement(reference))).tolist()
+        return least, most
 
     def law_notes(self, log_tokens: float, reference: Features) -> list[str]:
         """What speaks against using the user's law for the reference."""
@@ -157,14 +151,14 @@ class Prior:
         """
         return max(math.log(SMALLEST) - float(self.published.effective_size(reference)[0]), 0)
 
-    def _published_tokens(self, log_tokens: float, reference: Features) -> float:
+    def _equivalent_tokens(self, log_tokens: float, reference: Features) -> float:
         tokens = self.tokens_at_size(log_tokens, self._enlargement(reference))
         return max(tokens, math.log(self.published.tokens[0]))
 
     def _by_gemstones(self, shapes: Features, log_tokens: float, reference: Features) -> Array:
         enlargement = self._enlargement(reference)
         depth, width, params = _dense_equivalent(shapes.scaled(enlargement), self.published)
-        tokens = self._published_tokens(log_tokens, reference)
+        tokens = self._equivalent_tokens(log_tokens, reference)
         return self.published.log_loss(width - depth, params, tokens) + ff_factor(shapes.ff_ratio)
 
     def _by_law(self, shapes: Features, log_tokens: float) -> Array:
@@ -184,7 +178,7 @@ class Prior:
 
     def _published_error(self, log_tokens: float, reference: Features) -> PriorError:
         fitted = self.published.error
-        early = fitted["early_tokens"] / math.exp(self._published_tokens(log_tokens, reference))
+        early = fitted["early_tokens"] / math.exp(self._equivalent_tokens(log_tokens, reference))
         far = math.hypot(1, *(DRIFT * distance for distance in self.beyond(log_tokens, reference)))
         aspect, size, own, share = (far * fitted[name] for name in ("aspect", "size", "own", "share"))
         return PriorError(aspect, size, own, share, early)
@@ -209,8 +203,8 @@ class Prior:
 def _dense_equivalent(
     shapes: Features,
     published: Published,
-    block: float = gemstones.BLOCK,
-    embedding: float = gemstones.EMBEDDING,
+    block: float = BLOCK,
+    embedding: float = EMBEDDING,
 ) -> tuple[Array, Array, Array]:
     """The log depth, width and total of the model of a law's own family that stands for each shape.
 

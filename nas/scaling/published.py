@@ -37,7 +37,7 @@ class Published:
         slope: Those of `token_slope`.
         experts: Those of `effective_size`.
         error: How far off the law was on size classes that it had not seen. See `Prior.error`.
-        proxies: How proxies departed from the published runs. See `LossEstimator`.
+        proxies: How proxies departed from the published runs. See `Evidence`.
     """
 
     law: Sequence[float]

@@ -41,7 +41,7 @@ _PROBLEM: dict[str, Any] = {
 
 
 def create_app(store: Store, policy: Policy, jobs: int, token: str | None, hosts: Collection[str]) -> FastAPI:
-    inspectors = Inspector(policy, dry_run=False), Inspector(policy, dry_run=True)
+    inspectors = Inspector(policy, store, dry_run=False), Inspector(policy, store, dry_run=True)
     runner = Runner(store, jobs)
 
     @asynccontextmanager

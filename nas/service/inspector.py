@@ -17,7 +17,7 @@ from nas.errors import BadInput, NoMatch, NotHere, Unreachable
 from nas.service.policy import Policy
 from nas.service.questions import Question, answer_question
 from nas.spec import Spec
-from nas.store import SearchRecord
+from nas.store import SearchRecord, Store
 from nas.units import format_count
 
 CHECK_SECONDS, DRY_RUN_SECONDS = 30, 240
@@ -29,8 +29,8 @@ _SAMPLE = 50
 class Inspector:
     """Takes one spec or question at a time. With `dry_run`, it returns what `--dry-run` prints."""
 
-    def __init__(self, policy: Policy, dry_run: bool) -> None:
-        self._policy, self._dry_run = policy, dry_run
+    def __init__(self, policy: Policy, store: Store, dry_run: bool) -> None:
+        self._policy, self._store, self._dry_run = policy, store, dry_run
         self._seconds = DRY_RUN_SECONDS if dry_run else CHECK_SECONDS
         self._lock = threading.Lock()
         self._child = ReusableProcess(__name__, grace=2)
@@ -56,7 +56,7 @@ class Inspector:
     def _ask(self, spec: Spec | Question, stored: SearchRecord | None) -> object:
         child = self._child.get()
         try:
-            child.connection.send((spec, stored, self._policy, self._dry_run))
+            child.connection.send((spec, stored, self._policy, self._store.location, self._dry_run))
             return child.receive(self._seconds)
         except TimeoutError:
             self.close()
@@ -87,11 +87,12 @@ def serve(connection: Connection) -> None:
 
 
 def _inspect(
-    spec: Spec | Question, stored: SearchRecord | None, policy: Policy, dry_run: bool
+    spec: Spec | Question, stored: SearchRecord | None, policy: Policy, database: str, dry_run: bool
 ) -> dict[str, Any] | None:
     if isinstance(spec, Question):
         return answer_question(spec)
     from nas.engine.plan.dry_run import estimate_cost
+    from nas.engine.search.gap import with_earlier_runs
     from nas.engine.search.tasks import plan_search, require_unchanged
 
     def stop_if_slow(event: Progress) -> None:
@@ -102,9 +103,11 @@ def _inspect(
     if stored is None:
         _check_limits(spec, policy, folder)
     if dry_run:
-        return estimate_cost(plan_search(spec, folder, stop_if_slow, dry_run=True))
+        plan = plan_search(spec, folder, stop_if_slow, dry_run=True)
+        return estimate_cost(with_earlier_runs(plan, Store(database)))
     with suppress(_Slow, NotHere):  # the job's machine may have what this one lacks
         plan = plan_search(spec, folder, stop_if_slow, local=True, stored=stored)
+        with_earlier_runs(plan, Store(database))  # which refuses a wrong name
         if stored is not None:
             require_unchanged(plan, stored, any_machine=True)
     return None

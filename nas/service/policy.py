@@ -11,7 +11,7 @@ from nas.data.cache import cache_dir
 from nas.data.files import expand
 from nas.errors import BadInput
 from nas.plugins.registry import Registry
-from nas.spec import ObjectiveSpec, ServingSpec, Spec, load_spec
+from nas.spec import ObjectiveSpec, Spec, load_spec
 from nas.units import format_count
 
 MAX_TEXT = 1_024
@@ -79,8 +79,8 @@ class Policy:
             "prior.law": spec.prior.law,
             "run.hardware": spec.run.hardware,
             "space": spec.space.rest,
-            "serving": _files_of(spec.serving),
-            "profile": list(map(_files_of, spec.profile.values())),
+            "serving": spec.serving.files,
+            "profile": [profile.files for profile in spec.profile.values()],
         }
         named |= {f"objective.{name}": [table.inputs, table.rest] for name, table in own.items()}
         for key, value in named.items():
@@ -133,10 +133,6 @@ class Policy:
         raise BadInput(
             f"{key}: {text[:200]!r} is outside the service's data folders; give a path relative to them"
         )
-
-
-def _files_of(table: ServingSpec) -> list[str | None]:
-    return [table.timings, table.hardware, table.calibration]
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -30,7 +30,7 @@ def scheduled_widths(
 
     The narrow end is `ratio * d_model`. The wide end is solved so that, before rounding, the layers hold
     as many live weights as `depth` layers of `d_model`. An hourglass or a diamond turns at layer
-    `turn * depth`. `ff_ratio` is d_ff over width, and `kv_ratio` is query heads to a KV head. The widths
+    `turn * depth`. `ff_ratio` is d_ff over width, and `kv_ratio` is query heads per KV head. The widths
     are the same whether coordinates are carried or padded, so that the two can be compared.
     """
     if schedule not in SCHEDULES:

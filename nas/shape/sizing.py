@@ -94,7 +94,7 @@ class Sizing:
             try:
                 heads = self._heads(width)
                 if heads % group:
-                    raise BadInput(f"{heads} heads do not form groups of {group} to a KV head")
+                    raise BadInput(f"{heads} heads do not form groups of {group} per KV head")
                 layers.append(self._layer(width, self._rounded_d_ff(width), heads, heads // group))
             except BadInput as error:
                 raise BadInput(f"layer {number}: {error} (or leave multiple out)") from None

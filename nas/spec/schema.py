@@ -237,6 +237,11 @@ class ServingSpec(Section):
 
     _gpu_runtime: str = PrivateAttr(GPU_RUNTIME)
 
+    @property
+    def files(self) -> list[str | None]:
+        """The values of the keys that may name a file."""
+        return [self.timings, self.hardware, self.calibration]
+
     def with_gpu_runtime(self, runtime: str) -> "ServingSpec":
         """With another default for a GPU, which its profiles inherit. It is no key, and is not stored."""
         table = self.model_copy()

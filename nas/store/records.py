@@ -142,6 +142,11 @@ class SearchRecord:
         return list(self.inputs.get("spent_before", [0.0, 0.0]))
 
     @property
+    def planned_before(self) -> float:
+        """The same compute, as a reproducible plan counts it."""
+        return float(self.inputs.get("planned_before", 0.0))
+
+    @property
     def done(self) -> bool:
         """Whether it is finished, and no later job that was to continue it has failed."""
         failed = self.job is not None and self.job.kind == "search" and self.job.error is not None
@@ -159,7 +164,9 @@ class SearchRecord:
         metric = self.proxy_metric
         revisions, proxy = (metric.revisions, shape.untyped()) if metric else ({}, shape)
         if rule := self.inputs.get("shrinking"):
-            shrinking = Shrinking(**{"min_depth": 1} | rule)  # as it was before rules stored one
+            shrinking = Shrinking(
+                **{"min_depth": 1} | rule
+            )  # a rule that is stored without one allows one layer
             proxy = shrinking(shape) if "pattern" in revisions else shrinking.evenly(shape)
         if "windows" in revisions:
             proxy = scale_windows(proxy, *revisions["windows"])

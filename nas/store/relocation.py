@@ -90,7 +90,7 @@ def has_files(search: SearchRecord) -> bool:
     names = [
         *spec.plugins,
         *(spec.data.path, spec.data.tokenizer, spec.baseline, spec.prior.law, spec.run.checkpoints),
-        *(serving.timings for serving in (spec.serving, *spec.profile.values())),
+        *(file for serving in (spec.serving, *spec.profile.values()) for file in serving.files),
         *search.inputs.get("space", ()),
         *(name for metric in search.metrics.values() for name in metric.version.get("inputs", ())),
     ]

@@ -22,7 +22,7 @@ DIVERGED, DIVERGED_WINDOW = 2.0, 32
 
 @dataclass(frozen=True)
 class TrainingReport:
-    """`loss` is in nats a token of held-out text; `bits_per_byte` is None where the text is unknown.
+    """`loss` is in nats per token of held-out text; `bits_per_byte` is None where the text is unknown.
 
     `tokens`, `epochs` and the curves cover all that the model has seen, and the speed only what
     was done since the checkpoint, if the run resumed from one. Each point of `curve` and `grad_norms`

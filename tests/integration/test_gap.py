@@ -1,11 +1,10 @@
 """Searches on the loss at full size, with a trainer whose results and run times are known."""
 
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from known_trainer import BASELINE, DEEP, SHAPES, TOKENS, TRAINER, WIDE, WIDER, WIDEST, search, spec
+from known_trainer import BASELINE, DEEP, SHAPES, TOKENS, TRAINER, WIDE, WIDEST, search, spec
 from shapes import uniform
 
 import nas
@@ -145,17 +144,16 @@ def test_an_automatic_plan_keeps_to_its_compute_however_fast_the_trainer_is(inli
         assert BASELINE in shapes and len(set(shapes)) > 1
 
 
-def test_compute_goes_to_what_the_prior_knows_least_about(inline, pace):
+@pytest.mark.parametrize("compute", ["1h", "2h", "5h", "24h"])
+def test_compute_goes_first_to_what_the_prior_knows_least_about(inline, pace, compute):
+    """Both shapes are as deep as the baseline, so their runs cost about the same."""
     layers = [uniform(8, width, 4 * width, width // 64).layers for width in (640, 192, 576)]
-    hourglass = replace(BASELINE, layers=sum(layers, ()))
-    shapes = [shape.to_dict() for shape in (BASELINE, WIDE, WIDER, hourglass)]
-    search(space={"kind": "list", "shapes": shapes}, run={"compute": "2h"})
-    flops = Counter()
-    for request in (request for job in inline.jobs for request in job.requests):
-        flops[request.shape] += (
-            request.fidelity.proxy_shape(request.shape).params.total * request.fidelity.tokens
-        )
-    assert flops[hourglass] > max(flops[WIDE], flops[WIDER])
+    hourglass, thinner = replace(BASELINE, layers=sum(layers, ())), uniform(24, 448, 2400, 7)
+    shapes = [BASELINE, replace(BASELINE, d_model=448, layers=thinner.layers), hourglass]
+    search(space={"kind": "list", "shapes": [shape.to_dict() for shape in shapes]}, run={"compute": compute})
+    runs = [request for job in inline.jobs for request in job.requests]
+    larger = [run.shape for run in runs if run.fidelity != runs[0].fidelity and run.shape != BASELINE]
+    assert larger[0] == hourglass
 
 
 def test_an_interrupted_refinement_goes_on_within_the_same_compute(inline, pace):

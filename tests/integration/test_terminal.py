@@ -120,7 +120,7 @@ def test_suggested_commands_work_for_a_name_like_a_flag(inline, name):
         assert result.exit_code == 0, result.stderr
         return result.stdout
 
-    assert f"of {name!r}" in follow(cli(*start, 2).stdout)
+    assert f"of {name!r}" in follow(cli(*start, 2).stdout.partition("To hand")[0])
     follow(cli(*start, 3).stderr)
     assert len(nas.load(name, db="my runs.db").trials()) == 3
 

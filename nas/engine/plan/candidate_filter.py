@@ -10,8 +10,8 @@ import numpy as np
 
 from nas.engine.measure.request import within
 from nas.engine.measure.sandbox import Sandbox
+from nas.engine.plan.limit_filter import LimitFilter, Miss
 from nas.engine.plan.plan import Plan
-from nas.engine.plan.screen import Miss, Screen
 from nas.errors import BadInput
 from nas.metric_names import MetricName
 from nas.pareto.where import Limit
@@ -42,7 +42,7 @@ class CandidateFilter:
 
     def __init__(self, plan: Plan, sandbox: Sandbox, trials: int | None = None) -> None:
         self._plan, self._trials = plan, trials or plan.trials
-        self._space, self.screen = plan.space.plugin.open(), Screen(plan, sandbox)
+        self._space, self.limit_filter = plan.space.plugin.open(), LimitFilter(plan, sandbox)
         criteria = {MetricName.parse(name).base for name in plan.criteria}
         self._timings = [timings for name, timings in plan.timings.items() if name in criteria]
         self._misses: list[tuple[Miss, Draw]] = []  # the nearest few
@@ -75,7 +75,7 @@ class CandidateFilter:
 
     def require_any(self) -> None:
         """Refuse a spec that leaves nothing to propose."""
-        for limit in self.screen.limits:
+        for limit in self.limit_filter.limits:
             if not limit.is_known:
                 raise BadInput(f"limits: {limit} cannot be judged, as {self._why_unknown(limit)}")
         if self._drawn or self.draw(1):
@@ -88,15 +88,13 @@ class CandidateFilter:
         miss, draw = self._misses[0]
         if miss.misfit:
             raise BadInput(f"devices: no shape of the space fits. Take the smallest: {miss.text}")
-        keep = ". Keep the baseline, or loosen the limits." if self.screen.only_asks_for_gains else ""
+        keep = ". Keep the baseline, or loosen the limits." if self.limit_filter.only_asks_for_gains else ""
         raise BadInput(
             f"limits: no shape of the space meets them; the nearest miss has {miss.text} "
             f"({summary(draw.shape)}){keep}"
         )
 
-    def problem(
-        self, predict_gap: Predict | None = None, limits: Callable[[], Sequence[Limit]] = tuple
-    ) -> Problem:
+    def problem(self, predict_gap: Predict | None, limits: Callable[[], Sequence[Limit]]) -> Problem:
         """The search as the sampler sees it. One that has a gap among its criteria needs `predict_gap`.
 
         `limits` gives them with the baseline's present values.
@@ -104,7 +102,7 @@ class CandidateFilter:
         plan = self._plan
         criteria = [self._criterion(name, predict_gap, limits) for name in plan.criteria]
         initial, rungs = self.draw(INITIAL_CANDIDATES), [rung.tokens for rung in plan.rungs]
-        facts = self.screen.facts
+        facts = self.limit_filter.facts
         return Problem(
             plan.space.knobs, initial, self.draw, self._build, facts, criteria, rungs, self._in_order
         )
@@ -113,12 +111,14 @@ class CandidateFilter:
         assert self._plan.space.baseline is not None
         objectives = filter(None, map(self._plan.objective_of, limit.names))
         instant = (objective for objective in objectives if objective.metric.cost == "instant")
-        errors = (self.screen.outcome(objective, self._plan.space.baseline).error for objective in instant)
+        errors = (
+            self.limit_filter.outcome(objective, self._plan.space.baseline).error for objective in instant
+        )
         return f"the baseline has no value of {limit.name}: {next(filter(None, errors), 'none was returned')}"
 
     def _too_slow(self) -> bool:
         enough = self._drawn >= 2 * self._trials and not self._plan.spec.run.reproducible
-        return self.screen.seconds > _FILTER_SECONDS and (enough or self.screen.is_broken)
+        return self.limit_filter.seconds > _FILTER_SECONDS and (enough or self.limit_filter.is_broken)
 
     def _criterion(
         self, name: str, predict_gap: Predict | None, limits: Callable[[], Sequence[Limit]]
@@ -135,12 +135,12 @@ class CandidateFilter:
             return replace(criterion, fidelity=metric.cost == "expensive", predict=predict_gap)
         is_loss = metric.role == "quality" and parsed.field is None
         prior = loss_prior(plan.prior, plan.context.proxy.context) if is_loss else None
-        if name in self.screen.models and metric.cost != "instant":
+        if name in self.limit_filter.models and metric.cost != "instant":
             prior = partial(self._log_predictions, name, 1 if goal == "min" else -1)
         return replace(criterion, fidelity=plan.objectives[parsed.base].trains, prior=prior)
 
     def _log_predictions(self, name: str, sign: int, shapes: Sequence[Shape]) -> Array:
-        return sign * np.log([self.screen.predict(name, shape).value for shape in shapes])
+        return sign * np.log([self.limit_filter.predict(name, shape).value for shape in shapes])
 
     def _draws(self) -> Iterator[list[Draw]]:
         """For each shape that is screened, the candidates that this gave."""
@@ -186,11 +186,13 @@ class CandidateFilter:
     def _admits(self, draw: Draw) -> bool:
         if any(draw.shape.id not in timings.outcomes for timings in self._timings):
             return False
-        if (miss := self.screen.miss(draw.shape)) is None:
-            self.screen.values(draw.shape)  # which shows a slow or broken plug-in
+        if (miss := self.limit_filter.miss(draw.shape)) is None:
+            self.limit_filter.values(draw.shape)  # which shows a slow or broken plug-in
             return True
         # How far the baseline is from itself says nothing.
-        itself = self._misses and draw.shape == self._plan.space.baseline and self.screen.only_asks_for_gains
+        itself = (
+            self._misses and draw.shape == self._plan.space.baseline and self.limit_filter.only_asks_for_gains
+        )
         if not itself and all(other != miss for other, _ in self._misses):
             self._misses = sorted([*self._misses, (miss, draw)], key=lambda pair: pair[0])[:_LOCAL_PARENTS]
         return False

@@ -156,7 +156,7 @@ class Plan:
 
     def is_gap(self, name: str) -> bool:
         """Whether it is the gap at full size, or one of the gap's further values."""
-        return (metric := self.metric_of(name)) is not None and metric.kind == "derived"
+        return (metric := self.metric_of(name)) is not None and metric.is_gap
 
     def cost(self, name: str) -> Cost:
         return metric.cost if (metric := self.metric_of(name)) else "instant"
@@ -169,9 +169,10 @@ class Plan:
 
     def run_seconds(self, shape: Shape, fidelity: Fidelity) -> float:
         """The compute that the built-in trainer is expected to take for this shape's proxy."""
-        proxy = self.context.proxy
-        speed = self.workers.speed(proxy) if self.workers else Speed(proxy)
-        speed = self.proxy_plan.speed if self.proxy_plan else speed
+        if self.proxy_plan:
+            speed = self.proxy_plan.speed
+        else:
+            speed = self.workers.speed(self.context.proxy) if self.workers else Speed(self.context.proxy)
         return speed.seconds(fidelity.proxy_shape(shape), fidelity.tokens)
 
     def max_repeats(self, trials: int) -> int:
@@ -220,7 +221,8 @@ def make_plan(
     """
     preload_torch()
     stated, is_new = spec, not inputs and only is None
-    gpu_runtime = inputs.get("gpu_runtime", "eager") if inputs else GPU_RUNTIME  # it once had no other
+    # A search that is stored without this key was timed eagerly.
+    gpu_runtime = inputs.get("gpu_runtime", "eager") if inputs else GPU_RUNTIME
     spec = spec.model_copy(update={"serving": spec.serving.with_gpu_runtime(gpu_runtime)})
     checkpoints = checkpoint_location(spec.run.checkpoints, folder)
     pool = Pool(spec.run, checkpoints, local)
@@ -288,7 +290,7 @@ def make_plan(
     fidelity = Fidelity(planned.proxy.tokens, vocab, planned.contexts, min_depth=min_depth)
     if planned.proxy.params is not None and expensive:
         with about("proxy.params"):
-            fidelity = fidelity.resized(planned.proxy.params, space.reference, settings.context)
+            fidelity = fidelity.resized(planned.proxy.params, space.reference)
     rungs = make_rungs(fidelity, rung_count, settings.batch_tokens)
     objectives, timings = _bind_objectives(spec, binder, context, rungs)
     if any(objective.needs != "shape" for objective in objectives.values()):
@@ -454,9 +456,7 @@ def _bind_steps(
     """Those of the user's ladder, or else of the automatic plan. The first is always the quality."""
     reference = context.reference
     if spec.ladder is not None:
-        return binder.bind_ladder(
-            context, make_ladder(spec.ladder, fidelity, reference, context.proxy.context)
-        )
+        return binder.bind_ladder(context, make_ladder(spec.ladder, fidelity, reference))
     if not (steps := [*proxy_plan.steps, *proxy_plan.larger_steps] if proxy_plan else []):
         return []
     return binder.bind_quality_steps(context, [step.fidelities(fidelity, reference) for step in steps])

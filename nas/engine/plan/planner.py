@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from nas.data import Corpus
 from nas.engine.fidelity import Fidelity, make_rungs
+from nas.engine.plan.objectives import TIMED_REPEATS
 from nas.engine.plan.proxy_plan import ProxyPlan, Step
 from nas.engine.plan.space import SearchSpace
 from nas.engine.plan.workers import Workers
 from nas.errors import BadInput, about
-from nas.settings import Proxy
+from nas.settings import FEWEST_TOKENS, LONG_CONTEXT, Proxy
 from nas.shape import Shape
 from nas.spec import Spec
 from nas.training.costs import rate_scale
@@ -29,10 +30,9 @@ MOST_PARAMS_PER_TOKEN = 20
 _PROMOTED = 0.5
 
 _LEAST_PARAMS, _LEAST_TOKENS, _LEAST_TRIALS = 2**14, 2**16, 4
-# Per non-embedding parameter. With fewer tokens, results are biased toward shallow shapes.
-_FEWEST_TOKENS, _MOST_TOKENS = 5, 20
+_MOST_TOKENS = 20  # per non-embedding parameter
 # Shares of the compute: for the trials' first runs if larger ones follow, for repeats, and for timings.
-_FIRST_SHARE, _REPEAT_SHARE, _TIMING_SHARE = 0.4, 0.1, 0.4
+_FIRST_SHARE, REPEAT_SHARE, _TIMING_SHARE = 0.4, 0.1, 0.4
 # Without larger runs, this share is planned, and the rest allows for error.
 _PLANNED_SHARE = 0.9
 # One run takes at most these shares of run.time and of run.timeout.
@@ -44,10 +44,8 @@ LARGEST_RUNS, _MAX_STEPS = 4, 3
 # A user's trainer may be this much slower than the built-in one, or far faster: it gets this many
 # further sizes, up to the full one.
 _SLOWEST_TRAINER, _LARGER_SIZES = 8, 8
-# A member of the front is timed again this many times.
-_RETIMINGS = 2
-# Fewer KV heads and windows cost next to nothing at a shorter context, or in a smaller proxy.
-_LONG_CONTEXT, _LONG_CONTEXT_PARAMS = 512, 2**16
+# In a smaller proxy, fewer KV heads and windows cost next to nothing at any context.
+_LONG_CONTEXT_PARAMS = 2**16
 # The context of a run of at least so many tokens.
 _CONTEXTS = {0: Proxy.context, 2**21: 128, 2**25: 512, 2**29: 1024}
 # A batch is chosen for this many steps. A device's least batch gives way, down to the fewest steps.
@@ -82,7 +80,7 @@ def usual_batch(tokens: int, device: str) -> int:
 
 
 def timing_count(spec: Spec, trials: int) -> int:
-    return trials + _RETIMINGS * expected_front(spec, trials)
+    return trials + (TIMED_REPEATS - 1) * expected_front(spec, trials)
 
 
 def max_repeats(spec: Spec, trials: int) -> int:
@@ -290,7 +288,7 @@ class Planner:
         return {
             "trials": sum(count * cost for count, cost in zip(reaching, seconds, strict=True)),
             # For a gap, the scheduler repeats a run only where that is worth its cost.
-            "repeats": repeats if not self.gap else min(repeats, _REPEAT_SHARE * self._compute),
+            "repeats": repeats if not self.gap else min(repeats, REPEAT_SHARE * self._compute),
             "timings": self._timing_seconds(trials),
         }
 
@@ -385,7 +383,7 @@ class Planner:
         self._fidelity(params, self._settings(max(tokens, _LEAST_TOKENS), long).context)
 
     def _fewest_tokens(self, params: int | None) -> int:
-        fewest = power_above(max(_LEAST_TOKENS, _FEWEST_TOKENS * self._non_embedding(params)))
+        fewest = power_above(max(_LEAST_TOKENS, FEWEST_TOKENS * self._non_embedding(params)))
         return min(fewest, self.spec.budget.tokens or fewest)
 
     def _lengths(self, params: int | None) -> list[int]:
@@ -419,7 +417,7 @@ class Planner:
     def _context(self, tokens: int, long: bool) -> int:
         usual = max(context for least, context in _CONTEXTS.items() if tokens >= least)
         bounds = [
-            max(usual, _LONG_CONTEXT) if long else usual,
+            max(usual, LONG_CONTEXT) if long else usual,
             max(self.spec.contexts[0], Proxy.context),
             self.space.reference.positions,
             self.spec.proxy.batch_tokens,
@@ -429,7 +427,7 @@ class Planner:
 
     def _fidelity(self, params: int | None, context: int) -> Fidelity:
         base = Fidelity(_LEAST_TOKENS, self.vocab, (self.spec.contexts[0], context))
-        return base if params is None else base.resized(params, self.space.reference, context)
+        return base if params is None else base.resized(params, self.space.reference)
 
     def _proxies(self, params: int | None, context: int) -> list[Shape]:
         return list(map(self._fidelity(params, context).proxy_shape, [self.space.reference, *self.samples]))
@@ -447,7 +445,7 @@ class Planner:
         context = plan.speed.settings.context
         if not self.gap and self.spec.ladder is None and plan.first.params is not None:
             yield "The losses are those of proxies; with --tokens, the search predicts them at full size."
-        if self._searches_attention and context < min(_LONG_CONTEXT, self.spec.contexts[0]):
+        if self._searches_attention and context < min(LONG_CONTEXT, self.spec.contexts[0]):
             outcome = "the prior speaks for them" if self.gap else "the losses will not show it"
             yield f"A context of {context} is too short to show what KV heads or windows cost, so {outcome}."
         if not self.spec.run.trials and plan.trials < self.space.default_trials:

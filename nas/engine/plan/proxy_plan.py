@@ -23,11 +23,10 @@ class Step:
     tokens: list[int]
 
     def fidelities(self, base: Fidelity, reference: Shape) -> list[Fidelity]:
-        context = base.contexts[1]
         if self.params is None:
-            size = replace(base, shrinking=Shrinking(1.0, base.vocab or reference.vocab, context))
+            size = replace(base, shrinking=Shrinking(1.0, base.vocab or reference.vocab, base.contexts[1]))
         else:
-            size = base.resized(self.params, reference, context)
+            size = base.resized(self.params, reference)
         return [replace(size, tokens=tokens) for tokens in self.tokens]
 
     def __str__(self) -> str:
@@ -102,13 +101,13 @@ class ProxyPlan:
             first=Step(data["proxy"]["params"], [data["proxy"]["tokens"]]),
             steps=[Step(**step) for step in data["steps"]],
             larger_steps=[Step(**step) for step in data["larger_steps"]],
-            speed=Speed(settings, data["slowdown"], Gpu.from_dict(data["gpu"]) if data.get("gpu") else None),
+            speed=Speed(settings, data["slowdown"], Gpu.from_dict(data["gpu"]) if data["gpu"] else None),
             split=data["split"],
             notes=data["notes"],
             detectable_gap=data["detectable_gap"],
             prior_gap=data["prior_gap"],
-            muon_share=data.get("muon_share"),
-            text_wanted=data.get("text_wanted"),
+            muon_share=data["muon_share"],
+            text_wanted=data["text_wanted"],
         )
 
     def __str__(self) -> str:

@@ -28,7 +28,7 @@ def compute_spent(plan: Plan, search: SearchRecord) -> float:
                 elif objective.metric.cost == "timed":
                     timings.add((id, reading.seed))
     trained = math.fsum(plan.run_seconds(shape, fidelity) for (_, fidelity, _), shape in runs.items())
-    return trained + len(timings) * _planned_timing(plan)
+    return trained + len(timings) * _planned_timing(plan) - search.planned_before
 
 
 def _planned_timing(plan: Plan) -> float:

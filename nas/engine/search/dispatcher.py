@@ -11,8 +11,8 @@ from nas.engine.fidelity import Fidelity
 from nas.engine.measure.proxy_run import ProxyRecord
 from nas.engine.measure.request import BoundObjective, Request
 from nas.engine.plan.candidate_filter import CandidateFilter
+from nas.engine.plan.limit_filter import FAILURES_TO_STOP
 from nas.engine.plan.plan import Plan
-from nas.engine.plan.screen import FAILURES_TO_STOP
 from nas.engine.search.cleanup import CheckpointCleaner
 from nas.engine.search.derived import DerivedMetric, DerivedMetrics
 from nas.engine.search.progress import ProgressMeter
@@ -226,7 +226,7 @@ class Dispatcher:
             own = any(reading.id == stored.id and not reading.reused for reading in work.trial.readings)
             return replace(stored, reused=not own)
         if objective.metric.cost == "instant":
-            return work.reading(self._candidates.screen.outcome(objective, shape))
+            return work.reading(self._candidates.limit_filter.outcome(objective, shape))
         return self._shared.adopt(self._request(work)) if work.tokens else None
 
     def _record(self, results: Sequence[tuple[Work, Reading]]) -> None:

@@ -165,6 +165,8 @@ def _with_checkpoints(request: "RunRequest", writer: SearchWriter) -> "Plan":
 
 def _open_search(request: "RunRequest", plan: "Plan", writer: SearchWriter) -> None:
     """Store what the plan has worked out, and mark the search as running."""
+    from nas.engine.search.budget import compute_spent
+
     search, corpus, file = writer.search, plan.context.corpus, writer.store.database.file
     if not search.trials:
         writer.update(
@@ -179,14 +181,15 @@ def _open_search(request: "RunRequest", plan: "Plan", writer: SearchWriter) -> N
             writer.redefine(replace(stored, revisions=objective.metric.revisions), retried=())
     if plan.full_size and (gap := plan.full_size.metric) and gap.name not in search.metrics:
         writer.define(gap, {})  # queries need its unit before it has values
-    seconds, compute = search.spent_before
+    (seconds, compute), planned = search.spent_before, search.planned_before
     renewal: dict[str, float] = {}
     # A job that starts again after a crash has had its time renewed already.
     if request.trials is not None and (request.trials != search.trials_wanted or writer.was_finished):
         renewal = {"trials_wanted": request.trials, "seconds": 0.0, "compute": 0.0}
         seconds, compute = seconds + writer.seconds, compute + search.compute
+        planned += compute_spent(plan, search)
     # The database's path is kept to notice if the project is moved.
-    own = {"database": file and str(file), "spent_before": [seconds, compute]}
+    own = {"database": file and str(file), "spent_before": [seconds, compute], "planned_before": planned}
     notes = [*(corpus.notes if corpus else ()), *(search.notes if search.trials else ())]
     writer.update(
         **renewal,

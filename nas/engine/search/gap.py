@@ -17,11 +17,14 @@ from nas.sampler import Forecast
 from nas.scaling import knobs
 from nas.scaling.estimator import Gap, LossEstimator
 from nas.scaling.evidence import ProxyRun, raw_gap
+from nas.settings import LONG_CONTEXT
 from nas.shape import Shape
 from nas.shape.shrinking import Shrinking
 from nas.store import SearchRecord, Store, TrialRecord
+from nas.units import format_count
 
 _SAMPLES = 12
+_NARROWED = 0.9
 _DISAGREEMENT = "The proxies and the prior disagree; the gap weighs each by how far it can be trusted."
 _DIVERGED = "A run ended far above comparable ones, as if it had diverged, and is left out of the gap."
 
@@ -123,10 +126,22 @@ class GapMetric:
             unusable = quality and self._search.has_values(quality[0].name)
             cause = f"{quality[0].name} gave no loss above zero" if unusable else "No proxy was trained"
             yield f"{cause}, so {name} comes from the prior alone."
+        elif not _narrowed(estimator, [trial.shape for trial in self._search.trials]):
+            size = format_count(max(run.proxy.params.total for run in estimator.runs))
+            yield (
+                f"Proxies of up to {size} parameters say little about these shapes at full size, so {name} "
+                "rests on the prior. Larger ones, from more --compute, would count for more."
+            )
         if searches := self._plan.spec.prior.searches:
             names = ", ".join(map(repr, searches))
             yield f"{name} also draws on the runs of {names}, which the prior and proxy figures leave out."
         yield from estimator.range_notes()
+
+
+def _narrowed(estimator: LossEstimator, shapes: Sequence[Shape]) -> bool:
+    """Whether the runs have made any of these gaps notably surer than the prior alone."""
+    before = LossEstimator(*estimator.target, estimator.prior).expected_sd(shapes, [])
+    return not before.any() or bool((estimator.expected_sd(shapes, []) < _NARROWED * before).any())
 
 
 def _outcome(gap: Gap, raw: tuple[float, float] | None, unshown: Collection[str], diverged: bool) -> Outcome:
@@ -152,7 +167,7 @@ def _outcome(gap: Gap, raw: tuple[float, float] | None, unshown: Collection[str]
 
 
 _WHY_UNSHOWN: dict[str | None, str] = {
-    "context": f"the proxies' context is under {knobs.LONG_CONTEXT}, too short to show it",
+    "context": f"the proxies' context is under {LONG_CONTEXT}, too short to show it",
     "vocabulary": "the proxies' embeddings are too unlike the real ones to show it",
 }
 

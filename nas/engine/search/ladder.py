@@ -120,7 +120,7 @@ class Ladder:
             trial.id: Target(trial.shape.params.non_embedding, self._target_tokens) for trial in usable
         }
         reference = max(usable, key=lambda trial: trial.baseline)
-        result = extrapolate_ladder((point for id in targets for point in points[id]), targets, reference.id)
+        result = extrapolate_ladder((point for id in targets for point in points[id]), targets)
         level, estimator = result.candidates[reference.id], self._runs.estimator
         gaps = estimator.against(reference.shape).gaps([trial.shape for trial in usable])
         outcomes = {}

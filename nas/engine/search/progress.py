@@ -4,15 +4,17 @@ import time
 
 from nas.engine.events import Progress
 
-# Until a run has done this share of the search, its pace says too little.
-_LEAST_SHARE = 0.03
+# Until a run has done this share of the search, its pace says too little. Nor does it in the first tenth
+# of the time, as workers that start together also finish together.
+_LEAST_SHARE, _LEAST_TIME = 0.03, 0.1
 
 
 class ProgressMeter:
     """`most_seconds` is what `run.time` still allows."""
 
     def __init__(self, most_seconds: float | None) -> None:
-        self._end = None if most_seconds is None else time.monotonic() + most_seconds
+        self._start = time.monotonic()
+        self._end = None if most_seconds is None else self._start + most_seconds
         self._phases: list[str] = []
         self._done = self._total = 0
         self._share = 0.0
@@ -36,6 +38,8 @@ class ProgressMeter:
     def _left(self) -> float | None:
         now = time.monotonic()
         if self._first is None or (gained := self._share - self._first[1]) < _LEAST_SHARE:
+            return None
+        if now - self._first[0] < _LEAST_TIME * (now - self._start):
             return None
         left = (now - self._first[0]) * (1 - self._share) / gained
         return left if self._end is None else min(left, max(self._end - now, 0))

@@ -7,6 +7,7 @@ import numpy as np
 
 from nas.engine.plan.full_size import planned_run
 from nas.engine.plan.plan import Plan
+from nas.engine.plan.planner import REPEAT_SHARE
 from nas.engine.search.budget import ComputeBudget
 from nas.engine.search.confirm import Confirmation, is_repeated
 from nas.engine.search.dispatcher import Work
@@ -15,8 +16,6 @@ from nas.scaling.evidence import ProxyRun
 from nas.scaling.solver import Array
 from nas.store import SearchWriter, TrialRecord
 
-# Second seeds of the front, which show the seed noise, come first, and get at most this share of the compute.
-REPEAT_SHARE = 0.1
 # Runs are considered for at most this many trials: those likeliest to be on the front.
 MOST_CONTENDERS = 24
 _DRAWS = 200
@@ -47,14 +46,15 @@ class Refinement:
         return round(min(self._search.compute, self._compute)), round(self._compute)
 
     def _front_repeats(self, budget: ComputeBudget, busy: Collection[Work]) -> list[Work]:
+        """Second seeds of the front, which show the seed noise. They come first."""
         quality, seed = self._runs.objectives[0], self._plan.spec.seed + 1
         running = {work.key for work in busy}
-        seconds = [Work(trial, quality, quality.full_fidelity, seed) for trial in self._search.trials]
-        started = [work for work in seconds if work.done or work.key in running]
+        repeats = [Work(trial, quality, quality.full_fidelity, seed) for trial in self._search.trials]
+        started = [work for work in repeats if work.done or work.key in running]
         room = REPEAT_SHARE * self._compute - budget.total(started)
         if quality.metric.repeats < 2 or len(started) >= self._plan.max_repeats(self._search.trials_wanted):
             return []
-        due = [work for work in seconds if is_repeated(work.trial, self._search) and work not in started]
+        due = [work for work in repeats if is_repeated(work.trial, self._search) and work not in started]
         return [work for work in due if budget.seconds(work) <= room]
 
     def _most_revealing(self, budget: ComputeBudget, left: float, busy: Collection[Work]) -> list[Work]:

@@ -1,4 +1,4 @@
-"""What a search does next: continue, start or promote a trial, confirm the front, or train the ladder."""
+"""What a search does next: start or promote a trial, refine or confirm the front, or train the ladder."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any

@@ -58,7 +58,7 @@ export function setting(value) {
 export const aspectRatio = ({ layers }) => mean(layers.map((layer) => layer.width)) / layers.length;
 
 /** Such as `5 × 48-16-48, d_ff 44..136`: the widths at the ends and the turn. */
-export function shapeSummary({ layers, tied, resize }) {
+function shapeSummary({ layers, tied, resize }) {
   const widths = layers.map((layer) => layer.width);
   const routed = layers.filter((layer) => layer.experts > 1);
   const local = layers.map((layer) => layer.window).filter(Boolean);

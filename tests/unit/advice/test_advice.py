@@ -121,7 +121,7 @@ def test_the_spec_finds_its_files_from_another_folder(here):
 
 def test_it_says_when_it_leaves_the_priors_runs():
     assert nas.advise("1B").warnings == []
-    assert "is far outside the runs (48.4M to 2.01B)" in " ".join(nas.advise("70B").warnings)
+    assert "is far outside the published runs (48.4M to 2.01B)" in " ".join(nas.advise("70B").warnings)
     assert "100T tokens is far outside" in nas.advise("1B", tokens="100T").warnings[0]
     assert nas.advise("1B", ff_ratio=3).warnings == []
     assert "all had kv_ratio 2" in nas.advise("1B", kv_ratio=8).warnings[0]

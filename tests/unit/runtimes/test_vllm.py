@@ -48,7 +48,7 @@ def test_the_engines_own_times_count_and_its_process_and_folder_end_with_it(prog
     runtime = program(
         f"{private}; echo 0; while read phase; do [ $phase = decode ] && echo 0.02 || echo 3; done"
     )
-    model = runtime.prepare(uniform())
+    model = runtime.prepare(uniform(width=64))
     assert runtime.time(model, model, "decode", 0).ms == pytest.approx(20)
     assert runtime.time(model, model, "prefill", 0).ms == pytest.approx(3000)
     pid = model._process.pid
@@ -59,11 +59,11 @@ def test_the_engines_own_times_count_and_its_process_and_folder_end_with_it(prog
 
 def test_an_engine_that_dies_gives_its_last_words(program):
     with pytest.raises(RuntimeError, match="vLLM ended with status 3: ValueError: no such kernel"):
-        program("echo 'ValueError: no such kernel' >&2; exit 3").prepare(uniform())
+        program("echo 'ValueError: no such kernel' >&2; exit 3").prepare(uniform(width=64))
     assert not list(cache_dir().glob("scratch/*"))
     runtime = program("echo 0; echo 'CUDA out of memory' >&2")
     with pytest.raises(MemoryError):
-        runtime.step(runtime.prepare(uniform()), "decode")()
+        runtime.step(runtime.prepare(uniform(width=64)), "decode")()
 
 
 def test_objections_and_sizes():

@@ -92,7 +92,10 @@ def test_intervals_widen_far_from_the_published_runs():
     near = estimator()
     far = LossEstimator(model(96, 8192), 15 * 10**12, CONTEXT)
     assert far.predict([model(24, 16_384)])[1] > 1.2 * near.predict([WIDEST])[1]
-    assert "2.01B parameters" in far.range_notes()[0] and not near.range_notes()
+    assert "(48.4M to 2.01B)" in far.range_notes()[0] and not near.range_notes()
+    # A model below the published sizes reaches the same stage of training sooner.
+    _, by_tokens = LossEstimator(model(4, 128), TOKENS, CONTEXT).range_notes()
+    assert "100B tokens is far outside the published runs (98.5M to 17.2B at this size)" in by_tokens
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -195,7 +198,30 @@ def test_tiny_proxies_that_all_beat_a_deep_baseline_do_not_make_a_shallow_shape_
     shrink = Shrinking.to(2**15, baseline, 256, 32)
     runs = [ProxyRun(shrink(shape), shrink.factor, 2**19, 32, loss) for shape, loss in losses.items()]
     _, gap, *others = LossEstimator(baseline, 600 * 10**9, 1024, runs=runs).gaps(list(losses))
-    assert gap.low > 0.5 and all(abs(gap.value - gap.prior) < 0.6 for gap in [gap, *others])
+    assert gap.low > 0.5 and all(abs(gap.value - gap.prior) < gap.sd / 2 for gap in [gap, *others])
+
+
+def test_the_rounding_of_tiny_proxies_is_not_taken_for_a_better_shape():
+    """The losses are real. They follow the proxies' widths, of 12 to 24, and their heads, of 4 to 8."""
+    baseline = nas.load_shape("smollm2-135m")
+
+    def like(depth, width, kv_heads, d_ff):
+        return replace(baseline, d_model=width, layers=(Layer(width, d_ff, width // 64, kv_heads),) * depth)
+
+    losses = {
+        baseline: 2.391,
+        like(36, 576, 3, 1184): 2.362,
+        like(20, 768, 4, 1408): 2.198,
+        like(19, 768, 3, 1536): 2.158,
+        like(25, 576, 3, 1920): 2.2,
+        like(14, 768, 4, 2432): 2.163,
+        like(20, 512, 2, 3072): 2.327,
+        like(40, 384, 2, 2176): 2.362,
+    }
+    shrink = Shrinking.to(2**14, baseline, 256, 32)
+    runs = [ProxyRun(shrink(shape), shrink.factor, 2**16, 32, loss) for shape, loss in losses.items()]
+    gaps = LossEstimator(baseline, 600 * 10**9, 2048, runs=runs).gaps(list(losses))
+    assert [gap.value for gap in gaps] == pytest.approx([gap.prior for gap in gaps], abs=0.25)
 
 
 def test_on_an_uncovered_knob_proxies_count_for_more_the_larger_they_are():

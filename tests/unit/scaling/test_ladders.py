@@ -100,43 +100,40 @@ def targets(params=4e6, tokens=8e7):
 
 def test_a_ladder_finds_an_order_that_its_runs_do_not_show():
     assert truth("deep", 1.5e5, 1e6) > truth("usual", 1.5e5, 1e6)
-    found = extrapolate_ladder(points(), targets(), "usual")
+    found = extrapolate_ladder(points(), targets())
     assert found.candidates.keys() == targets().keys()
     for name, each in found.candidates.items():
         assert each.loss == pytest.approx(truth(name, 4e6, 8e7), rel=0.01)
-        assert each.change == pytest.approx(truth(name, 4e6, 8e7) - truth("usual", 4e6, 8e7), abs=0.005)
     assert sorted(FACTORS, key=lambda name: found.candidates[name].loss) == ["deep", "usual", "wide"]
-    assert (found.candidates["usual"][3:], found.warnings) == ((0, 0, 0), [])
+    assert not found.warnings
 
 
 def test_the_intervals_of_forecasts_hold_the_truth():
-    losses, changes = [], []
+    losses = []
     for seed in range(10):
-        found = extrapolate_ladder(points(0.005, seed, (5e4, 2e5), (5e5, 2e6)), targets(), "usual").candidates
+        found = extrapolate_ladder(points(0.005, seed, (5e4, 2e5), (5e5, 2e6)), targets()).candidates
         for name in ("deep", "wide"):
             real, each = truth(name, 4e6, 8e7), found[name]
             losses.append(each.low <= real <= each.high)
-            changes.append(each.change_low <= real - truth("usual", 4e6, 8e7) <= each.change_high)
-    assert min(np.mean(losses), np.mean(changes)) >= 0.85
+    assert np.mean(losses) >= 0.85
 
 
 def test_a_far_target_gets_warnings_and_wider_intervals():
-    near, far = (extrapolate_ladder(points(), each, "usual") for each in (targets(), targets(1e9, 2e12)))
+    near, far = (extrapolate_ladder(points(), each) for each in (targets(), targets(1e9, 2e12)))
     assert "far beyond the ladder" in far.warnings[0]
-    assert "2,000 tokens a parameter" in far.warnings[1]
+    assert "2,000 tokens per parameter" in far.warnings[1]
     near_reach, far_reach = (x.candidates["deep"].high / x.candidates["deep"].low for x in (near, far))
     assert far_reach > near_reach
 
 
 @pytest.mark.parametrize(
-    ("runs", "reference", "cause"),
+    ("runs", "cause"),
     [
-        (points(), "other", "has no target"),
-        (points()[:9], "usual", "has a target but no run"),
-        (points(sizes=[1e5]), "usual", "two sizes"),
-        ([*points(), Point("deep", 1e5, 1e6, float("nan"))], "usual", "above zero"),
+        (points()[:9], "has a target but no run"),
+        (points(sizes=[1e5]), "two sizes"),
+        ([*points(), Point("deep", 1e5, 1e6, float("nan"))], "above zero"),
     ],
 )
-def test_a_ladder_that_cannot_tell_is_refused(runs, reference, cause):
+def test_a_ladder_that_cannot_tell_is_refused(runs, cause):
     with pytest.raises(BadInput, match=cause):
-        extrapolate_ladder(runs, targets(), reference)
+        extrapolate_ladder(runs, targets())

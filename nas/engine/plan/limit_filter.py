@@ -36,7 +36,7 @@ class _Range(NamedTuple):
     high: float
 
 
-class Screen:
+class LimitFilter:
     """Measures instant objectives, and applies the limits on those, on the gap and on calibrated timings."""
 
     def __init__(self, plan: Plan, sandbox: Sandbox) -> None:
@@ -93,9 +93,8 @@ class Screen:
     def miss(self, shape: Shape) -> Miss | None:
         for model in self._must_fit.values():
             if reason := model.objection(shape):
-                return Miss(
-                    True, model.runtime.weight_bytes(shape) + model.runtime.cache_bytes(shape), reason
-                )
+                size = model.runtime.weight_bytes(shape) + model.runtime.cache_bytes(shape)
+                return Miss(True, size, reason)
         misses = [miss for limit in self.limits if (miss := self._miss(limit, shape))]
         if not misses:
             return None
