@@ -28,6 +28,9 @@ PRIOR_ERRORS = {1.0: 0.94, 4.0: 0.05, 16.0: 0.01}
 # A factor on the proxies' bias, and a further error of each proxy, in % at a distance of 1. Without that, one
 # run with a loss spike could only be explained by a prior that is far off.
 BIASES = {(0.7, 0.0): 0.6, (1.5, 0.0): 0.3, (4.0, 0.0): 0.07, (4.0, 3.0): 0.03}
+# A factor on the trends of proxies at a distance of 1. They were measured at one context and on one text,
+# and at a longer context deep proxies fall much further behind. That is likelier than a very wrong prior.
+TRENDS = {1.0: 0.8, 8.0: 0.2}
 # The factor by which proxies at a distance of 1 exaggerate. Nearer ones take a power of it.
 EXAGGERATIONS = {1.0: 0.5, 2.5: 0.3, 6.0: 0.2}
 # A knob counts as differing from the baseline's if that adds this much uncertainty, in %.
@@ -264,16 +267,19 @@ class LossEstimator:
         evidence, hypotheses = self._evidence, []
         shown = self._shown(evidence)
         truth, bias = self._covariance(shown, shown), evidence.bias_covariance()
-        own = evidence.nuisance_covariance() + np.diag(evidence.seed_variance / evidence.seeds)
-        for prior_error, (bias_factor, erratic), at_one in product(PRIOR_ERRORS, BIASES, EXAGGERATIONS):
-            probability = PRIOR_ERRORS[prior_error] * BIASES[bias_factor, erratic] * EXAGGERATIONS[at_one]
+        noise = np.diag(evidence.seed_variance / evidence.seeds)
+        nuisance = {trend: evidence.nuisance_covariance(trend) + noise for trend in TRENDS}
+        for choices in product(*(table.items() for table in (PRIOR_ERRORS, BIASES, TRENDS, EXAGGERATIONS))):
+            (prior_error, (bias_factor, erratic), trend, at_one), probabilities = zip(*choices, strict=True)
             exaggeration = at_one**evidence.distance
             covariance = np.outer(exaggeration, exaggeration) * truth.at(prior_error)
-            covariance += bias_factor**2 * bias + own + np.diag(np.square(erratic * evidence.distance))
+            covariance += (
+                bias_factor**2 * bias + nuisance[trend] + np.diag(np.square(erratic * evidence.distance))
+            )
             whiten = np.linalg.inv(np.linalg.cholesky(covariance))
             expected = exaggeration * evidence.expected + evidence.known_bias
             residuals = whiten @ evidence.centred(evidence.losses - expected)
-            log_weight = np.log([probability, *whiten.diagonal()]).sum() - residuals @ residuals / 2
+            log_weight = np.log([*probabilities, *whiten.diagonal()]).sum() - residuals @ residuals / 2
             hypotheses.append(_Hypothesis(log_weight, prior_error, exaggeration, whiten, residuals))
         return hypotheses
 

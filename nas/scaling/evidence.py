@@ -32,8 +32,8 @@ _SIZE_SLOPE = 5.0
 _WIDTH_BIAS_ERROR = 0.3
 # It was measured on proxies of about this size, and is taken to fade up to that of the published runs.
 _MEASURED_SIZE = 150_000
-# In the smallest proxies, rounding moves the width and the head size much, and the loss rises with the inverse
-# square of both. At this width it is up by the fitted constant `narrow`; heads cost nothing down to this size.
+# Rounding moves a tiny proxy's width and head size much, and its loss rises with the inverse square of both.
+# At this width the rise is the fitted constant `narrow`. Heads cost nothing down to this size.
 _NARROW_WIDTH, _LEAST_HEAD_DIM = 32, 8
 # Both rises depend on the text and the embeddings, and so have this standard deviation, in %.
 _NARROW_SD = 1.5
@@ -154,10 +154,11 @@ class Evidence:
     def rows(self, runs: Iterable[ProxyRun]) -> NDArray[np.intp]:
         return np.array([self._rows[run.row] for run in runs], dtype=np.intp)
 
-    def nuisance_covariance(self) -> Array:
+    def nuisance_covariance(self, factor: float = 1) -> Array:
         """That of each fidelity's level, and of the proxies' own slopes: along each knob, and in narrowness.
 
         Only the slope in aspect ratio has been measured. The others are taken to be as steep, either way.
+        At a distance of 1, all are `factor` times that.
         """
         measured = self._constants["aspect_slope"]
         sds = dict.fromkeys(knobs.KNOBS, measured) | {
@@ -166,6 +167,7 @@ class Evidence:
         }
         slopes = np.hstack([sd * self.distance[:, None] * self.places[name] for name, sd in sds.items()])
         slopes = np.column_stack([slopes, _NARROW_SD * self._narrow, _NARROW_SD * self._small_heads])
+        slopes *= factor ** self.distance[:, None]
         return np.asarray(_LEVEL * (self.fidelity[:, None] == self.fidelity) + slopes @ slopes.T)
 
     def bias_covariance(self) -> Array:

@@ -321,3 +321,31 @@ def test_extra_tokens_follow_what_more_tokens_gave_the_published_runs():
     # Twice the tokens lowered the loss of the 500M models by about 1.5%.
     fewer, none, double, hopeless = estimator().extra_tokens(np.array([-1, 0, 1.5, 30]))
     assert -0.5 < fewer < -0.2 and none == 0 and 0.6 < double < 1.4 and math.isnan(hopeless)
+
+
+def test_deep_proxies_that_fall_behind_at_a_long_context_do_not_overturn_the_prior():
+    """The losses are real, at a context of 512."""
+    baseline = nas.load_shape("smollm2-135m")
+
+    def like(depth, width, kv_heads, d_ff):
+        return replace(baseline, d_model=width, layers=(Layer(width, d_ff, width // 64, kv_heads),) * depth)
+
+    losses = {  # by seed, and then of a proxy twice as large
+        baseline: ([1.612, 1.67, 1.613], [1.51]),
+        like(26, 512, 2, 2560): ([1.826], []),
+        like(21, 512, 2, 3072): ([1.745, 1.743], []),
+        like(14, 768, 4, 2304): ([1.562, 1.576, 1.582], [1.443]),
+        like(12, 768, 3, 2816): ([1.635, 1.605, 1.632], [1.476]),
+        like(11, 768, 3, 3584): ([1.618, 1.629, 1.622], [1.468]),
+        like(10, 768, 6, 3584): ([1.59, 1.575, 1.609], [1.471]),
+        like(9, 768, 4, 4352): ([1.61, 1.604], [1.52]),
+    }
+    sizes = [Shrinking.to(size, baseline, 256, 512) for size in (2**16, 2**17)]
+    runs = [
+        ProxyRun(shrink(shape), shrink.factor, 2**20, 512, loss, seed)
+        for shape, by_size in losses.items()
+        for shrink, by_seed in zip(sizes, by_size, strict=True)
+        for seed, loss in enumerate(by_seed)
+    ]
+    gaps = LossEstimator(baseline, 600 * 10**9, 4096, runs=runs).gaps(list(losses))
+    assert all(gap.value > gap.prior - 0.35 for gap in gaps)
