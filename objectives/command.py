@@ -17,7 +17,6 @@ from typing import Any
 from pydantic import Field
 
 import nas
-from nas.errors import is_out_of_memory
 from nas.shape import hf_config
 from nas.text import read_json
 
@@ -29,6 +28,10 @@ _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _RESULT_KEYS = ("value", "samples", "metrics", "details", "warnings", "source", "infeasible")
 _LOG_TAIL = 4_000
 _GRACE_SECONDS = 2
+_NO_MEMORY = re.compile(
+    r"DefaultCPUAllocator|\b(CUDA|HIP)\b.{0,20}out of memory|\b(OutOf)?MemoryError\b"
+    r"|_STATUS_\w*ALLOC\w*_FAILED"
+)
 # The exit statuses after these signals, as Python and as a shell report them.
 _KILLED = {status: sent for sent in (signal.SIGKILL, signal.SIGTERM) for status in (-sent, 128 + sent)}
 
@@ -71,7 +74,7 @@ def command(candidate: nas.Candidate) -> nas.Measurement:
             file.seek(max(0, log.stat().st_size - _LOG_TAIL))
             tail = file.read().decode(errors="replace").strip()
         problem = f"exited with status {status}" if status else "wrote no result to $NAS_RESULT"
-        if status and is_out_of_memory(RuntimeError(tail)):
+        if status and _NO_MEMORY.search(tail):
             raise nas.Infeasible("out of memory")
         if status in _KILLED:
             problem = f"was killed by {_KILLED[status].name}"

@@ -1,4 +1,18 @@
-"""A roofline of one decoding step on several devices. docs/objectives.md states it in full."""
+"""A roofline of one decoding step on several devices.
+
+The batch is cut into m micro-batches, at most one for each of the p stages. Layers are dealt evenly to the
+stages, and the last has the unembedding too. With t devices in a stage, for one micro-batch:
+
+    send(bytes) = link_latency + bytes / link_bandwidth
+    compute     = max(weight and KV bytes / memory_bandwidth, FLOPs / device_flops), on the busiest device
+    all_reduce  = 2 (t - 1) send(rows x width x dtype size / t)
+    stage       = the sum over its layers of (compute + 2 all_reduce) + send(the live residual stream)
+    step        = the sum of the stages + (m - 1) x the slowest stage
+
+Heads are dealt whole, and KV heads are repeated when there are fewer than t. A layer of a shape whose widths
+vary is charged for its dead weights. Left out are kernel launches, any overlap of compute with communication
+or with the next step, all-reduces in a switch, and the gathering of logits.
+"""
 
 from typing import Annotated
 

@@ -84,7 +84,7 @@ def objective(function: Function | None = None, /, *, name: str | None = None, *
         stand_in: Where a model does not fit, `model` and `reference` may hold only some of its layers.
         source: `exact`, `measured`, `proxy` or `predicted`; by default, what `needs` suggests.
         version: Change it when results change for a reason that the source code does not show.
-        timeout: Seconds for one measurement.
+        timeout: Seconds for one call. By default 30, or 1,800 on a worker, or `run.timeout` if expensive.
         resources: What it asks of the pool, such as `{"cpu": 4, "gpu": 1}`.
         options: Its options and their defaults. If given, a spec may set no others.
         inputs: Files or folders that it reads, each as a path or as the name of an option that holds one.

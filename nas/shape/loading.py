@@ -61,8 +61,9 @@ def _source_in(data: object) -> ImportedShape:
     if isinstance(data, Mapping):
         if is_hf_config(data):
             return ImportedShape(from_hf_config(data), _plain_json(text_config(data)), tuple(left_out(data)))
-        # What `nas shape` and `nas pick` print holds the shape under this key.
-        data = data.get("shape", data)
+        # The JSON of `nas advise` and `nas front` has a recommendation, which is like that of `nas pick`.
+        for key in ("recommended", "shape"):
+            data = data.get(key) or data if isinstance(data, Mapping) else data
     return ImportedShape(Shape.from_dict(data))
 
 

@@ -164,3 +164,19 @@ def test_an_interrupted_refinement_goes_on_within_the_same_compute(inline, pace)
     found = nas.resume("cut", progress=False)
     runs = [(job.requests[0].shape, job.requests[0].fidelity, job.requests[0].seed) for job in inline.jobs]
     assert len(runs) == len(set(runs)) > 12 and found.summary()["compute_seconds"] < 1.15 * 7200
+
+
+def test_results_say_when_the_gap_rests_on_the_prior(inline):
+    def notes(**proxy):
+        return " ".join(search(proxy=proxy).front().notes)
+
+    assert "loss_gap rests on the prior" in notes(params="100k", tokens="1M", seeds=1)
+    assert "rests on the prior" not in notes(**FULL_SIZE_RUNS)
+
+
+def test_the_losses_behind_a_gap_cannot_be_replaced(inline):
+    found = search(proxy={"params": "100k", "tokens": "1M", "seeds": 1})
+    before = values(found, "loss")
+    with pytest.raises(nas.BadInput, match="its loss_gap rests on them"):
+        found.evaluate("loss", options={"best": 1 / 200}, replace=True, progress=False)
+    assert values(found, "loss") == before

@@ -293,3 +293,11 @@ def test_only_what_was_wrong_on_a_gpu_is_measured_again(gpu_here, name, changes,
         on = {"objectives": [name], "serving.device": device, "run.gpus_per_trial": int(device == "cuda")}
         revisions = planned(LISTED, changes | on).objectives[name].metric.revisions
         assert [found in text for text in faults({}, revisions, [shape])] == ([True] if found else [])
+
+
+def test_the_first_runs_take_the_compute_if_no_larger_ones_would_fit():
+    listed = {"kind": "list", "shapes": ["qwen3-30b-a3b", "llama-3.1-8b", "gpt-oss-20b"]}
+    spec = GAP | {"baseline": "qwen3-8b", "objectives": ["loss_gap", "kv_cache"], "space": listed}
+    for hours in (100, 140, 200, 280):
+        plan = estimate(spec, {"run.compute": f"{hours}h"})["with_enough_text"]["plan"]
+        assert sum(plan["split"].values()) > 0.5 * plan["compute"]

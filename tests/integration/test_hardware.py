@@ -249,3 +249,11 @@ def test_a_ladder_predicts_its_proxies_timings_too(inline):
     steps = [estimate for name, estimate in metrics.items() if name.startswith("latency@")]
     assert len(steps) == 3 and {step.source for step in steps} == {"predicted"}
     assert all(step.value < metrics["latency"].value for step in steps)
+
+
+def test_flags_give_the_devices_and_their_price(inline):
+    flags = ["--baseline", "llama-3.1-70b", "--hardware", "h100", "--devices", 4, "--price", "2.5"]
+    Path("spec.toml").write_text('objectives = ["token_cost", "kv_cache"]')
+    assert cli("search", "spec.toml", "--name", "large", "--trials", 2, *flags).exit_code == 0
+    expected = nas.load_cost_model("h100", devices=4, price=2.5).cost(nas.load_shape("llama-3.1-70b"))
+    assert nas.load("large").trial(1).metrics["token_cost"].value == pytest.approx(expected.value)

@@ -143,3 +143,17 @@ def test_a_read_only_database_answers_queries(inline, here, in_use):
         assert refused.returncode == 2 and "read-only" in refused.stderr
         assert sorted(project.iterdir()) == before
     project.chmod(0o755)
+
+
+def test_a_moved_project_finds_its_hardware_file(inline, here):
+    (old := here / "old").mkdir()
+    (old / "card.toml").write_text('like = "h100"\nmemory = "96GB"\n')
+    os.chdir(old)
+    spec = {
+        "objectives": ["latency", "params"],
+        "budget": {"params": "1B"},
+        "serving": {"hardware": "card.toml"},
+    }
+    nas.search(spec, name="s", trials=2, db="nas.db", progress=False)
+    os.chdir(old.rename(here / "new"))
+    assert len(nas.resume("s", trials=3, db="nas.db", progress=False).trials()) == 3

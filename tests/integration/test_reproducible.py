@@ -71,3 +71,11 @@ def test_an_automatic_plan_is_reproducible_on_a_machine_of_another_speed(inline,
     assert course(fresh) == course(first)
     run("plain")
     assert {WARM_STARTED, REUSED} & set(run("plain-again").front().notes)
+
+
+def test_extending_an_automatic_plan_renews_its_compute(inline, pace):
+    run = {"compute": "2h", "trials": 6, "reproducible": True}
+    known_trainer.search(name="first", space={"kind": "aspect"}, run=run)
+    for trials in (8, 10):
+        extended = nas.resume("first", trials=trials, progress=False)
+        assert [trial.state for trial in extended.trials()] == ["complete"] * trials

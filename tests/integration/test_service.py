@@ -13,6 +13,7 @@ import nas
 from nas.data.tokenizer import byte_tokenizer_json
 
 QUICK = {"objectives": ["flops", "kv_cache"], "run": {"trials": 3}}
+FROM_THE_PRIOR = {"objectives": ["loss_gap"], "budget": {"tokens": "1B"}, "proxy": {"plan": "none"}}
 COMMANDS = """
 [objective.bench]
 use = "command"
@@ -135,6 +136,7 @@ def test_a_repeated_key_gives_the_same_search(http):
         ({"space": {"kind": "list", "shapes": [uniform(100, 8192, 8192).to_dict()]}}, "at most 10B"),
         ({"name": "a/b"}, "no slash"),
         ({"budgett": {}}, "did you mean 'budget'"),
+        (FROM_THE_PRIOR | {"prior": {"searches": ["misspelt"]}}, "prior.searches"),
         ({"data": {"path": "s3://me:hunter2@bucket/text"}}, "password or a token"),
     ],
 )

@@ -6,7 +6,6 @@ from corpora import prose, save
 from searching import EXAMPLES
 
 import nas
-from nas.engine.plan.plan import make_plan
 from nas.spec import load_spec
 
 
@@ -54,7 +53,10 @@ def test_a_sweep_has_its_baseline_among_its_shapes(file, here):
     assert forecast["trials"] == forecast["space"]["shapes"]
 
 
-def test_the_laptop_spec_is_planned_with_a_small_proxy(here):
-    plan = make_plan(load_spec(EXAMPLES / "laptop/spec.toml"), here)
-    assert plan.rungs[-1].proxy_shape(plan.space.baseline).params.total < 200_000
-    assert plan.objectives["latency@batch32"].serving.batch == 32
+def test_the_device_study_finds_a_smaller_file_with_more_weights(inline, here):
+    """With predicted times and no training, in place of its half hour."""
+    changes = {"serving.hardware": "cpu-core", "proxy.plan": "none"}
+    chosen = nas.search(load_spec(EXAMPLES / "device/spec.toml").changed(changes), progress=False).pick()
+    baseline = nas.load("device").trial(1)
+    assert chosen.metrics["loss_gap"].value < 0 and chosen.params.total > baseline.params.total
+    assert chosen.metrics["weight_memory"].value <= baseline.metrics["weight_memory"].value

@@ -108,6 +108,7 @@ class Planner:
         rungs: As for `make_rungs`.
         gap: Whether the gap is named, so that larger runs follow the first ones.
         least_batch: In tokens, for the sake of Muon.
+        first_share: The most of the compute for the first runs, if larger ones are to follow.
     """
 
     spec: Spec
@@ -119,6 +120,7 @@ class Planner:
     rungs: int | None
     gap: bool
     least_batch: int = 0
+    first_share: float = _FIRST_SHARE
 
     def plan(self) -> ProxyPlan:
         """Raises BadInput if the compute affords no useful run."""
@@ -167,6 +169,8 @@ class Planner:
                 split["larger runs"] = (
                     left if self._may_grow else min(left, self._all_runs(steps, settings, trials))
                 )
+            elif not self._may_grow and self.first_share < 1:  # the first runs may as well take the rest
+                return replace(self, first_share=1)._plan()
             if self._may_grow:
                 larger_steps = self._larger_steps([Step(first.params, [first.tokens]), *steps][-1])
         return ProxyPlan(
@@ -271,7 +275,7 @@ class Planner:
         split = self._split(run, settings, trials)
         larger_follow = self.gap or self.spec.ladder is not None
         caution = _SLOWEST_TRAINER if self._may_grow else 1
-        if larger_follow and caution * split["trials"] > _FIRST_SHARE * self._compute:
+        if larger_follow and caution * split["trials"] > self.first_share * self._compute:
             return False
         return sum(split.values()) <= _PLANNED_SHARE * self._compute
 

@@ -166,8 +166,10 @@ class Dispatcher:
 
     def report(self, line: str | None = None) -> None:
         """Send a progress event, with any message."""
+        works, first_seed = (self._busy[key] for key in self._running), self._plan.spec.seed
+        # One worker takes all the repeats of timings, in a row.
         running = len(
-            {(work.trial.id, work.seed) for key, work in self._busy.items() if key in self._running}
+            {(work.trial.id, work.seed) if work.tokens or work.seed == first_seed else None for work in works}
         )
         done, total = self._scheduler.progress()
         share = self._scheduler.share(done, total)

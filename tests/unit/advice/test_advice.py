@@ -301,3 +301,17 @@ def test_it_says_what_it_holds_fixed_and_keeps_the_baselines_window(here):
     advice = nas.advise(baseline="windowed.json", experts=8)
     assert advice.fixed["experts"] == 8
     assert {layer.window for row in advice.front for layer in row.shape.layers} == {128}
+
+
+def test_a_price_adds_a_column_and_a_baseline_that_does_not_fit_a_note():
+    flags = ["--baseline", "qwen3-8b", "--hardware", "h100", "--batch", 64, "--context", 8192, "--price", 2.5]
+    one, two = (cli("advise", *flags, "--devices", devices).stdout for devices in (1, 2))
+    assert "With --devices 2 it fits" in one and "The baseline does not fit" not in two
+    model = nas.load_cost_model("h100", devices=2, batch=64, context=8192, price=2.5)
+    (row,) = (line for line in two.splitlines() if "llama-3.1-8b" in line)
+    assert f"{model.cost(nas.load_shape('llama-3.1-8b')).value:.3g} (" in row
+
+
+def test_its_json_is_a_source_of_the_recommended_shape(here):
+    Path("advice.json").write_text(cli("advise", "--budget", "1B", "--format", "json").stdout)
+    assert nas.load_shape("advice.json") == nas.advise("1B").recommended.shape

@@ -102,3 +102,23 @@ def test_the_card_hands_a_shape_to_a_training_team(search):
     flops = 3 * search.shape(2).flops_per_token(search.spec.contexts[0]) * 10**11
     assert f"| Training FLOPs | {flops:.2e} |" in card and "| Hours of one h100 |" in card
     assert not re.search(r"shrinking|fingerprint|reference_value|drop\.prior|\w = \d", card)
+
+
+def test_keeping_the_baseline_names_the_nearest_alternative(search):
+    """Trial 2 is surely better in loss, but costs more. Of the others, trial 3 is the likeliest match."""
+    text = cli("front", "some", "--where", "depth<=30").stdout
+    assert "The nearest alternative is trial 3, " in text and "wait -39.9%" in text
+    assert text.endswith("To hand the alternative to your trainer: nas export some --trial 3 --to model\n")
+    assert "alternative" not in cli("front", "some", "--objectives", "drop").stdout
+
+
+def test_a_notebook_shows_a_gap_that_is_only_tracked(here):
+    written("tracked", objectives=("fit", "wait"))
+    assert "+0.80% (-0.1 to +1.2)" in nas.load("tracked").front()._repr_html_()
+
+
+def test_a_joint_pick_has_only_its_own_notes(search):
+    written("other", shift=5)
+    front = search.front(["depth<=18"], "drop", joint="other")
+    assert any(DISAGREEMENT in note for note in front.notes)
+    assert not any(DISAGREEMENT in note for note in front.notes_for(search.trial(4)))
