@@ -73,7 +73,7 @@ HEAD = """\
 
 These names are public: a program that uses them keeps working in later versions. So does one that uses the
 [commands](commands.md), the [spec's keys](spec.md) or the [routes](service.md#http). All else may change.
-The package is typed, and this page is made from its docstrings.
+This page is made from the docstrings. The package is typed, and `help()` shows the types.
 
 ```python
 import nas
@@ -84,17 +84,8 @@ search.pick(weights={"loss": 2, "latency": 1}).shape.layers[0].d_ff
 ```
 
 An argument of the wrong type raises `nas.BadInput`, which names it. NumPy's numbers and arrays serve as
-Python's, and any iterable but a string serves as a list.
-
-| In the signatures | Is |
-|---|---|
-| `SpecLike` | A spec's path, a dict, a `Spec`, or None for the defaults. |
-| `PathLike` | A string or a path. |
-| `Texts` | One string, several, or None. |
-| `Watcher` | True shows progress, False hides it, and a function is given each `Progress`. |
-| `TrialState` | One of the [trial states](commands.md#json). |
-| `Source`, of a value | `exact`, `measured`, `proxy` or `predicted`. |
-| `Source`, of a law | A CSV file's path, a DataFrame, or dicts. |
+Python's, and any iterable but a string serves as a list. A `spec` is a path, a dict, a `Spec`, or None for
+the defaults. `progress` is True, False, or a function that is given each `Progress`.
 """
 
 
@@ -145,37 +136,28 @@ def entry(module, name):
     parts = {each.target.id: declared(each) for each in fields}
     bases = [each for each in map(ast.unparse, node.bases) if each in nas.__all__ or each.endswith("Error")]
     doc = (ast.get_docstring(node) or "") + (f" A `{'` and a `'.join(bases)}`." if bases else "")
-    signature = made.signature.removesuffix(" -> None") if made else ""
+    signature = made.signature if made else ""
     return Entry(name, signature, made.parts if made else parts, doc, tuple(methods.values()))
 
 
 def declared(field):
-    """A field's type, and its default in full if that is plain."""
+    """A field's name, with its default if that is plain."""
     plain = isinstance(field.value, ast.Constant | ast.Tuple)
-    optional = " = ..." * (field.value is not None)
-    return f"{field.target.id}: {written(field.annotation)}" + (
-        f" = {ast.unparse(field.value)}" if plain else optional
-    )
-
-
-def written(annotation):
-    if isinstance(annotation, ast.BinOp):
-        return f"{written(annotation.left)} | {written(annotation.right)}"
-    if ast.unparse(annotation).startswith("Annotated["):  # the rest is about its JSON form
-        return written(annotation.slice.elts[0])
-    return annotation.value if isinstance(getattr(annotation, "value", 0), str) else ast.unparse(annotation)
+    return f"{field.target.id}={ast.unparse(field.value)}" if plain else field.target.id
 
 
 def function(node):
     given, doc = node.args, ast.get_docstring(node) or ""
     doc = re.sub(r"(?m)^    (\w+):", r"- `\1`:", doc.replace("Args:\n", ""))
     if {ast.unparse(each) for each in node.decorator_list} & {"property", "cached_property"}:
-        return Entry(node.name, f": {written(node.returns)}", {}, doc)
+        return Entry(node.name, "", {}, doc)
     given.args = given.args[node.col_offset > 0 :]  # a method's first argument is not the caller's
     arguments = [*given.posonlyargs, *given.args, *given.kwonlyargs]
-    for each in arguments:
-        each.annotation = ast.Name(written(each.annotation))
-    signature = f"({re.sub(r'(?<=[^ ])=', ' = ', ast.unparse(given))}) -> {written(node.returns)}"
+    for each in filter(None, [*arguments, given.vararg, given.kwarg]):
+        each.annotation = None
+    returned = ast.unparse(node.returns).strip("'")
+    is_ours = returned in nas.__all__  # which a reader can look up
+    signature = f"({ast.unparse(given)}) -> {returned}" if is_ours else f"({ast.unparse(given)})"
     return Entry(node.name, signature, {each.arg: "" for each in arguments}, doc)
 
 

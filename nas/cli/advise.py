@@ -217,7 +217,8 @@ def _print_recommendation(advice: "Advice") -> None:
     sizes += ["latent attention" if shape.layers[0].kv_rank else f"{_cached_heads(shape)} KV heads"]
     sizes += [_experts(shape) and f"{_experts(shape)} experts"]
     name = "the baseline" if chosen.baseline else ", ".join(filter(None, sizes))
-    print(f"\nRecommended: {name}.\n{advice.reason}")
+    title = "Best within the limits" if advice.baseline and chosen.gap.value > 0 else "Recommended"
+    print(f"\n{title}: {name}.\n{advice.reason}")
     compared = {"Recommended": None if chosen.baseline else chosen, "Baseline": advice.baseline}
     columns = {title: prediction_cells(row.serving) for title, row in compared.items() if row and row.serving}
     if columns:

@@ -78,7 +78,7 @@ def _comparison(trial: Trial, baseline: Trial | None, names: Sequence[str]) -> S
             row(
                 name,
                 [_with_interval(one, name) for one in both],
-                _change(trial, name),
+                _change(trial, both[-1], name),
                 trial.metrics[name].source,
             )
             for name in names
@@ -101,8 +101,10 @@ def _with_interval(trial: Trial, name: str) -> str:
     return f"{value} ({format_quantity(estimate.low, unit)} to {format_quantity(estimate.high, unit)})"
 
 
-def _change(trial: Trial, name: str) -> str:
-    against = trial.against_baseline.get(name)
+def _change(trial: Trial, baseline: Trial, name: str) -> str:
+    against, ours, theirs = trial.against_baseline.get(name), trial.metrics[name], baseline.metrics.get(name)
+    if against is None and ours.source == "exact" and theirs and theirs.value:  # it was not searched
+        return f"{ours.value / theirs.value - 1:+.1%}"
     if against is None or against.low is None or against.high is None or name in gaps_among(trial.metrics):
         return change(trial, name)
     if against.share is None or not against.change or against.low == against.high:

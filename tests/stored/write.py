@@ -1,8 +1,8 @@
 """Write the database of the present format, and what it holds, for later versions to be tested on.
 
-    python tests/stored/write.py
+    python tests/stored/write.py [SUFFIX]
 
-It refuses to replace a file that is there.
+It refuses to replace a file that is there. A suffix tells apart releases whose tables are the same.
 """
 
 import json
@@ -28,6 +28,13 @@ def score(candidate):
         raise nas.Infeasible("too shallow")
     return nas.Measurement(1, metrics={"depth": candidate.shape.depth}, warnings=["only a test"])
 """
+TRAINER = """
+import nas
+
+@nas.objective(unit="nats", expensive=True, fidelity=True, noisy=True, serving=False)
+def trainer(candidate):
+    return 2 + 1 / candidate.proxy_shape.depth + 10 / candidate.tokens**0.5 + candidate.seed / 1000
+"""
 TRAINED = {
     "name": 'café "one"',
     "plugins": ["plugin.py"],
@@ -40,6 +47,18 @@ TRAINED = {
     "run": {"trials": 4},
 }
 WAITING = {"name": "waiting", "objectives": ["flops", "kv_cache"], "run": {"trials": 3}}
+GAP = {
+    "name": "gap",
+    "plugins": ["trainer.py"],
+    "baseline": "gemma-3-270m",
+    "objectives": ["loss_gap", "latency", "kv_cache"],
+    "limits": ["weight_memory + kv_cache <= 1.5 * baseline"],
+    "objective": {"loss": {"use": "trainer"}},
+    "budget": {"tokens": "100M"},
+    "proxy": {"seeds": 1},
+    "serving": {"hardware": "h100", "runtime": "llama.cpp", "quant": "q4_k_m"},
+    "run": {"trials": 3, "compute": "10m", "reproducible": True},
+}
 
 
 def contents(database):
@@ -56,13 +75,15 @@ def contents(database):
 
 
 def main():
-    if (file := HERE / f"{REVISION}.sqlite").exists():
+    if (file := HERE / f"{'-'.join([REVISION, *sys.argv[1:]])}.sqlite").exists():
         sys.exit(f"{file} is there already")
     os.environ.pop("NAS_DB", None)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("plugin.py").write_text(PLUGIN)
         nas.search(TRAINED)
         nas.search(WAITING)
+        Path("trainer.py").write_text(TRAINER)
+        nas.search(GAP)
         Local(Store()).push("waiting", {"trials": 5})
         with closing(sqlite3.connect("nas.db", isolation_level=None)) as connection:
             # Nothing of the machine that wrote it is kept but its hardware.

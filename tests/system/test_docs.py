@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -21,10 +20,10 @@ BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?```(\w*)\n(.*?)```", re.DOTAL
 # The real command. A search that names no spec gets a short one, in place of the defaults' minutes.
 SHORTENED = f"""#!/bin/sh
 case "$*" in *--baseline*) spec=small.toml;; *) spec=short.toml;; esac
-if [ "$1" = search ] && [ ! -f "$2" ]; then shift; exec {NAS} search $spec "$@"; fi
+if [ "$1" = search ] && [ ! -f "$2" ]; then shift; exec {NAS} search $spec "$@" --trials 2; fi
 exec {NAS} "$@"
 """
-SHORT = "[proxy]\ntokens = 8000\nseeds = 1\n[run]\ntrials = 2\n"
+SHORT = "[proxy]\ntokens = 8000\nseeds = 1\n[run]\ntrials = 2\n[objective.latency]\nseconds = 0\n"
 
 
 @pytest.fixture
@@ -51,16 +50,16 @@ def follow(here):
         # That one is running now, and must not start again.
         return run("make", "--dry-run", "test") if line == "make test" else run("sh", "-c", line)
 
-    def follow(page):
-        printed = {}
-        for name, language, text in BLOCK.findall((ROOT / page).read_text()):
+    def follow(page, start=""):
+        printed, whole = {}, (ROOT / page).read_text()
+        for name, language, text in BLOCK.findall(whole[whole.index(start) :]):
             if name:
                 text = re.sub(r'(?m)^tokens = "\w+"', "tokens = 8000\nseeds = 2", text)
                 save(here / name, re.sub(r"(?m)^trials = \d+", "trials = 3", text))
             elif language == "python":
                 printed["python"] = run(sys.executable, "-c", text)
             elif language == "sh":
-                lines = (shlex.join(shlex.split(line, comments=True)) for line in text.splitlines())
+                lines = (line.partition("  #")[0].strip() for line in text.replace("\\\n", "").splitlines())
                 printed |= {line: command(line) for line in lines}
         return printed
 
@@ -69,10 +68,26 @@ def follow(here):
 
 def test_the_readme(follow, here):
     printed = follow("README.md")
-    assert "Recommended: " in printed["make search"] and "pytest" in printed["make test"]
-    assert "the loss at full size after 600B" in printed["nas search --baseline smollm2-135m --tokens 600B"]
-    assert '"mine"' in printed["nas serve"]
+    answer, timed = printed["make search"], nas.load("search-1").trial(1).metrics["latency"]
+    assert "Recommended: " in answer and "the loss at full size after 600B" in answer
+    assert (timed.source, timed.conditions["runtime"]) == ("measured", "onnxruntime")
+    assert "pytest" in printed["make test"] and '"mine"' in printed["nas serve"]
     assert nas.load_shape(here / "model") == nas.load("mine").pick().shape
+
+
+def test_the_readme_gives_the_command_that_make_runs():
+    def words(file):
+        return (ROOT / file).read_text().replace("\\\n", "").split()
+
+    command = words("Makefile")[words("Makefile").index("$(VENV)/bin/nas") + 1 : words("Makefile").index("test:")]
+    assert " ".join(["nas", *command]) in " ".join(words("README.md"))
+
+
+def test_the_data_centre_study(follow, here):
+    shutil.copy(ROOT / "examples/data-centre/spec.toml", here)
+    *_, front, _, _, plan = follow("docs/case-studies.md", "## In a data centre").values()
+    assert "Recommended: trial 5, new routed" in front
+    assert "about 200 GPU-hours, of the 200 h allowed" in plan
 
 
 def test_the_tutorial(follow, here):

@@ -54,7 +54,7 @@ def test_a_sweep_has_its_baseline_among_its_shapes(file, here):
 
 
 def test_the_device_study_finds_a_smaller_file_with_more_weights(inline, here):
-    """With predicted times and no training, in place of its half hour."""
+    """With predicted times and no training, in place of its 20 minutes."""
     changes = {"serving.hardware": "cpu-core", "proxy.plan": "none"}
     chosen = nas.search(load_spec(EXAMPLES / "device/spec.toml").changed(changes), progress=False).pick()
     baseline = nas.load("device").trial(1)

@@ -122,3 +122,9 @@ def test_a_joint_pick_has_only_its_own_notes(search):
     front = search.front(["depth<=18"], "drop", joint="other")
     assert any(DISAGREEMENT in note for note in front.notes)
     assert not any(DISAGREEMENT in note for note in front.notes_for(search.trial(4)))
+
+
+def test_the_card_gives_the_change_in_a_size_that_was_not_searched(here):
+    written("some", objectives=("drop", "wait"))
+    nas.load("some").export("model", 2, config_only=True)
+    assert re.search(r"\| held \| .*MiB \| .*MiB \| \+33.3% \|", Path("model/README.md").read_text())
