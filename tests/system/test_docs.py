@@ -79,7 +79,9 @@ def test_the_readme_gives_the_command_that_make_runs():
     def words(file):
         return (ROOT / file).read_text().replace("\\\n", "").split()
 
-    command = words("Makefile")[words("Makefile").index("$(VENV)/bin/nas") + 1 : words("Makefile").index("test:")]
+    command = words("Makefile")[
+        words("Makefile").index("$(VENV)/bin/nas") + 1 : words("Makefile").index("test:")
+    ]
     assert " ".join(["nas", *command]) in " ".join(words("README.md"))
 
 
