@@ -1,11 +1,15 @@
 import gc
 import os
+import platform
 from dataclasses import replace
 
 import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+if platform.machine() == "x86_64":
+    # The sampler's pinned choices include near ties, which the rounding of other BLAS kernels can turn.
+    os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for name in ("NAS_DB", "NAS_SERVER", "NAS_TOKEN", "NAS_RAY", "NAS_RAY_WAIT", "NAS_CHECKPOINTS"):
     os.environ.pop(name, None)

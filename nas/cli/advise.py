@@ -219,8 +219,8 @@ def _print_recommendation(advice: "Advice") -> None:
     name = "the baseline" if chosen.baseline else ", ".join(filter(None, sizes))
     title = "Best within the limits" if advice.baseline and chosen.gap.value > 0 else "Recommended"
     print(f"\n{title}: {name}.\n{advice.reason}")
-    compared = {"Recommended": None if chosen.baseline else chosen, "Baseline": advice.baseline}
-    columns = {title: prediction_cells(row.serving) for title, row in compared.items() if row and row.serving}
+    compared = {title: None if chosen.baseline else chosen, "Baseline": advice.baseline}
+    columns = {head: prediction_cells(row.serving) for head, row in compared.items() if row and row.serving}
     if columns:
         titles = [
             title for title in next(iter(columns.values())) if any(cells[title] for cells in columns.values())

@@ -87,14 +87,15 @@ class FrontTable:
     @property
     def alternative(self) -> "Trial | None":
         """If the baseline is recommended: of the members that surely save something, the likeliest match."""
-        if not (self._front.recommended and self._front.recommended.baseline):
+        if self._front.recommended is None or self._front.recommended != self._front.baseline:
             return None
+        # A member with a lower loss than the baseline's has been passed over for its costs.
         saving = (
             trial
             for trial in self._front
             if trial.on_front
-            and trial.chance
-            and any(trial.against_baseline[name].verdict == "better" for name in self._searched)
+            and 0 < (trial.chance or 0) <= 0.5
+            and any(change.verdict == "better" for change in trial.against_baseline.values())
         )
         return max(saving, key=lambda trial: trial.chance or 0, default=None)
 

@@ -228,7 +228,7 @@ def test_a_calibration_of_another_device_is_refused(calibrated):
 
 def test_the_sampler_expects_a_timing_from_the_cost_model(here):
     plan = make_plan(nas.Spec(objectives=["latency", "throughput"], space={"kind": "aspect"}), here)
-    problem = CandidateFilter(plan, Sandbox()).problem()
+    problem = CandidateFilter(plan, Sandbox()).problem(None, tuple)
     shapes = sorted((draw.shape for draw in problem.candidates), key=lambda shape: shape.depth)
     for criterion in problem.criteria:
         shallow, deep = criterion.prior([shapes[0], shapes[-1]])

@@ -36,12 +36,17 @@ def test_neither_the_workers_nor_the_database_change_the_course(inline, sampler)
     assert not {WARM_STARTED, REUSED} & set(again.front().warnings)
 
 
-def test_an_interruption_does_not_change_the_measured_shapes(inline):
+def test_an_interruption_keeps_the_shapes_that_were_started(inline):
+    """The later ones may differ, as the sampler fits its model anew."""
     first = toy("first", reproducible=True)
     inline.interrupt_after = len(inline.jobs) + 7
     with pytest.raises(KeyboardInterrupt):
         nas.search(first.spec.changed({"name": "cut"}), fresh=True, progress=False)
-    assert course(nas.resume("cut", progress=False)) == course(first)
+    started = len(nas.load("cut").trials())
+    ours, theirs = (
+        [id for id, *_ in course(search)] for search in (nas.resume("cut", progress=False), first)
+    )
+    assert started > 3 and ours[:started] == theirs[:started] and len(set(ours)) == 10
 
 
 def test_a_search_that_learned_from_others_says_so(inline):

@@ -120,7 +120,8 @@ def test_suggested_commands_work_for_a_name_like_a_flag(inline, name):
         assert result.exit_code == 0, result.stderr
         return result.stdout
 
-    assert f"of {name!r}" in follow(cli(*start, 2).stdout.partition("To hand")[0])
+    to_pick, to_export = cli(*start, 2).stdout.split("To hand")
+    assert f"of {name!r}" in follow(to_pick) and "Wrote model" in follow(to_export)
     follow(cli(*start, 3).stderr)
     assert len(nas.load(name, db="my runs.db").trials()) == 3
 

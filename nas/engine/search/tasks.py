@@ -116,15 +116,15 @@ def _metric_changes(plan: Plan, search: SearchRecord, any_machine: bool = False)
     return changes
 
 
-def _derived_from(plan: Plan, search: SearchRecord) -> str | None:
-    """A derived metric that rests on values which the plan would replace. Only a search refreshes it."""
+def _gap_from(plan: Plan, search: SearchRecord) -> str | None:
+    """The gap, if it rests on values that the plan would replace. Only a search refreshes it."""
     losses = {
         name: objective for name, objective in plan.objectives.items() if objective.metric.role == "quality"
     }
     only_losses = replace(plan, objectives=losses)
     if not (_wrong_values(only_losses, search) or _metric_changes(only_losses, search)):
         return None
-    return next((name for name, metric in search.metrics.items() if metric.kind == "derived"), None)
+    return next((name for name, metric in search.metrics.items() if metric.is_gap), None)
 
 
 def evaluation_spec(search: SearchRecord, evaluation: Mapping[str, Any]) -> Spec:
@@ -160,10 +160,10 @@ def _evaluation(search: SearchRecord, evaluation: Mapping[str, Any], notify: Not
     if plan.inputs["data"] and search.inputs["data"] not in (None, plan.inputs["data"]):
         raise BadInput(f"the corpus has changed since {search.name!r} ran; restore it, or start a new search")
     changes = _wrong_values(plan, search) or _metric_changes(plan, search)
-    if changes and (derived := _derived_from(plan, search)):
+    if changes and (gap := _gap_from(plan, search)):
         raise BadInput(
             f"{search.name!r} has values that new ones would not compare with ({'; '.join(changes[:3])}), "
-            f"and its {derived} rests on them. Start a search under another name, which reuses the rest"
+            f"and its {gap} rests on them. Start a search under another name, which reuses the rest"
         )
     if changes and not evaluation["replace"]:
         raise BadInput(

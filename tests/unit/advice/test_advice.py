@@ -315,6 +315,9 @@ def test_a_price_adds_a_column_and_a_baseline_that_does_not_fit_a_note():
 def test_its_json_is_a_source_of_the_recommended_shape(here):
     Path("advice.json").write_text(cli("advise", "--budget", "1B", "--format", "json").stdout)
     assert nas.load_shape("advice.json") == nas.advise("1B").recommended.shape
+    Path("empty.json").write_text('{"search": "s", "trials": [], "recommended": null}')
+    with pytest.raises(nas.BadInput, match="recommends no shape"):
+        nas.load_shape("empty.json")
 
 
 def test_a_shape_that_misses_the_baselines_loss_is_not_called_recommended():

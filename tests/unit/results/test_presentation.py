@@ -106,7 +106,7 @@ def test_the_card_hands_a_shape_to_a_training_team(search):
 
 def test_keeping_the_baseline_names_the_nearest_alternative(search):
     """Trial 2 is surely better in loss, but costs more. Of the others, trial 3 is the likeliest match."""
-    text = cli("front", "some", "--where", "depth<=30").stdout
+    text = cli("front", "some").stdout
     assert "The nearest alternative is trial 3, " in text and "wait -39.9%" in text
     assert text.endswith("To hand the alternative to your trainer: nas export some --trial 3 --to model\n")
     assert "alternative" not in cli("front", "some", "--objectives", "drop").stdout

@@ -348,4 +348,4 @@ def test_deep_proxies_that_fall_behind_at_a_long_context_do_not_overturn_the_pri
         for seed, loss in enumerate(by_seed)
     ]
     gaps = LossEstimator(baseline, 600 * 10**9, 4096, runs=runs).gaps(list(losses))
-    assert all(gap.value > gap.prior - 0.35 for gap in gaps)
+    assert all(-0.35 < gap.value - gap.prior <= gap.sd for gap in gaps)
