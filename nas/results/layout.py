@@ -39,9 +39,9 @@ class FrontTable:
         )
         self._trials = [*front, *extra]
         self._typical = (chosen or self._trials[0]).metrics
-        self._searched = searched = [objective["name"] for objective in front.objectives]
+        self._searched = [objective["name"] for objective in front.objectives]
         levels = (name for name in self._typical if MetricName.parse(name).profile == TARGET_PROFILE)
-        self._names = list(dict.fromkeys([*searched, *gaps_among(self._typical), *levels]))
+        self._names = list(dict.fromkeys([*self._searched, *gaps_among(self._typical), *levels]))
         self._gaps = [name for name in self._names if name in gaps_among(self._typical)]
         heads = {(layer.heads, layer.kv_heads) for trial in self._trials for layer in trial.shape.layers}
         self._features = [features(trial.shape, heads=len(heads) > 1) for trial in self._trials]

@@ -62,10 +62,11 @@ def _source_in(data: object) -> ImportedShape:
         if is_hf_config(data):
             return ImportedShape(from_hf_config(data), _plain_json(text_config(data)), tuple(left_out(data)))
         # The JSON of `nas advise` and `nas front` has a recommendation, which is like that of `nas pick`.
-        if data.get("recommended", True) is None:
+        if (data := data.get("recommended", data)) is None:
             raise BadInput("it recommends no shape; loosen the conditions")
-        for key in ("recommended", "shape"):
-            data = data.get(key) or data if isinstance(data, Mapping) else data
+    if isinstance(data, Mapping):
+        # What `nas shape` and `nas pick` print holds the shape under this key.
+        data = data.get("shape", data)
     return ImportedShape(Shape.from_dict(data))
 
 

@@ -164,9 +164,8 @@ class SearchRecord:
         metric = self.proxy_metric
         revisions, proxy = (metric.revisions, shape.untyped()) if metric else ({}, shape)
         if rule := self.inputs.get("shrinking"):
-            shrinking = Shrinking(
-                **{"min_depth": 1} | rule
-            )  # a rule that is stored without one allows one layer
+            # A rule that is stored without a `min_depth` allows one layer.
+            shrinking = Shrinking(**{"min_depth": 1} | rule)
             proxy = shrinking(shape) if "pattern" in revisions else shrinking.evenly(shape)
         if "windows" in revisions:
             proxy = scale_windows(proxy, *revisions["windows"])

@@ -79,9 +79,8 @@ def test_the_readme_gives_the_command_that_make_runs():
     def words(file):
         return (ROOT / file).read_text().replace("\\\n", "").split()
 
-    command = words("Makefile")[
-        words("Makefile").index("$(VENV)/bin/nas") + 1 : words("Makefile").index("test:")
-    ]
+    recipe = words("Makefile")
+    command = recipe[recipe.index("$(VENV)/bin/nas") + 1 : recipe.index("test:")]
     assert " ".join(["nas", *command]) in " ".join(words("README.md"))
 
 

@@ -160,14 +160,16 @@ def _evaluation(search: SearchRecord, evaluation: Mapping[str, Any], notify: Not
     if plan.inputs["data"] and search.inputs["data"] not in (None, plan.inputs["data"]):
         raise BadInput(f"the corpus has changed since {search.name!r} ran; restore it, or start a new search")
     changes = _wrong_values(plan, search) or _metric_changes(plan, search)
-    if changes and (gap := _gap_from(plan, search)):
-        raise BadInput(
-            f"{search.name!r} has values that new ones would not compare with ({'; '.join(changes[:3])}), "
-            f"and its {gap} rests on them. Start a search under another name, which reuses the rest"
+    if changes:
+        problem = (
+            f"{search.name!r} has values that new ones would not compare with ({'; '.join(changes[:3])})"
         )
-    if changes and not evaluation["replace"]:
-        raise BadInput(
-            f"{search.name!r} has values that new ones would not compare with ({'; '.join(changes[:3])}). "
-            "Measure under another name, such as latency@laptop, or drop the old values with --replace"
-        )
+        if gap := _gap_from(plan, search):
+            advice = "Start a search under another name, which reuses the rest"
+            raise BadInput(f"{problem}, and its {gap} rests on them. {advice}")
+        if not evaluation["replace"]:
+            advice = (
+                "Measure under another name, such as latency@laptop, or drop the old values with --replace"
+            )
+            raise BadInput(f"{problem}. {advice}")
     return RunRequest(plan, evaluate=True, all_trials=evaluation["all_trials"] or bool(changes))

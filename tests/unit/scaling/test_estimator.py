@@ -31,6 +31,11 @@ OTHERS = [DEEP, WIDE, WIDEST]
 FEW_KV_HEADS = model(24, 1024, d_ff=4352, kv_ratio=8)
 
 
+def like_smollm2(depth, width, kv_heads, d_ff):
+    layers = (Layer(width, d_ff, width // 64, kv_heads),) * depth
+    return replace(nas.load_shape("smollm2-135m"), d_model=width, layers=layers)
+
+
 def estimator(runs=(), prior=None, tokens=TOKENS):
     return LossEstimator(BASELINE, tokens, CONTEXT, prior, runs)
 
@@ -204,19 +209,15 @@ def test_tiny_proxies_that_all_beat_a_deep_baseline_do_not_make_a_shallow_shape_
 def test_the_rounding_of_tiny_proxies_is_not_taken_for_a_better_shape():
     """The losses are real. They follow the proxies' widths, of 12 to 24, and their heads, of 4 to 8."""
     baseline = nas.load_shape("smollm2-135m")
-
-    def like(depth, width, kv_heads, d_ff):
-        return replace(baseline, d_model=width, layers=(Layer(width, d_ff, width // 64, kv_heads),) * depth)
-
     losses = {
         baseline: 2.391,
-        like(36, 576, 3, 1184): 2.362,
-        like(20, 768, 4, 1408): 2.198,
-        like(19, 768, 3, 1536): 2.158,
-        like(25, 576, 3, 1920): 2.2,
-        like(14, 768, 4, 2432): 2.163,
-        like(20, 512, 2, 3072): 2.327,
-        like(40, 384, 2, 2176): 2.362,
+        like_smollm2(36, 576, 3, 1184): 2.362,
+        like_smollm2(20, 768, 4, 1408): 2.198,
+        like_smollm2(19, 768, 3, 1536): 2.158,
+        like_smollm2(25, 576, 3, 1920): 2.2,
+        like_smollm2(14, 768, 4, 2432): 2.163,
+        like_smollm2(20, 512, 2, 3072): 2.327,
+        like_smollm2(40, 384, 2, 2176): 2.362,
     }
     shrink = Shrinking.to(2**14, baseline, 256, 32)
     runs = [ProxyRun(shrink(shape), shrink.factor, 2**16, 32, loss) for shape, loss in losses.items()]
@@ -326,19 +327,15 @@ def test_extra_tokens_follow_what_more_tokens_gave_the_published_runs():
 def test_deep_proxies_that_fall_behind_at_a_long_context_do_not_overturn_the_prior():
     """The losses are real, at a context of 512."""
     baseline = nas.load_shape("smollm2-135m")
-
-    def like(depth, width, kv_heads, d_ff):
-        return replace(baseline, d_model=width, layers=(Layer(width, d_ff, width // 64, kv_heads),) * depth)
-
     losses = {  # by seed, and then of a proxy twice as large
         baseline: ([1.612, 1.67, 1.613], [1.51]),
-        like(26, 512, 2, 2560): ([1.826], []),
-        like(21, 512, 2, 3072): ([1.745, 1.743], []),
-        like(14, 768, 4, 2304): ([1.562, 1.576, 1.582], [1.443]),
-        like(12, 768, 3, 2816): ([1.635, 1.605, 1.632], [1.476]),
-        like(11, 768, 3, 3584): ([1.618, 1.629, 1.622], [1.468]),
-        like(10, 768, 6, 3584): ([1.59, 1.575, 1.609], [1.471]),
-        like(9, 768, 4, 4352): ([1.61, 1.604], [1.52]),
+        like_smollm2(26, 512, 2, 2560): ([1.826], []),
+        like_smollm2(21, 512, 2, 3072): ([1.745, 1.743], []),
+        like_smollm2(14, 768, 4, 2304): ([1.562, 1.576, 1.582], [1.443]),
+        like_smollm2(12, 768, 3, 2816): ([1.635, 1.605, 1.632], [1.476]),
+        like_smollm2(11, 768, 3, 3584): ([1.618, 1.629, 1.622], [1.468]),
+        like_smollm2(10, 768, 6, 3584): ([1.59, 1.575, 1.609], [1.471]),
+        like_smollm2(9, 768, 4, 4352): ([1.61, 1.604], [1.52]),
     }
     sizes = [Shrinking.to(size, baseline, 256, 512) for size in (2**16, 2**17)]
     runs = [
